@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+FOLDERS := cluster actors pipeline kernels
+C_SOURCES := $(wildcard kernels/cpu/csrc/*) kernels/cpu/builds.py
+
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint tree format speed references clean
+
+demo: $(INSTALLED)
+	$(BIN)/greenroom run HuggingFaceTB/SmolVLM-256M-Instruct "What is in this picture?" \
+		--image docs/pictures/cat.png --detail low --max-tokens 64
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(INSTALLED) tree
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	cd build/tree && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p greenroom
+	cd build/tree && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+format: $(INSTALLED)
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+# mypy and import-linter need the package in its real shape, so they get a tree of links.
+tree:
+	@rm -rf build/tree && mkdir -p build/tree/greenroom
+	@for path in $(filter-out %/__pycache__,$(wildcard api/*)) $(FOLDERS); do \
+		ln -s ../../../$$path build/tree/greenroom/; done
+
+speed: $(INSTALLED)
+	$(BIN)/python tests/benchmarks/speed.py
+
+# Rewrites the expected tokens in tests/reference/, from transformers in an environment of its own.
+references:
+	test -d .reference || $(PYTHON) -m venv .reference
+	.reference/bin/pip install --quiet torch==2.13.0 transformers pillow
+	.reference/bin/python tests/reference/make_cases.py
+
+# --compile: without bytecode Ray takes more than twice as long to start.
+$(INSTALLED): pyproject.toml setup.py $(C_SOURCES)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "greenroom needs Python 3.11 or newer")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --compile --editable '.[dev]'
+	@ls kernels/cpu/_portable* >/dev/null 2>&1 || \
+		echo "The CPU kernels could not be compiled, so greenroom will run on ONNX Runtime."
+	@touch $@
+
+clean:
+	rm -rf .venv .reference build dist *.egg-info kernels/cpu/*.so

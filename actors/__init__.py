@@ -1,0 +1,1 @@
+"""The actors, the driver that routes between them, and their wire format."""

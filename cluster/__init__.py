@@ -1,0 +1,1 @@
+"""Where things run: starting or joining Ray, and placing the actors."""

@@ -1,0 +1,1 @@
+"""The plan's operations on each target, and the capture of a step."""

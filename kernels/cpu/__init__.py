@@ -1,0 +1,1 @@
+"""The CPU target: threaded SIMD kernels in C, called through ctypes."""

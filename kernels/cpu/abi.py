@@ -1,0 +1,61 @@
+"""The structures of `csrc/`, field for field."""
+
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from typing import Any
+
+BF16_DOT = 3  # the other number formats are indices into WEIGHT_DTYPES
+
+
+def _struct(name: str, /, **fields: Any) -> type[Structure]:
+    return type(name, (Structure,), {"_fields_": list(fields.items())})
+
+
+View = _struct("rows_view", data=c_void_p, stride=c_int64, width=c_int32)
+Norm = _struct("rms_norm", weight=c_void_p, epsilon=c_float, size=c_int32)
+Instruction = _struct("instruction", kernel=c_void_p, args=c_void_p)
+Cache = _struct(
+    "kv_cache",
+    keys=c_void_p,
+    values=c_void_p,
+    pages=c_int32,
+    heads=c_int32,
+    head_size=c_int32,
+    format=c_int32,
+)
+
+Linear = _struct(
+    "linear_args",
+    x=View,
+    out=View,
+    residual=View,
+    norm=Norm,
+    panels=c_void_p,
+    bias=c_void_p,
+    staged=c_void_p,
+    format=c_int32,
+    gated=c_int32,
+)
+AppendKV = _struct(
+    "append_args",
+    q=View,
+    k=View,
+    v=View,
+    out=View,
+    cache=Cache,
+    q_norm=Norm,
+    k_norm=Norm,
+    cos=c_void_p,
+    sin=c_void_p,
+    pairs=c_int32,
+    interleaved=c_int32,
+)
+Attend = _struct(
+    "attend_args", q=View, out=View, cache=Cache, scale=c_float, window=c_int32, sinks=c_int32
+)
+Normalize = _struct("normalize_args", x=View, out=View, norm=Norm)
+Map = _struct("map_args", a=View, b=View, c=View, out=View, function=c_int32)
+Gather = _struct(
+    "gather_args", index=View, out=View, table=c_void_p, entries=c_int32, format=c_int32
+)
+CumSum = _struct("cumsum_args", x=View, out=View)
+Sample = _struct("sample_args", logits=View, out=View, banned=c_void_p, banned_count=c_int32)

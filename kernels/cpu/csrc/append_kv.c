@@ -1,0 +1,83 @@
+// AppendKV. A task is one KV head, with its query heads, for a page's worth of rows.
+#include "kv_cache.h"
+#include "vector_math.h"
+
+typedef struct {
+    rows_view q, k, v, out;
+    kv_cache cache;
+    rms_norm q_norm, k_norm;
+    const float *cos, *sin;  // [positions][pairs]
+    int32_t pairs, interleaved;
+} append_args;
+
+static void prepare_head(const append_args *op, const float *x, rms_norm norm, int position, float *restrict out) {
+    if (norm.weight)
+        rms_normalize(x, norm.weight, norm.epsilon, op->cache.head_size, out);
+    else
+        memcpy(out, x, op->cache.head_size * sizeof *x);
+
+    const int pairs = op->pairs;
+    const float *cos = op->cos + (size_t)position * pairs, *sin = op->sin + (size_t)position * pairs;
+    if (op->interleaved) {
+        for (int i = 0; i < pairs; i++) {
+            float a = out[2 * i], b = out[2 * i + 1];
+            out[2 * i] = a * cos[i] - b * sin[i];
+            out[2 * i + 1] = b * cos[i] + a * sin[i];
+        }
+        return;
+    }
+    for (int i = 0; i < pairs; i += LANES) {
+        const int left = pairs - i;
+        vec a = load_some(out + i, left), b = load_some(out + pairs + i, left);
+        vec c = load_some(cos + i, left), s = load_some(sin + i, left);
+        store_some(out + i, a * c - b * s, left);
+        store_some(out + pairs + i, b * c + a * s, left);
+    }
+}
+
+// Writes x[i] to slot `first + i * stride` of a panel.
+INLINE void scatter(const float *x, int count, number_format format, void *panel, int first, int stride) {
+    if (format == F32) {
+        for (int i = 0; i < count; i++) ((float *)panel)[first + i * stride] = x[i];
+        return;
+    }
+    for (int i = 0; i < count; i += LANES) {
+        hvec halves = to_f16(larger(splat(-65504), smaller(splat(65504), load_some(x + i, count - i))));
+        for (int lane = 0; lane < min(LANES, count - i); lane++)
+            ((uint16_t *)panel)[first + (i + lane) * stride] = halves[lane];
+    }
+}
+
+static void append_row(const append_args *op, const step *step, int row, int head) {
+    const kv_cache *cache = &op->cache;
+    const int size = cache->head_size, group = op->q.width / op->k.width;
+    const int position = record_of(step, row)->position;
+    const int page = page_table(step, row)[position / PAGE_TOKENS], token = position % PAGE_TOKENS;
+
+    for (int column = head * group * size; column < (head + 1) * group * size; column += size)
+        prepare_head(op, row_of(op->q, row) + column, op->q_norm, position, row_of(op->out, row) + column);
+
+    float key[MAX_HEAD_SIZE];
+    prepare_head(op, row_of(op->k, row) + head * size, op->k_norm, position, key);
+    scatter(key, size, cache->format, key_panel(cache, head, page), token, PAGE_TOKENS);
+
+    const float *value = row_of(op->v, row) + head * size;
+    for (int i = 0; i < size; i += PANEL) {
+        char *panel = value_panel(cache, head, page, i / PANEL);
+        scatter(value + i, min(PANEL, size - i), cache->format, panel, token * PANEL, 1);
+    }
+}
+
+static int count_tasks(const void *args, const step *step) {
+    const append_args *op = args;
+    return ceil_div(step->rows, PAGE_TOKENS) * op->cache.heads;
+}
+
+static void run_task(const void *args, const step *step, int task) {
+    const append_args *op = args;
+    const int first = task / op->cache.heads * PAGE_TOKENS;
+    for (int row = first; row < min(first + PAGE_TOKENS, step->rows); row++)
+        append_row(op, step, row, task % op->cache.heads);
+}
+
+EXPORT const kernel gr_append_kv = {count_tasks, run_task};

@@ -1,0 +1,27 @@
+// One layer's pages. Both halves are panels for multiply_tile:
+//   keys    [heads][pages][head_size][PAGE_TOKENS]         a lane is a token
+//   values  [heads][pages][strips][PAGE_TOKENS][PANEL]     a lane is a column of the head
+#pragma once
+
+#include "tile.h"
+
+typedef struct {
+    char *keys, *values;
+    int32_t pages, heads, head_size, format;  // F32 or F16
+} kv_cache;
+
+static inline int value_strips(const kv_cache *cache) { return ceil_div(cache->head_size, PANEL); }
+
+static inline char *key_panel(const kv_cache *cache, int head, int page) {
+    size_t panel = (size_t)head * cache->pages + page;
+    return cache->keys + panel * cache->head_size * PAGE_TOKENS * format_bytes(cache->format);
+}
+
+static inline char *value_panel(const kv_cache *cache, int head, int page, int strip) {
+    size_t panel = ((size_t)head * cache->pages + page) * value_strips(cache) + strip;
+    return cache->values + panel * PAGE_TOKENS * PANEL * format_bytes(cache->format);
+}
+
+static inline const int32_t *page_table(const step *step, int row) {
+    return record_of(step, record_of(step, row)->owner)->pages;
+}

@@ -1,0 +1,114 @@
+// The small operations: Normalize, Map, Gather and CumSum.
+#include "kernel.h"
+#include "vector_math.h"
+
+enum { TASK_ROWS = 16 };
+
+#define FOR_TASK_ROWS(row) for (int row = task * TASK_ROWS; row < min((task + 1) * TASK_ROWS, step->rows); row++)
+
+static int count_row_runs(const void *args, const step *step) { return ceil_div(step->rows, TASK_ROWS); }
+static int one_task(const void *args, const step *step) { return 1; }
+
+typedef struct {
+    rows_view x, out;
+    rms_norm norm;
+} normalize_args;
+
+static void normalize(const void *args, const step *step, int task) {
+    const normalize_args *op = args;
+    const rms_norm norm = op->norm;
+    FOR_TASK_ROWS(row) {
+        for (int i = 0; i < op->x.width; i += norm.size)
+            rms_normalize(row_of(op->x, row) + i, norm.weight, norm.epsilon, norm.size, row_of(op->out, row) + i);
+    }
+}
+
+enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE };
+
+typedef struct {
+    rows_view a, b, c, out;  // operands that the function lacks have width 0
+    int32_t function;
+} map_args;
+
+INLINE vec operand(rows_view view, int row, int column) {
+    if (view.width > 1) return load_some(row_of(view, row) + column, view.width - column);
+    return splat(view.width ? *row_of(view, row) : 0);
+}
+
+INLINE vec apply(int function, vec a, vec b, vec c) {
+    switch (function) {
+        case SIGMOID: return sigmoid(a);
+        case SILU: return silu(a);
+        case ADD: return a + b;
+        case SUB: return a - b;
+        case MUL: return a * b;
+        case DIV: return a / b;
+        case EQUAL: return blend(a == b, splat(1), splat(0));
+        case WHERE: return blend(a != 0, b, c);
+        default: return a;
+    }
+}
+
+static void map(const void *args, const step *step, int task) {
+    const map_args *op = args;
+    FOR_TASK_ROWS(row) {
+        for (int i = 0; i < op->out.width; i += LANES) {
+            vec y = apply(op->function, operand(op->a, row, i), operand(op->b, row, i), operand(op->c, row, i));
+            store_some(row_of(op->out, row) + i, y, op->out.width - i);
+        }
+    }
+}
+
+typedef struct {
+    rows_view index, out;
+    const char *table;
+    int32_t entries, format;
+} gather_args;
+
+static void widen(const char *from, number_format format, int width, float *out) {
+    if (format == F32) {
+        memcpy(out, from, width * sizeof *out);
+        return;
+    }
+    for (int i = 0; i < width; i += LANES) {
+        hvec halves = {0};
+        if (width - i >= LANES)
+            halves = load_halves(from + 2 * i);
+        else
+            memcpy(&halves, from + 2 * i, 2 * (width - i));
+        store_some(out + i, format == F16 ? from_f16(halves) : from_bf16(halves), width - i);
+    }
+}
+
+static void gather(const void *args, const step *step, int task) {
+    const gather_args *op = args;
+    const int width = op->out.width;
+    FOR_TASK_ROWS(row) {
+        double index = *row_of(op->index, row);
+        float *out = row_of(op->out, row);
+        if (index < 0) index += op->entries;
+        if (index >= 0 && index < op->entries)
+            widen(op->table + (size_t)index * width * format_bytes(op->format), op->format, width, out);
+        else
+            for (int i = 0; i < width; i++) out[i] = NAN;
+    }
+}
+
+typedef struct {
+    rows_view x, out;
+} cumsum_args;
+
+static void cumsum(const void *args, const step *step, int task) {
+    const cumsum_args *op = args;
+    float total = 0;
+    for (int row = 0; row < step->rows; row++) {
+        if (record_of(step, row)->owner == row) total = 0;
+        total += *row_of(op->x, row);
+        *row_of(op->out, row) = total;
+    }
+}
+
+EXPORT const kernel gr_normalize = {count_row_runs, normalize};
+EXPORT const kernel gr_map = {count_row_runs, map};
+EXPORT const kernel gr_gather = {count_row_runs, gather};
+EXPORT const kernel gr_cumsum = {one_task, cumsum};

@@ -1,0 +1,153 @@
+// Gumbel-max sampling, as draw.py defines it, without sorting the vocabulary.
+#include <stdlib.h>
+
+#include "kernel.h"
+#include "vector_math.h"
+
+enum { NO_TOKEN = -1 };
+
+typedef struct {
+    const float *logits;
+    int size;
+    float temperature;
+    uint64_t key;
+    const int32_t *banned;
+    int banned_count;
+} lottery;
+
+INLINE vec logits_at(const lottery *draw, int token) {
+    return load_or(draw->logits + token, draw->size - token, -INFINITY);
+}
+
+INLINE uvec scramble(uvec bits) {
+    bits = (bits ^ bits >> 16) * 0x85ebca6b;
+    bits = (bits ^ bits >> 13) * 0xc2b2ae35;
+    return bits ^ bits >> 16;
+}
+
+INLINE vec uniform_noise(int first_token, uint64_t key) {
+    uvec tokens = (uvec)(lane_numbers() + first_token);
+    uvec bits = scramble(scramble(tokens ^ (uint32_t)key) + (uint32_t)(key >> 32));
+    return smaller((__builtin_convertvector((ivec)(bits >> 1), vec) + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
+}
+
+// -log(-log(1 - u)). The quotient cancels the rounding of 1 - u, which matters for small u.
+INLINE vec gumbel(vec u) {
+    vec rest = 1 - u;
+    return -logarithm(blend(rest == 1, u, logarithm(rest) * u / (rest - 1)));
+}
+
+// An upper bound on gumbel(u), from u's exponent alone.
+INLINE vec gumbel_bound(vec u) { return __builtin_convertvector(127 - ((ivec)u >> 23), vec) * 0.6932f; }
+
+static bool is_banned(const lottery *draw, int token) {
+    for (int i = 0; i < draw->banned_count; i++)
+        if (draw->banned[i] == token) return true;
+    return false;
+}
+
+// The winner among the tokens whose logit is at least `floor`.
+static int winner(const lottery *draw, float floor) {
+    int best_token = NO_TOKEN;
+    float best = -INFINITY;
+    for (int token = 0; token < draw->size; token += LANES) {
+        vec scores = logits_at(draw, token);
+        if (draw->temperature > 0) {
+            ivec allowed = scores >= floor;
+            if (!any(allowed)) continue;
+            vec u = uniform_noise(token, draw->key);
+            if (!any(allowed & (scores + draw->temperature * gumbel_bound(u) > best))) continue;
+            scores = blend(allowed, scores + draw->temperature * gumbel(u), splat(-INFINITY));
+        }
+        if (__builtin_expect(!any(scores > best), 1)) continue;
+        float lanes[LANES];
+        store(lanes, scores);
+        for (int lane = 0; lane < LANES; lane++) {
+            if (lanes[lane] > best && !is_banned(draw, token + lane)) {
+                best = lanes[lane];
+                best_token = token + lane;
+            }
+        }
+    }
+    return best_token;
+}
+
+static float top_logit(const lottery *draw) {
+    vec top = splat(-INFINITY);
+    for (int token = 0; token < draw->size; token += LANES) top = larger(logits_at(draw, token), top);
+    return lane_max(top);
+}
+
+static void replace_smallest(float *heap, int size, float value) {
+    int parent = 0;
+    for (int child = 1; child < size; parent = child, child = 2 * child + 1) {
+        child += child + 1 < size && heap[child + 1] < heap[child];
+        if (heap[child] >= value) break;
+        heap[parent] = heap[child];
+    }
+    heap[parent] = value;
+}
+
+// NaN if memory runs out, which allows no token.
+static float kth_largest(const lottery *draw, int k) {
+    float *heap = malloc(k * sizeof *heap);
+    if (!heap) return NAN;
+    for (int i = 0; i < k; i++) heap[i] = -INFINITY;
+    for (int token = 0; token < draw->size; token += LANES) {
+        if (!any(logits_at(draw, token) > heap[0])) continue;
+        for (int i = token; i < min(token + LANES, draw->size); i++)
+            if (draw->logits[i] > heap[0]) replace_smallest(heap, k, draw->logits[i]);
+    }
+    float kth = heap[0];
+    free(heap);
+    return kth;
+}
+
+// The unnormalised probability of the tokens whose logit is at least `floor`.
+static float mass_from(const lottery *draw, float floor, float top) {
+    const float sharpness = fminf(1 / draw->temperature, 0x1p127f);
+    vec mass = {0};
+    for (int token = 0; token < draw->size; token += LANES) {
+        vec logits = logits_at(draw, token);
+        if (any(logits >= floor)) mass += blend(logits >= floor, exponential((logits - top) * sharpness), splat(0));
+    }
+    return lane_sum(mass);
+}
+
+EXPORT int gr_draw(const float *logits, int size, float temperature, uint64_t key, int top_k, float top_p,
+                   float min_p) {
+    const lottery draw = {logits, size, temperature, key, NULL, 0};
+    if (temperature == 0) return winner(&draw, -INFINITY);
+
+    const float top = top_p < 1 || min_p > 0 ? top_logit(&draw) : 0;
+    float floor = top_k > 0 && top_k < size ? kth_largest(&draw, top_k) : -INFINITY;
+    const float nucleus = top_p < 1 ? top_p * mass_from(&draw, floor, top) : 0;
+    if (min_p > 0) floor = fmaxf(floor, top + temperature * logf(min_p));
+
+    // A winner that lies in the nucleus is the nucleus's winner. One that does not raises the floor.
+    for (;;) {
+        int token = winner(&draw, floor);
+        if (top_p >= 1 || token == NO_TOKEN || logits[token] == top) return token;
+        floor = nextafterf(logits[token], INFINITY);
+        if (mass_from(&draw, floor, top) < nucleus) return token;
+    }
+}
+
+typedef struct {
+    rows_view logits, out;
+    const int32_t *banned;
+    int32_t banned_count;
+} sample_args;
+
+static int count_rows(const void *args, const step *step) { return step->rows; }
+
+static void sample_row(const void *args, const step *step, int row) {
+    const sample_args *op = args;
+    const record *record = record_of(step, row);
+    const lottery draw = {
+        row_of(op->logits, row), op->logits.width, record->temperature, record->key, op->banned, op->banned_count,
+    };
+    *row_of(op->out, row) = winner(&draw, -INFINITY);
+}
+
+EXPORT const kernel gr_sample = {count_rows, sample_row};

@@ -1,0 +1,88 @@
+#include "tile.h"
+
+enum { PREFETCH_BYTES = 1024, CACHE_LINE = 64 };
+
+#define UNROLLED _Pragma("GCC unroll 12")
+
+typedef vec sums[TILE_ROWS][PANEL_VECTORS];
+
+// Lanes of the panel's line, widened to float32. A bfloat16 line holds two depths: `odd` picks one.
+INLINE vec panel_lanes(number_format format, const char *line, int column, bool odd) {
+    if (format == F16) return from_f16(load_halves(line + 2 * column));
+    vec lanes = load(line + 4 * column);
+    if (format != BF16) return lanes;
+    return (vec)(odd ? (uvec)lanes & 0xffff0000 : (uvec)lanes << 16);
+}
+
+// One depth of the product (two with BF16_DOT). `left` points at row 0's number for that depth.
+INLINE void add_outer_product(number_format format, int rows, int vectors, const char *left, const char *line,
+                              int column, bool odd, sums sums) {
+    const int row_bytes = PANEL * (format == BF16_DOT ? 2 : 4);
+    vec right[PANEL_VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++) right[v] = panel_lanes(format, line, column + v * LANES, odd);
+    UNROLLED for (int r = 0; r < rows; r++) {
+        uint32_t bits;
+        memcpy(&bits, left + r * row_bytes, sizeof bits);
+        vec x = (vec)(bits + (uvec){0});
+        UNROLLED for (int v = 0; v < vectors; v++) {
+#if defined(GR_BF16)
+            if (format == BF16_DOT) {
+                sums[r][v] = dot_bf16(x, right[v], sums[r][v]);
+                continue;
+            }
+#endif
+            sums[r][v] = fmadd(x, right[v], sums[r][v]);
+        }
+    }
+}
+
+// `format` and `rows` are constants here, which lets the compiler keep the sums in registers.
+INLINE void multiply(number_format format, int rows, const char *left, const char *panel, int depth, bool accumulate,
+                     tile *out) {
+    const int vectors = rows * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : PANEL_VECTORS / 2;
+    const int depths_in_line = format >= BF16 ? 2 : 1, left_bytes = format == BF16_DOT ? 2 : 4;
+    const int line_bytes = PANEL * depths_in_line * format_bytes(format);
+
+    for (int column = 0; column < PANEL; column += vectors * LANES) {
+        sums sums;
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[r][v] = accumulate ? load(&out->at[r][column + v * LANES]) : (vec){0};
+
+        const char *line = panel;
+        for (int start = 0; start < depth; start += PANEL) {
+            const char *x = left + (size_t)start * TILE_ROWS * left_bytes;
+            const char *end = x + min(PANEL, depth - start) * left_bytes;
+            for (; x < end; x += depths_in_line * left_bytes, line += line_bytes) {
+                for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + PREFETCH_BYTES + i);
+                add_outer_product(format, rows, vectors, x, line, column, false, sums);
+                if (format == BF16) add_outer_product(format, rows, vectors, x + 4, line, column, true, sums);
+            }
+        }
+
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) store(&out->at[r][column + v * LANES], sums[r][v]);
+    }
+}
+
+INLINE void multiply_any_height(number_format format, int rows, const void *left, const void *panel, int depth,
+                                bool accumulate, tile *out) {
+#define HEIGHT(n)                                                                   \
+    case n:                                                                         \
+        if (n <= TILE_ROWS) multiply(format, n, left, panel, depth, accumulate, out); \
+        break;
+    switch (rows) {
+        HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6)
+        HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
+    }
+}
+
+void multiply_tile(number_format format, int rows, const void *left, const void *panel, int depth, bool accumulate,
+                   tile *out) {
+    if (format == F32) multiply_any_height(F32, rows, left, panel, depth, accumulate, out);
+    if (format == F16) multiply_any_height(F16, rows, left, panel, depth, accumulate, out);
+    if (format == BF16) multiply_any_height(BF16, rows, left, panel, depth, accumulate, out);
+#if defined(GR_BF16)
+    if (format == BF16_DOT) multiply_any_height(BF16_DOT, rows, left, panel, depth, accumulate, out);
+#endif
+}

@@ -1,0 +1,65 @@
+"""Finding and loading the compiled kernels that suit this processor."""
+
+import ctypes
+import weakref
+from ctypes import c_char_p, c_float, c_int, c_int64, c_uint64, c_void_p
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from greenroom.kernels.draw import Draw
+from greenroom.kernels.plan import Array
+
+NOT_COMPILED = "the CPU kernels were not compiled; install a C compiler and reinstall greenroom"
+
+
+class Library:
+    """One build of `csrc/`. Calls release the GIL."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self.dll = ctypes.CDLL(str(path))
+        self.dll.gr_instruction_sets.restype = c_char_p
+        self.dll.gr_pool_open.restype = c_void_p
+        self.dll.gr_pool_close.argtypes = [c_void_p]
+        self.dll.gr_run.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_int64, c_int]
+        self.dll.gr_draw.argtypes = [c_void_p, c_int, c_float, c_uint64, c_int, c_float, c_float]
+        self.tile_rows = c_int.in_dll(self.dll, "gr_tile_rows").value
+        self.has_bf16_dot = name.endswith("bf16")
+
+    def kernel(self, name: str) -> int:
+        return ctypes.addressof(c_void_p.in_dll(self.dll, f"gr_{name}"))
+
+    def draw(self, logits: Array, settings: Draw) -> int:
+        logits = np.ascontiguousarray(logits, np.float32)
+        token: int = self.dll.gr_draw(logits.ctypes.data, logits.size, *settings)
+        return token
+
+
+class ThreadPool:
+    def __init__(self, library: Library, threads: int) -> None:
+        self.handle: int = library.dll.gr_pool_open(threads)
+        if not self.handle:
+            raise MemoryError("could not start the kernels' threads")
+        # At exit a daemon thread may still be inside a step, so the pool is left to the OS.
+        weakref.finalize(self, library.dll.gr_pool_close, self.handle).atexit = False
+
+
+@cache
+def _load(name: str) -> Library | None:
+    spec = find_spec(f"{__package__}._{name}")
+    return Library(name, Path(spec.origin)) if spec and spec.origin else None
+
+
+def usable_libraries() -> list[Library]:
+    """The installed builds that this processor can run, fastest first."""
+    portable = _load("portable")
+    names = portable.dll.gr_instruction_sets().decode().split() if portable else []
+    return [library for name in names if (library := _load(name))]
+
+
+@cache
+def best_library() -> Library | None:
+    return next(iter(usable_libraries()), None)

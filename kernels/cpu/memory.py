@@ -1,0 +1,21 @@
+"""Host memory for the kernels."""
+
+import contextlib
+import math
+import mmap
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from greenroom.kernels.plan import Array
+
+
+def untouched_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An aligned array that costs memory only where it is written, in small pages."""
+    count = math.prod(shape)
+    size = max(1, count * np.dtype(dtype).itemsize)
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_NOHUGEPAGE") and size >= 2 << 20:
+        with contextlib.suppress(OSError):  # a kernel without huge pages refuses the advice
+            region.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(region, dtype, count).reshape(shape)

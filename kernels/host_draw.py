@@ -1,0 +1,17 @@
+"""Drawing from logits that are on the host: in C, or in NumPy where C was not compiled."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from greenroom.kernels.cpu.library import best_library
+from greenroom.kernels.draw import Draw, draw
+from greenroom.kernels.plan import Array
+
+
+def draw_on_host(logits: Array, settings: Draw, banned: Sequence[int] = ()) -> int:
+    if banned:
+        logits = logits.copy()
+        logits[list(banned)] = -np.inf
+    library = best_library()
+    return library.draw(logits, settings) if library else draw(logits, settings)

@@ -1,0 +1,324 @@
+"""A plan: a flat list of operations over token-major float32 rows.
+
+Every operation writes one buffer, `out`, that no other operation writes. Token ids, counts and
+truth values are rows too: float32 holds them exactly below 2**24.
+
+Each operation checks its shapes when it is built, so a target can trust them.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+PAGE_TOKENS = 32
+MAX_HEAD_SIZE = 512
+# The order is the kernels' numbering, here and in MAP_ARITY.
+WEIGHT_DTYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+MAP_ARITY = {
+    "copy": 1,
+    "sigmoid": 1,
+    "silu": 1,
+    "add": 2,
+    "sub": 2,
+    "mul": 2,
+    "div": 2,
+    "equal": 2,
+    "where": 3,
+}
+
+
+class PlanError(ValueError):
+    """The operands do not fit the operation."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise PlanError(problem)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """One row of `width` numbers for each token of a step."""
+
+    width: int
+
+    def __post_init__(self) -> None:
+        require(self.width > 0, "a tensor is empty")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some adjacent columns of a buffer."""
+
+    buffer: Buffer
+    offset: int
+    width: int
+
+    @staticmethod
+    def new(width: int) -> "Rows":
+        return Rows(Buffer(width), 0, width)
+
+    def columns(self, offset: int, width: int) -> "Rows":
+        require(offset >= 0 and 0 < width <= self.width - offset, "a slice leaves its tensor")
+        return Rows(self.buffer, self.offset + offset, width)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """An array known before the step. Within a package, equal names mean equal content.
+
+    One that came with a request has no name, and is never cached.
+    """
+
+    name: str | None
+    array: Array
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalisation of each run of `len(weight)` columns."""
+
+    weight: Constant
+    epsilon: float
+
+    def __post_init__(self) -> None:
+        require(self.weight.array.ndim == 1 and self.size, "the norm's weight is not a vector")
+
+    @property
+    def size(self) -> int:
+        return self.weight.array.size
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Tables of [positions, pairs]. A head's columns past the pairs do not rotate."""
+
+    cos: Constant
+    sin: Constant
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        cos, sin = self.cos.array, self.sin.array
+        require(cos.ndim == 2 and cos.size and cos.shape == sin.shape, "bad rotary tables")
+
+    @property
+    def positions(self) -> int:
+        return len(self.cos.array)
+
+    @property
+    def pairs(self) -> int:
+        return int(self.cos.array.shape[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """One layer's keys and values, in pages. The layout inside a page is the target's own."""
+
+    heads: int
+    head_size: int
+
+    def __post_init__(self) -> None:
+        require(self.heads > 0, "there are no KV heads")
+        require(0 < self.head_size <= MAX_HEAD_SIZE, f"head sizes go up to {MAX_HEAD_SIZE}")
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_size
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """out = norm(x) @ weights + bias + residual, with the [in, out] weights side by side.
+
+    When `gated` there are two weights, and the product is silu(x @ first) * (x @ second).
+    """
+
+    x: Rows
+    weights: tuple[Constant, ...]
+    out: Rows
+    norm: Norm | None = None
+    bias: Constant | None = None
+    residual: Rows | None = None
+    gated: bool = False
+
+    def __post_init__(self) -> None:
+        arrays = [weight.array for weight in self.weights]
+        require(all(a.ndim == 2 and len(a) == self.x.width for a in arrays), "shapes do not match")
+        require(all(a.dtype == self.dtype for a in arrays), "the weights' types differ")
+        require(self.dtype in WEIGHT_DTYPES, f"{self.dtype} weights are not supported")
+        widths = [a.shape[1] for a in arrays]
+        fits = widths == [self.out.width] * 2 if self.gated else sum(widths) == self.out.width
+        require(fits, "the output's width does not match")
+        require(not self.norm or self.norm.size == self.x.width, "the norm does not span the row")
+        require(not self.bias or self.bias.array.shape == (self.out.width,), "bad bias")
+        require(not self.residual or self.residual.width == self.out.width, "bad residual")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.weights[0].array.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize:
+    x: Rows
+    norm: Norm
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(self.x.width == self.out.width, "the output's width does not match")
+        require(self.x.width % self.norm.size == 0, "the norm's weight does not fit the row")
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """An elementwise function. A constant is one row for all; a width of 1 is broadcast."""
+
+    function: str
+    args: tuple[Rows | Constant, ...]
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(MAP_ARITY[self.function] == len(self.args), "wrong number of operands")
+        widths = {arg.width if isinstance(arg, Rows) else arg.array.size for arg in self.args}
+        require(widths <= {1, self.out.width}, "the operands do not broadcast")
+
+
+@dataclass(frozen=True, eq=False)
+class Gather:
+    """out = table[index]. A negative index counts from the end; one outside gives NaN."""
+
+    table: Constant
+    index: Rows
+    out: Rows
+
+    def __post_init__(self) -> None:
+        table = self.table.array
+        require(table.shape[1:] == (self.out.width,), "the table is not a matrix")
+        require(table.dtype in WEIGHT_DTYPES, f"{table.dtype} tables are not supported")
+        require(self.index.width == 1, "a token has several indices")
+
+
+@dataclass(frozen=True, eq=False)
+class CumSum:
+    """The running total over each sequence's rows in this step."""
+
+    x: Rows
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(self.x.width == self.out.width == 1, "only one number a token can be summed")
+
+
+@dataclass(frozen=True, eq=False)
+class AppendKV:
+    """Normalise and rotate q and k, write k and v into the row's page, and leave q in `out`."""
+
+    q: Rows
+    k: Rows
+    v: Rows
+    cache: Cache
+    out: Rows
+    rotary: Rotary | None = None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+    def __post_init__(self) -> None:
+        size = self.cache.head_size
+        require(self.k.width == self.v.width == self.cache.width, "K or V does not fit its heads")
+        require(self.q.width % self.cache.width == 0, "the query heads do not share KV evenly")
+        require(self.q.width == self.out.width, "the output's width does not match")
+        require(not self.rotary or 2 * self.rotary.pairs <= size, "rotary is wider than a head")
+        require(all(n.size == size for n in (self.q_norm, self.k_norm) if n), "bad head norm")
+
+
+@dataclass(frozen=True, eq=False)
+class Attend:
+    """Causal attention over the row's pages.
+
+    With a window, position p sees the first `sinks` positions and p - window + 1 to p.
+    """
+
+    q: Rows
+    cache: Cache
+    scale: float
+    out: Rows
+    window: int | None = None
+    sinks: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.q.width % self.cache.width == 0, "the query heads do not share KV evenly")
+        require(self.q.width == self.out.width, "the output's width does not match")
+        require((self.window is None or self.window > 0) and self.sinks >= 0, "bad window")
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a KV head."""
+        return self.q.width // self.cache.width
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Draw a token at the row's temperature and key; -1 when no token can be drawn."""
+
+    logits: Rows
+    banned: tuple[int, ...]
+    out: Rows
+
+
+Op = Linear | Normalize | Map | Gather | CumSum | AppendKV | Attend | Sample
+Ops = tuple[Op, ...]
+
+
+def reads(op: Op) -> Iterator[Rows]:
+    for name in (f.name for f in fields(op) if f.name != "out"):
+        value = getattr(op, name)
+        yield from (v for v in (value if name == "args" else [value]) if isinstance(v, Rows))
+
+
+def redirect(op: Op, moved: Mapping[Buffer, Rows]) -> Op:
+    """The same operation, with each moved buffer found in its new place."""
+
+    def follow(value: Any) -> Any:
+        if isinstance(value, Rows) and value.buffer in moved:
+            return moved[value.buffer].columns(value.offset, value.width)
+        return tuple(map(follow, value)) if isinstance(value, tuple) else value
+
+    if not any(rows.buffer in moved for rows in (op.out, *reads(op))):
+        return op
+    return replace(op, **{f.name: follow(getattr(op, f.name)) for f in fields(op)})
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Three stages over shared buffers.
+
+    `embed` computes inputs from token ids, and is skipped when those inputs are supplied.
+    `body` runs on every row. `head` runs only on the rows whose logits are wanted.
+    """
+
+    inputs: Mapping[str, Rows]
+    outputs: Mapping[str, Rows]
+    body: Ops
+    embed: Ops = field(default=(), kw_only=True)
+    head: Ops = field(default=(), kw_only=True)
+
+    @property
+    def ops(self) -> Ops:
+        return self.embed + self.body + self.head
+
+    @property
+    def caches(self) -> list[Cache]:
+        return [op.cache for op in self.ops if isinstance(op, AppendKV)]
+
+    @property
+    def head_inputs(self) -> list[Rows]:
+        """What the head reads of the earlier stages."""
+        own = {op.out.buffer for op in self.head}
+        buffers = dict.fromkeys(rows.buffer for op in self.head for rows in reads(op))
+        return [Rows(buffer, 0, buffer.width) for buffer in buffers if buffer not in own]

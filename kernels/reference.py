@@ -1,0 +1,163 @@
+"""The NumPy target: each operation at its plainest. The other targets are judged against it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from greenroom.kernels import plan as ops
+from greenroom.kernels.draw import Draw, draw
+from greenroom.kernels.executor import (
+    PADDING,
+    Capacity,
+    Executor,
+    Launch,
+    Replay,
+    as_words,
+    record_dtype,
+)
+from greenroom.kernels.plan import PAGE_TOKENS, Array, Constant, Norm, Op, Ops, Plan, Rotary, Rows
+
+
+def _floats(constant: Constant) -> Array:
+    return constant.array.astype(np.float32, copy=False)
+
+
+def _sigmoid(x: Array) -> Array:
+    result: Array = np.exp(-np.logaddexp(0, -x))
+    return result
+
+
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "copy": np.copy,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "equal": np.equal,
+    "where": np.where,
+}
+
+
+def _normalize(x: Array, norm: Norm | None) -> Array:
+    if norm is None:
+        return x
+    groups = x.reshape(-1, norm.size)
+    scale = 1 / np.sqrt(np.mean(groups**2, axis=1, keepdims=True) + norm.epsilon)
+    result: Array = (groups * scale * _floats(norm.weight)).reshape(x.shape)
+    return result
+
+
+def _rotate(heads: Array, rotary: Rotary | None, position: int) -> Array:
+    if rotary is None:
+        return heads
+    pairs = np.arange(rotary.pairs)
+    first = 2 * pairs if rotary.interleaved else pairs
+    second = first + (1 if rotary.interleaved else rotary.pairs)
+    cos, sin = (table.array[position].astype(np.float32) for table in (rotary.cos, rotary.sin))
+    rotated = heads.copy()
+    rotated[:, first] = heads[:, first] * cos - heads[:, second] * sin
+    rotated[:, second] = heads[:, second] * cos + heads[:, first] * sin
+    return rotated
+
+
+class ReferenceTarget:
+    device = "cpu"
+    description = "NumPy reference"
+
+    def page_bytes(self, plan: Plan) -> int:
+        return sum(2 * PAGE_TOKENS * cache.width * 4 for cache in plan.caches)
+
+    def load(self, plan: Plan, capacity: Capacity) -> Executor:
+        return ReferenceExecutor(plan, capacity)
+
+
+class ReferenceExecutor(Executor):
+    def __init__(self, plan: Plan, capacity: Capacity) -> None:
+        records = np.zeros(capacity.rows, record_dtype(plan, capacity))
+        super().__init__(plan, capacity, records, as_words(records))
+        slots = capacity.pages * PAGE_TOKENS
+        self.pools = {
+            cache: np.zeros((2, slots, cache.heads, cache.head_size), np.float32)
+            for cache in plan.caches
+        }
+
+    def capture(self, ops: Ops, rows: int) -> Replay:
+        return partial(self.run, ops, rows)
+
+    def _zeros(self, shape: tuple[int, int]) -> Array:
+        return np.zeros(shape, np.float32)
+
+    def _bind(self, op: Op) -> Launch:
+        def launch(rows: int) -> None:
+            out = self.view(op.out)
+            if isinstance(op, ops.Linear):  # all rows at once, to widen the weights once
+                out[:rows] = self._linear(op, rows)
+                return
+            for row in np.flatnonzero(self.records["position"][:rows] != PADDING):
+                out[row] = self._compute(op, int(row))
+
+        return launch
+
+    def _linear(self, op: ops.Linear, rows: int) -> Array:
+        x = _normalize(self.view(op.x)[:rows], op.norm)
+        products = [x @ _floats(weight) for weight in op.weights]
+        y = _FUNCTIONS["silu"](products[0]) * products[1] if op.gated else np.hstack(products)
+        if op.bias:
+            y += _floats(op.bias)
+        if op.residual:
+            y += self.view(op.residual)[:rows]
+        return y
+
+    def _compute(self, op: Op, row: int) -> Any:
+        def get(operand: Rows | Constant) -> Any:
+            if isinstance(operand, Constant):
+                return _floats(operand).ravel()
+            return self.view(operand)[row]
+
+        record = self.records[row]
+        match op:
+            case ops.Normalize():
+                return _normalize(get(op.x), op.norm)
+            case ops.Map():
+                return _FUNCTIONS[op.function](*map(get, op.args))
+            case ops.Gather():
+                index, table = get(op.index)[0], op.table.array
+                return table[int(index)] if -len(table) <= index < len(table) else np.nan
+            case ops.CumSum():
+                return self.view(op.x)[record["owner"] : row + 1].sum()
+            case ops.AppendKV():
+                return self._append(op, row, get(op.q), get(op.k), get(op.v))
+            case ops.Attend():
+                return self._attend(op, row, get(op.q))
+            case ops.Sample():
+                logits = get(op.logits).copy()
+                logits[list(op.banned)] = -np.inf
+                return draw(logits, Draw(float(record["temperature"]), int(record["key"])))
+        raise NotImplementedError(op)
+
+    def _slots(self, row: int, positions: Any) -> Any:
+        pages = self.records["pages"][self.records["owner"][row]]
+        return pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+
+    def _append(self, op: ops.AppendKV, row: int, q: Array, k: Array, v: Array) -> Array:
+        position = int(self.records["position"][row])
+        q, k, v = (x.reshape(-1, op.cache.head_size) for x in (q, k, v))
+        k = _rotate(_normalize(k, op.k_norm), op.rotary, position)
+        self.pools[op.cache][:, self._slots(row, position)] = k, v
+        return _rotate(_normalize(q, op.q_norm), op.rotary, position).ravel()
+
+    def _attend(self, op: ops.Attend, row: int, q: Array) -> Array:
+        seen = np.arange(self.records["position"][row] + 1)
+        if op.window:
+            seen = seen[(seen < op.sinks) | (seen > seen[-1] - op.window)]
+        keys, values = self.pools[op.cache][:, self._slots(row, seen)]
+        queries = q.reshape(op.cache.heads, op.group, -1)
+        scores = np.einsum("hgd,thd->hgt", queries, keys) * op.scale
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        weights /= weights.sum(axis=-1, keepdims=True)
+        result: Array = np.einsum("hgt,thd->hgd", weights, values).ravel()
+        return result
