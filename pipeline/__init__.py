@@ -1,0 +1,1 @@
+"""Model packages, prompts, the two seams with their back ends, and the decode loop. No Ray."""

@@ -1,0 +1,1 @@
+"""The two seams, and the back ends behind them."""

@@ -1,0 +1,142 @@
+"""Passes that turn a layer's two dozen operations into six."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from greenroom.kernels.plan import (
+    AppendKV,
+    Buffer,
+    Constant,
+    Linear,
+    Map,
+    Normalize,
+    Op,
+    Rows,
+    reads,
+    redirect,
+)
+
+
+class Dataflow:
+    """Who writes and who reads each buffer. A result that leaves the plan counts as read."""
+
+    def __init__(self, ops: Sequence[Op], results: Iterable[Rows]) -> None:
+        self._writers = {op.out: op for op in ops}
+        self._readers: dict[Buffer, list[Op | None]] = defaultdict(list)
+        for op in ops:
+            for rows in reads(op):
+                self._readers[rows.buffer].append(op)
+        for rows in results:
+            self._readers[rows.buffer].append(None)
+
+    def writer(self, operand: Rows | Constant) -> Op | None:
+        return self._writers.get(operand) if isinstance(operand, Rows) else None
+
+    def private_writer(self, operand: Rows | Constant) -> Op | None:
+        """The writer, if this is the only use of its result."""
+        is_private = isinstance(operand, Rows) and len(self._readers[operand.buffer]) == 1
+        return self.writer(operand) if is_private else None
+
+
+def _operand_orders(op: Op, function: str) -> list[tuple[Rows | Constant, ...]]:
+    return [op.args, op.args[::-1]] if isinstance(op, Map) and op.function == function else []
+
+
+def _is_bare(op: Linear) -> bool:
+    return not (op.bias or op.residual or op.gated)
+
+
+def _silu(op: Op, flow: Dataflow) -> Op:
+    for x, gate in _operand_orders(op, "mul"):
+        match flow.writer(gate):
+            case Map("sigmoid", args) if args == (x,):
+                return Map("silu", args, op.out)
+    return op
+
+
+def _gate(op: Op, flow: Dataflow) -> Op:
+    for activated, linear in _operand_orders(op, "mul"):
+        silu, up = flow.private_writer(activated), flow.private_writer(linear)
+        if isinstance(silu, Map) and silu.function == "silu" and isinstance(up, Linear):
+            gate = flow.private_writer(silu.args[0])
+            if isinstance(gate, Linear) and _is_bare(gate) and _is_bare(up):
+                if (gate.x, gate.dtype, gate.out.width) == (up.x, up.dtype, up.out.width):
+                    return Linear(up.x, gate.weights + up.weights, op.out, gated=True)
+    return op
+
+
+def _bias(op: Op, flow: Dataflow) -> Op:
+    for product, bias in _operand_orders(op, "add"):
+        linear = flow.private_writer(product)
+        if isinstance(linear, Linear) and _is_bare(linear) and isinstance(bias, Constant):
+            if bias.array.size == linear.out.width:
+                return replace(linear, bias=replace(bias, array=bias.array.ravel()), out=op.out)
+    return op
+
+
+def _residual(op: Op, flow: Dataflow) -> Op:
+    for skip, product in _operand_orders(op, "add"):
+        linear = flow.private_writer(product)
+        if isinstance(linear, Linear) and not linear.residual and isinstance(skip, Rows):
+            if skip.width == linear.out.width:
+                return replace(linear, residual=skip, out=op.out)
+    return op
+
+
+def _norms(op: Op, flow: Dataflow) -> Op:
+    if isinstance(op, Linear):
+        before = flow.writer(op.x)
+        if isinstance(before, Normalize) and before.norm.size == op.x.width:
+            return replace(op, x=before.x, norm=before.norm)
+    if isinstance(op, AppendKV):
+        q, k = flow.writer(op.q), flow.writer(op.k)
+        if isinstance(q, Normalize) and q.norm.size == op.cache.head_size:
+            op = replace(op, q=q.x, q_norm=q.norm)
+        if isinstance(k, Normalize) and k.norm.size == op.cache.head_size:
+            op = replace(op, k=k.x, k_norm=k.norm)
+    return op
+
+
+def _drop_unused(ops: Sequence[Op], results: Iterable[Rows]) -> list[Op]:
+    """AppendKV needs no special case: its Attend reads the queries that it writes."""
+    needed, kept = {rows.buffer for rows in results}, []
+    for op in reversed(ops):
+        if op.out.buffer in needed:
+            needed.update(rows.buffer for rows in reads(op))
+            kept.append(op)
+    return kept[::-1]
+
+
+def _merge_siblings(ops: Sequence[Op], results: Sequence[Rows]) -> list[Op]:
+    """Products of the same rows, such as Q, K and V, become one wider product."""
+    families: dict[object, list[Linear]] = defaultdict(list)
+    leaving = {rows.buffer for rows in results}
+    for op in ops:
+        if isinstance(op, Linear) and not (op.gated or op.residual or op.out.buffer in leaving):
+            families[op.x, op.norm, op.dtype, op.bias is None].append(op)
+
+    moved: dict[Buffer, Rows] = {}
+    merged: dict[Op, Op | None] = {}
+    for family in (family for family in families.values() if len(family) > 1):
+        out, start = Rows.new(sum(op.out.width for op in family)), 0
+        for op in family:
+            moved[op.out.buffer] = out.columns(start, op.out.width)
+            start += op.out.width
+        weights = tuple(weight for op in family for weight in op.weights)
+        biases = [op.bias.array.astype(np.float32) for op in family if op.bias]
+        bias = Constant(None, np.concatenate(biases)) if biases else None
+        merged |= dict.fromkeys(family)
+        merged[family[0]] = replace(family[0], weights=weights, bias=bias, out=out)
+    return [redirect(kept, moved) for op in ops if (kept := merged.get(op, op))]
+
+
+def fuse(ops: Sequence[Op], results: Sequence[Rows]) -> list[Op]:
+    """Each rewrite makes an operation absorb its feeders, which then fall out as unused."""
+    ops = _drop_unused(ops, results)
+    for rewrite in (_silu, _gate, _bias, _residual, _norms):
+        flow = Dataflow(ops, results)
+        ops = _drop_unused([rewrite(op, flow) for op in ops], results)
+    return _merge_siblings(ops, results)

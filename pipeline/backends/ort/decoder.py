@@ -1,0 +1,206 @@
+"""The decoder seam on ONNX Runtime, which serves a step's sequences by turns.
+
+A graph wants each sequence's KV in one piece, so that is what a running sequence has. The page
+pool mirrors it, and a sequence that starts from pages (a cache hit, a rewind) is rebuilt from them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from greenroom.kernels.cpu.memory import untouched_zeros
+from greenroom.kernels.draw import Draw
+from greenroom.kernels.host_draw import draw_on_host
+from greenroom.kernels.plan import PAGE_TOKENS, Array
+from greenroom.pipeline.backends.ort.session import Binding, OrtSession
+from greenroom.pipeline.backends.seams import (
+    Chunk,
+    Limits,
+    Logits,
+    Picker,
+    PipelineDecoderComponent,
+)
+from greenroom.pipeline.backends.sizing import count_pages, widest_window
+from greenroom.pipeline.package.graph import Graph, attributes
+from greenroom.pipeline.package.spec import PipelineSpec, Tensors
+
+_ADDED_POSITIONS = "greenroom.position_ids"
+
+
+@dataclass
+class _Running:
+    binding: Binding
+    kv: Tensors  # by input port, as [1, heads, rows, head size]; empty until read from the pages
+    length: int
+
+
+class OrtDecoder(PipelineDecoderComponent):
+    why_eager = "ort does not capture"
+
+    def __init__(self, spec: PipelineSpec, limits: Limits, *, threads: int) -> None:
+        graph, io = Graph(spec.decoder.path), spec.io
+        self._spec = spec
+        self._routed = spec.per_token_inputs(spec.decoder)
+        edited = bool(io.window) and _feed_positions_to_attention(graph, io.positions)
+        self._ports = graph.inputs
+        self._positions = io.positions or (_ADDED_POSITIONS if edited else None)
+        self._session = OrtSession(graph, threads=threads, edited=edited)
+
+        # GroupQueryAttention appends to a buffer that is bound as both its past and its present.
+        attention = graph.nodes("GroupQueryAttention")
+        pairs = {p: q for n in attention for p, q in zip(n.input[3:5], n.output[1:3], strict=False)}
+        is_all_attention = pairs == io.kv
+        self._in_place = is_all_attention and bool(io.kv) and not io.window
+
+        self.engine = self._session.engine
+        self.limits = limits
+        self.use_kv = bool(io.kv)
+        graph_window = widest_window(graph.windows()) if is_all_attention else None
+        self.sliding_window, self.sink_tokens = io.window or graph_window, io.sinks
+        page_bytes = sum(self._new_kv(past, PAGE_TOKENS).nbytes for past in io.kv)
+        self.page_count = count_pages(limits, page_bytes)
+        self._pool = {past: self._new_kv(past, self.page_count * PAGE_TOKENS) for past in io.kv}
+
+        self._running: dict[int, _Running] = {}
+        self._results: list[tuple[Array, Draw]] = []
+        self._unmirrored: list[tuple[Array, Tensors]] = []
+
+    def step(self, chunks: Sequence[Chunk]) -> bool:
+        self._results, self._unmirrored = [], []
+        for chunk in chunks:
+            state = self._running.pop(chunk.sequence, None)  # a failed run leaves it unusable
+            if state is None or state.length != chunk.past_len:
+                state = _Running(self._session.new_binding(), {}, chunk.past_len)
+            logits = [self._advance(state, part) for part in self._parts(chunk)]
+            self._running[chunk.sequence] = state
+            if chunk.logits is not Logits.NONE:
+                rows = np.concatenate(logits) if chunk.logits is Logits.ALL else logits[-1][-1:]
+                self._results.append((rows.astype(np.float32), chunk.draw))
+        return False
+
+    def next_token_logits(self) -> Array:
+        empty = np.empty((0, self._spec.vocab_size), np.float32)
+        return np.concatenate([empty, *(logits for logits, _ in self._results)])
+
+    def sample(self, settings: Sequence[Picker | None]) -> list[int]:
+        banned = list(self._spec.placeholders.values())
+        return [
+            pick(logits[-1]) if pick else draw_on_host(logits[-1], draw, banned)
+            for pick, (logits, draw) in zip(settings, self._results, strict=True)
+        ]
+
+    def mirror_last_present_kv(self) -> None:
+        for slots, new_rows in self._unmirrored:
+            for past, rows in new_rows.items():
+                self._pool[past][:, :, slots] = rows
+        self._unmirrored = []
+
+    def retained_kv_len(self, sequence: int) -> int:
+        return self._running[sequence].length if sequence in self._running else 0
+
+    def rewind(self, sequence: int, length: int) -> None:
+        state = self._running.get(sequence)
+        if length == 0:
+            self._running.pop(sequence, None)
+        elif state and length < state.length:
+            state.length, state.kv = length, state.kv if self._in_place else {}
+
+    def _new_kv(self, past: str, rows: int) -> Array:
+        port = self._ports[past]
+        _, heads, _, size = port.shape or ()
+        shape = (1, heads or 0, rows, size or self._spec.io.head_size or 0)
+        return untouched_zeros(shape, port.dtype)
+
+    def _visible(self, length: int) -> Array:
+        """The positions whose KV the graph is given, for the token that comes after them."""
+        positions, io = np.arange(length), self._spec.io
+        if io.window:
+            return positions[(positions < io.sinks) | (positions > length - io.window)]
+        return positions
+
+    def _from_pages(self, chunk: Chunk) -> Tensors:
+        positions = self._visible(chunk.past_len)
+        slots = _slots(chunk.pages, positions)
+        kv = {past: pool.take(slots, axis=2) for past, pool in self._pool.items()}
+        for rows in kv.values():
+            rows[:, :, slots < 0] = 0  # freed pages; the graph's own window hides them
+        return kv
+
+    def _parts(self, chunk: Chunk) -> list[Chunk]:
+        """A graph that knows nothing of the window must take tokens singly once it is full."""
+        io, count = self._spec.io, len(chunk.input_tokens)
+        if not io.window or chunk.past_len + count <= io.window + io.sinks:
+            return [chunk]
+        return [
+            replace(
+                chunk,
+                input_tokens=chunk.input_tokens[i : i + 1],
+                past_len=chunk.past_len + i,
+                extras=chunk.extras | {p: chunk.extras[p][:, i : i + 1] for p in self._routed},
+            )
+            for i in range(count)
+        ]
+
+    def _advance(self, state: _Running, chunk: Chunk) -> Array:
+        io, binding = self._spec.io, state.binding
+        positions = np.arange(chunk.past_len, chunk.past_len + len(chunk.input_tokens))
+        seen = len(self._visible(chunk.past_len))
+        total = seen + len(positions)
+        self._bind_kv(state, chunk, total)
+
+        generated = [
+            (self._spec.decoder.token_input, chunk.input_tokens),
+            (self._positions, positions),
+            (io.mask, np.ones(total)),
+        ]
+        for port, values in generated:
+            if port:
+                binding.input(port, np.asarray(values, self._ports[port].dtype)[None])
+        for port, array in chunk.extras.items():
+            binding.input(port, array)
+
+        presents = [] if self._in_place else list(io.kv.values())
+        outputs = self._session.run_bound(binding, [io.logits, *presents])
+        if not self._in_place:
+            state.kv = {past: outputs[present] for past, present in io.kv.items()}
+        state.length += len(positions)
+        new_rows = {past: rows[:, :, seen:total] for past, rows in state.kv.items()}
+        self._unmirrored.append((_slots(chunk.pages, positions), new_rows))
+        return outputs[io.logits].reshape(-1, self._spec.vocab_size)
+
+    def _bind_kv(self, state: _Running, chunk: Chunk, total: int) -> None:
+        io = self._spec.io
+        state.kv = state.kv or self._from_pages(chunk)
+        for past, rows in state.kv.items():
+            if not self._in_place:
+                if (extra := rows.shape[2] - (total - len(chunk.input_tokens))) > 0:
+                    rows = np.delete(rows, slice(io.sinks, io.sinks + extra), axis=2)
+                state.binding.input(past, rows)
+            elif rows.shape[2] < total:
+                grown = state.kv[past] = self._new_kv(past, min(2 * total, self.limits.context))
+                grown[:, :, : state.length] = rows[:, :, : state.length]
+                state.binding.input(past, grown)
+                state.binding.output(io.kv[past], grown)
+
+
+def _slots(pages: Sequence[int], positions: Array) -> Array:
+    slots: Array = (
+        np.asarray(pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+    )
+    return slots
+
+
+def _feed_positions_to_attention(graph: Graph, port: str | None) -> bool:
+    """GroupQueryAttention counts positions from the KV's length, which a window cuts short."""
+    rotating = [n for n in graph.nodes("GroupQueryAttention") if attributes(n).get("do_rotary")]
+    for node in rotating:
+        node.input.extend([""] * (10 - len(node.input)))
+        node.input[9] = node.input[9] or port or _ADDED_POSITIONS
+    if rotating and not port:
+        value = onnx.helper.make_tensor_value_info(
+            _ADDED_POSITIONS, onnx.TensorProto.INT64, [1, None]
+        )
+        graph.model.graph.input.append(value)
+    return bool(rotating)

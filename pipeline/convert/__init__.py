@@ -1,0 +1,75 @@
+"""From a Hugging Face checkpoint to an ONNX package, without torch."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from tqdm.auto import tqdm
+
+from greenroom.pipeline.convert import idefics3, llama
+from greenroom.pipeline.convert.checkpoint import Checkpoint
+from greenroom.pipeline.convert.writer import PackageWriter
+from greenroom.pipeline.errors import ModelError, one_line
+from greenroom.pipeline.files import read_mapping, read_mapping_if_present
+from greenroom.pipeline.package import manifest
+from greenroom.pipeline.package.reader import read_package
+
+# A family writes its graphs, and returns its part of the manifest.
+Family = Callable[[dict[str, Any], PackageWriter], dict[str, Any]]
+FAMILIES: dict[str, Family] = {"llama": llama.convert, "idefics3": idefics3.convert}
+
+COPIED_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+
+
+def family_of(config: dict[str, Any], source: str) -> Family:
+    kind = str(config.get("model_type"))
+    if kind not in FAMILIES:
+        known = " and ".join(FAMILIES)
+        raise ModelError(f"{source} has the unsupported architecture {kind!r}; {known} convert")
+    if "quantization_config" in config:
+        raise ModelError(f"{source} is a quantised checkpoint, which is not supported")
+    return FAMILIES[kind]
+
+
+def convert(source_folder: Path, folder: Path, source: str, *, progress: bool = False) -> None:
+    config = read_mapping(source_folder / "config.json")
+    family = family_of(config, source)
+    checkpoint = Checkpoint(source_folder)
+    generation = read_mapping_if_present(source_folder / "generation_config.json")
+    folder.mkdir(parents=True)
+    for name in COPIED_FILES:
+        if (source_folder / name).is_file():
+            shutil.copyfile(source_folder / name, folder / name)
+
+    bar = tqdm(
+        desc="Converting", total=checkpoint.size, unit="B", unit_scale=True, disable=not progress
+    )
+    try:
+        with bar, PackageWriter(checkpoint, folder, bar.update) as writer:
+            content = family(config, writer)
+            bar.update(checkpoint.size - bar.n)
+        if generation.get("eos_token_id") is not None:
+            content["tokens"] = manifest.Tokens.model_validate(generation).model_dump()
+        defaults = manifest.Generation.model_validate(generation)
+    except ValidationError as error:
+        raise ModelError(f"the config of {source} is not supported: {one_line(error)}") from None
+
+    header = {
+        "schema_version": "v1",
+        "greenroom": {"format": manifest.PACKAGE_FORMAT, "source": source},
+    }
+    content = header | content | {"generation": defaults.model_dump(exclude_none=True)}
+    text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
+    (folder / manifest.FILE_NAMES[0]).write_text(text, encoding="utf-8")
+    read_package(folder)

@@ -1,0 +1,211 @@
+"""Llama: one decoder. Other families use it as their language model."""
+
+from typing import Any, Literal
+
+import numpy as np
+from onnx import TensorProto
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+
+from greenroom.kernels.plan import Array
+from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
+from greenroom.pipeline.package.manifest import TokenIds
+
+SEQUENCE = ("batch", "sequence")
+_HEAD_MULTIPLE = 16  # what ONNX Runtime's GroupQueryAttention demands of a head that it rotates
+
+
+class Rope(BaseModel):
+    kind: Literal["default", "linear", "llama3"] = Field(
+        "default", validation_alias=AliasChoices("rope_type", "type")
+    )
+    rope_theta: PositiveFloat = 10000
+    partial_rotary_factor: float = Field(1, ge=1, le=1)
+    factor: PositiveFloat = 1
+    low_freq_factor: float = 1
+    high_freq_factor: float = 4
+    original_max_position_embeddings: int = 8192
+
+    def frequencies(self, head_size: int) -> Array:
+        """In float32, as transformers has them: far positions magnify any other rounding."""
+        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+        plain: Array = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        if self.kind != "llama3":
+            return plain / np.float32(self.factor if self.kind == "linear" else 1)
+        # Waves that turn often in the original context stay; slow ones stretch; the rest blend.
+        turns = plain * self.original_max_position_embeddings / (2 * np.pi)
+        kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
+        scaled: Array = (plain * (kept + (1 - kept) / self.factor)).astype(np.float32)
+        return scaled
+
+
+class LlamaConfig(BaseModel):
+    model_type: Literal["llama"] = "llama"
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    hidden_act: Literal["silu"] = "silu"
+    max_position_embeddings: int = Field(2048, ge=2, le=1 << 21)
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    eos_token_id: TokenIds = []
+    rope: Rope
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_rope(cls, config: Any) -> Any:
+        """transformers 4 and 5 keep these settings in different places."""
+        if not isinstance(config, dict):
+            return config
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        return config | {"rope": {"rope_theta": config.get("rope_theta", 10000), **rope}}
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def padded_head_size(self) -> int:
+        return self.head_size + -self.head_size % _HEAD_MULTIPLE
+
+    def pad_heads(self, array: Array) -> Array:
+        """Zeros after each half of each head, on the last axis. They change no result."""
+        halves = array.reshape(-1, self.head_size // 2)
+        padding = (self.padded_head_size - self.head_size) // 2
+        if not padding:
+            return array
+        return np.pad(halves, [(0, 0), (0, padding)]).reshape(*array.shape[:-1], -1)
+
+
+class DecoderWriter:
+    """`prefix` is where the checkpoint keeps the language model."""
+
+    def __init__(self, config: LlamaConfig, package: PackageWriter, prefix: str) -> None:
+        self.config = config
+        self.prefix = prefix
+        self.graph = GraphWriter(package)
+        self.io: dict[str, Any] = {
+            "attention_mask_input": "attention_mask",
+            "logits_output": "logits",
+            "kv_inputs": [],
+            "kv_outputs": [],
+        }
+
+    def token_table(self, graph: GraphWriter) -> str:
+        shape = (self.config.vocab_size, self.config.hidden_size)
+        return graph.stored(f"{self.prefix}.embed_tokens.weight", shape)
+
+    def write(self, hidden: str, filename: str, *, tied: bool) -> dict[str, Any]:
+        """Write all that follows the embeddings, and return the manifest's `model` and `tokens`."""
+        config, graph = self.config, self.graph
+        shared = [*self._lengths(), *self._rotary_tables()]
+        for number in range(config.num_hidden_layers):
+            layer = graph.scope = f"{self.prefix}.layers.{number}"
+            normed = self._norm(hidden, f"{layer}.input_layernorm")
+            attended = self._attention(normed, f"{layer}.self_attn", number, shared)
+            hidden = graph.op("Add", hidden, attended)
+            normed = self._norm(hidden, f"{layer}.post_attention_layernorm")
+            hidden = graph.op("Add", hidden, self._mlp(normed, f"{layer}.mlp"))
+
+        graph.scope = "lm_head"
+        hidden = self._norm(hidden, f"{self.prefix}.norm")
+        if tied:
+            head = graph.op("Transpose", graph.widen(self.token_table(graph)), perm=[1, 0])
+            logits = graph.op("MatMul", hidden, head)
+        else:
+            logits = graph.linear(hidden, "lm_head", config.hidden_size, config.vocab_size)
+        graph.finish(logits, "logits", (*SEQUENCE, config.vocab_size))
+        graph.save(filename)
+
+        attention = {
+            "type": "grouped_query_attention",
+            "num_attention_heads": config.num_attention_heads,
+            "num_kv_heads": config.kv_heads,
+            "head_dim": config.padded_head_size,
+        }
+        sizes = {
+            "max_sequence_length": config.max_position_embeddings,
+            "vocab_size": config.vocab_size,
+        }
+        return {
+            "model": sizes | {"attention": attention},
+            "tokens": {"eos_token_id": config.eos_token_id},
+        }
+
+    def _lengths(self) -> list[str]:
+        graph = self.graph
+        mask = graph.input("attention_mask", np.int64, ("batch", "total_sequence"))
+        lengths = graph.op("ReduceSum", mask, graph.ints([1]), keepdims=0)
+        last_positions = graph.op("Sub", lengths, graph.ints(1))
+        total = graph.op("Gather", graph.op("Shape", mask), graph.ints(1))
+        return [graph.op("Cast", value, to=TensorProto.INT32) for value in (last_positions, total)]
+
+    def _rotary_tables(self) -> list[str]:
+        config = self.config
+        positions = np.arange(config.max_position_embeddings, dtype=np.float32)
+        angles = config.pad_heads(np.outer(positions, config.rope.frequencies(config.head_size)))
+        return [
+            self.graph.constant(f"{wave.__name__}_cache", wave(angles, dtype="f8").astype("f4"))
+            for wave in (np.cos, np.sin)
+        ]
+
+    def _norm(self, x: str, layer: str) -> str:
+        weight = self.graph.weight(f"{layer}.weight", (self.config.hidden_size,))
+        return self.graph.op("RMSNormalization", x, weight, epsilon=self.config.rms_norm_eps)
+
+    def _attention(self, x: str, layer: str, number: int, shared: list[str]) -> str:
+        config, graph = self.config, self.graph
+        hidden, size, pad = config.hidden_size, config.head_size, config.pad_heads
+        heads = {"q": config.num_attention_heads, "k": config.kv_heads, "v": config.kv_heads}
+        qkv = [
+            graph.linear(x, f"{layer}.{name}_proj", hidden, count * size, edit_outputs=pad)
+            for name, count in heads.items()
+        ]
+
+        def kv_shape(length: str) -> tuple[str | int, ...]:
+            return ("batch", config.kv_heads, length, config.padded_head_size)
+
+        halves = (f"{number}.key", f"{number}.value")
+        past = [
+            graph.input(f"past_key_values.{h}", "f4", kv_shape("past_sequence")) for h in halves
+        ]
+        present = [graph.output(f"present.{h}", kv_shape("kv_sequence")) for h in halves]
+        self.io["kv_inputs"] += past
+        self.io["kv_outputs"] += present
+        attended = graph.op(
+            "com.microsoft.GroupQueryAttention",
+            *qkv,
+            *past,
+            *shared,
+            outputs=["", *present],
+            num_heads=heads["q"],
+            kv_num_heads=config.kv_heads,
+            scale=size**-0.5,
+            do_rotary=1,
+        )
+        return graph.linear(attended, f"{layer}.o_proj", heads["q"] * size, hidden, edit_inputs=pad)
+
+    def _mlp(self, x: str, layer: str) -> str:
+        graph, hidden, inner = self.graph, self.config.hidden_size, self.config.intermediate_size
+        gate = graph.linear(x, f"{layer}.gate_proj", hidden, inner)
+        up = graph.linear(x, f"{layer}.up_proj", hidden, inner)
+        gated = graph.op("Mul", graph.op("Mul", gate, graph.op("Sigmoid", gate)), up)
+        return graph.linear(gated, f"{layer}.down_proj", inner, hidden)
+
+
+def convert(raw_config: dict[str, Any], package: PackageWriter) -> dict[str, Any]:
+    config = LlamaConfig.model_validate(raw_config)
+    decoder = DecoderWriter(config, package, "model")
+    graph = decoder.graph
+    tokens = graph.input("input_ids", np.int64, SEQUENCE)
+    hidden = graph.widen(graph.op("Gather", decoder.token_table(graph), tokens))
+    manifest = decoder.write(hidden, "model.onnx", tied=config.tie_word_embeddings)
+    manifest["model"]["io"] = {"token_input": tokens, **decoder.io}
+    return manifest

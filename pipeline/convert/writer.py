@@ -1,0 +1,142 @@
+"""Writing ONNX graphs that compute in float32 and keep their weights as the checkpoint has them."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike
+from onnx import TensorProto, helper
+
+from greenroom.kernels.plan import Array
+from greenroom.pipeline.convert.checkpoint import Checkpoint
+
+WEIGHT_FILE = "weights.data"
+_ALIGNMENT = 64
+_INLINE_BYTES = 1024
+
+Shape = Sequence[int | str]
+Edit = Callable[[Array], Array]
+
+
+class PackageWriter:
+    """One weight file for all of a package's graphs, so that a tied weight is stored once."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.folder = folder
+        self._advance = advance
+        self._stored: dict[str, TensorProto] = {}
+
+    def __enter__(self) -> Self:
+        self._file = (self.folder / WEIGHT_FILE).open("wb")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+
+    def store(self, name: str, array: Array) -> TensorProto:
+        if array.nbytes < _INLINE_BYTES:
+            return onnx.numpy_helper.from_array(array, name)
+        if name not in self._stored:
+            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+            place = {"location": WEIGHT_FILE, "offset": self._file.tell(), "length": array.nbytes}
+            self._file.write(np.ascontiguousarray(array).view(np.uint8).data)
+            self._advance(array.nbytes)
+            self._stored[name] = TensorProto(
+                name=name,
+                dims=array.shape,
+                data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+                data_location=TensorProto.EXTERNAL,
+                external_data=[{"key": key, "value": str(value)} for key, value in place.items()],
+            )
+        return self._stored[name]
+
+
+class GraphWriter:
+    """Values are their names. `scope` prefixes the names of the nodes that follow."""
+
+    def __init__(self, package: PackageWriter) -> None:
+        self.package = package
+        self.scope = ""
+        self._graph = onnx.GraphProto()
+        self._constants: set[str] = set()
+
+    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
+        self._graph.input.append(_value_info(name, dtype, shape))
+        return name
+
+    def output(self, name: str, shape: Shape) -> str:
+        self._graph.output.append(_value_info(name, np.float32, shape))
+        return name
+
+    def op(self, op_type: str, *inputs: str, outputs: Sequence[str] = (), **attributes: Any) -> str:
+        """Add a node, and return its first output. `domain.Name` leaves the default domain."""
+        domain, _, op_type = op_type.rpartition(".")
+        name = f"{self.scope}/{op_type}_{len(self._graph.node)}"
+        outputs = [output or name for output in outputs or [""]]
+        node = helper.make_node(op_type, inputs, outputs, name, domain=domain, **attributes)
+        self._graph.node.append(node)
+        return outputs[0]
+
+    def constant(self, name: str, array: Array) -> str:
+        if name not in self._constants:
+            self._constants.add(name)
+            self._graph.initializer.append(self.package.store(name, array))
+        return name
+
+    def ints(self, value: int | list[int]) -> str:
+        return self.constant(f"int64 {value}", np.array(value, np.int64))
+
+    def stored(self, name: str, shape: tuple[int, ...], edit: Edit = np.asarray) -> str:
+        """A checkpoint's tensor, in the checkpoint's own type."""
+        return self.constant(name, edit(self.package.checkpoint.tensor(name, shape)))
+
+    def widen(self, value: str) -> str:
+        return self.op("Cast", value, to=TensorProto.FLOAT)
+
+    def weight(self, name: str, shape: tuple[int, ...], edit: Edit = np.asarray) -> str:
+        return self.widen(self.stored(name, shape, edit))
+
+    def linear(
+        self,
+        x: str,
+        layer: str,
+        inputs: int,
+        outputs: int,
+        *,
+        edit_inputs: Edit = np.asarray,
+        edit_outputs: Edit = np.asarray,
+    ) -> str:
+        """torch.nn.Linear. The edits work on the last axis."""
+        weight = self.weight(
+            f"{layer}.weight", (outputs, inputs), lambda w: edit_outputs(edit_inputs(w).T)
+        )
+        y = self.op("MatMul", x, weight)
+        if f"{layer}.bias" in self.package.checkpoint:
+            y = self.op("Add", y, self.weight(f"{layer}.bias", (outputs,), edit_outputs))
+        return y
+
+    def finish(self, value: str, name: str, shape: Shape) -> None:
+        """Make the last node's result the graph's first output."""
+        node = self._graph.node[-1]
+        assert node.output[0] == value
+        node.output[0] = name
+        self._graph.output.insert(0, _value_info(name, np.float32, shape))
+
+    def save(self, filename: str) -> str:
+        self._graph.name = Path(filename).stem
+        opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+        model = helper.make_model(
+            self._graph, opset_imports=opsets, ir_version=11, producer_name="greenroom"
+        )
+        (self.package.folder / filename).write_bytes(model.SerializeToString())
+        return filename
+
+
+def _value_info(name: str, dtype: DTypeLike, shape: Shape) -> onnx.ValueInfoProto:
+    code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, code, shape)

@@ -1,0 +1,1 @@
+"""The decode loop: scheduling, pages and sampling."""

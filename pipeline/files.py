@@ -1,0 +1,50 @@
+"""Reading small text files however they were saved, and where greenroom keeps its own files."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from greenroom.pipeline.errors import GreenroomError, ModelError, one_line
+
+MAX_CONFIG_BYTES = 16 << 20
+
+
+def home() -> Path:
+    if chosen := os.environ.get("GREENROOM_HOME"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "greenroom"
+
+
+def read_text(
+    path: Path, error: type[GreenroomError] = ModelError, limit: int = MAX_CONFIG_BYTES
+) -> str:
+    """UTF-8, or UTF-16 with a byte order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+        if len(data) > limit:
+            raise error(f"{path} is larger than the limit of {limit >> 20} MiB")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except (OSError, UnicodeError) as cause:
+        raise error(f"cannot read {path}: {one_line(cause)}") from cause
+
+
+def read_mapping(path: Path, error: type[GreenroomError] = ModelError) -> dict[str, Any]:
+    """A JSON or YAML file that holds keys and values."""
+    text = read_text(path, error)
+    try:
+        content = json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
+    except (ValueError, yaml.YAMLError, RecursionError) as cause:
+        raise error(f"cannot parse {path}: {one_line(cause)}") from cause
+    if content is not None and not isinstance(content, dict):
+        raise error(f"{path} should hold keys and values, not a {type(content).__name__}")
+    return content or {}
+
+
+def read_mapping_if_present(path: Path) -> dict[str, Any]:
+    return read_mapping(path) if path.is_file() else {}

@@ -1,0 +1,79 @@
+"""Engine options: how a model is run, as opposed to what it is asked."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from greenroom.pipeline.errors import InputError, one_line
+from greenroom.pipeline.files import read_mapping
+
+Backend = Literal["auto", "native", "ort"]
+Device = Literal["auto", "cpu", "cuda"]
+Precision = Literal["auto", "f32"]
+
+
+class ComponentOptions(BaseModel):
+    """Overrides for one component."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    backend: Backend | None = None
+    precision: Precision | None = None
+    threads: int | None = Field(None, ge=1, le=1024)
+
+
+class EngineOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    backend: Backend = "auto"
+    device: Device = "auto"
+    precision: Precision = "auto"
+    capture: bool = True
+    route_steps: bool = False
+    in_process: bool = False
+    threads: int | None = Field(None, ge=1, le=1024)
+    address: str | None = None
+    revision: str | None = None
+    max_context: int | None = Field(None, ge=2)
+    kv_pages: int | None = Field(None, ge=1, le=1 << 22)
+    prefill_chunk: int = Field(256, ge=1, le=8192)
+    cache: bool = True
+    components: dict[str, ComponentOptions] = {}
+
+    @classmethod
+    def resolve(cls, config: str | os.PathLike[str] | None, **given: Any) -> "EngineOptions":
+        """What was given, over the config file, over the defaults. None means not given."""
+        stored = read_mapping(Path(config), InputError) if config else {}
+        values = {str(key).replace("-", "_"): value for key, value in stored.items()}
+        values.update((key, value) for key, value in given.items() if value is not None)
+        try:
+            options = cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(one_line(error)) from None
+        if options.in_process and options.address:
+            raise InputError("in_process runs without Ray, so it cannot have an address")
+        return options
+
+    def for_component(self, name: str) -> "EngineOptions":
+        overrides = self.components.get(name, ComponentOptions())
+        return self.model_copy(update=overrides.model_dump(exclude_none=True))
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or usable_cores()
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # no cgroup, or its quota is "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        limits.append(math.ceil(quota / period))
+    return min(limits)

@@ -1,0 +1,1 @@
+"""Finding a model package, and reading it into a `PipelineSpec`."""

@@ -1,0 +1,150 @@
+"""One ONNX file: its ports, and its weights without reading them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf import message, text_format
+
+from greenroom.kernels.plan import Array
+from greenroom.pipeline.errors import ModelError, one_line
+from greenroom.pipeline.files import read_text
+
+
+@dataclass(frozen=True)
+class Port:
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...] | None  # None for a symbolic axis, or for an unknown rank
+
+    def admits(self, shape: tuple[int | None, ...] | None) -> bool:
+        if self.shape is None or shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            None in (ours, theirs) or ours == theirs
+            for ours, theirs in zip(self.shape, shape, strict=True)
+        )
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
+        return f"{self.dtype}[{', '.join(map(str, sizes))}]"
+
+
+def file_within(folder: Path, relative: str) -> Path:
+    """A file that a package names. It may not lie outside the package."""
+    path = folder / relative
+    roots = [folder.resolve()]
+    # The Hugging Face cache keeps snapshots/<commit>/ as links into blobs/.
+    roots += [p.parent / "blobs" for p in roots[0].parents if p.name == "snapshots"]
+    if "\0" in relative or not any(path.resolve().is_relative_to(root) for root in roots):
+        raise ModelError(f"{folder} names a file outside itself: {relative!r}")
+    if not path.is_file():
+        raise ModelError(f"{path} is missing")
+    return path
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+
+
+def window_of(attention: dict[str, Any]) -> int | None:
+    size: int = attention.get("local_window_size", -1)
+    return size if size > 0 else None
+
+
+class Graph:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._locations: dict[str, Path] = {}
+        self._mapped: dict[Path, Array] = {}
+        try:
+            if self.is_text:
+                self.model = text_format.Parse(read_text(path), onnx.ModelProto())
+            else:
+                self.model = onnx.load(path, format="protobuf", load_external_data=False)
+        except (OSError, message.DecodeError, text_format.ParseError) as error:
+            raise ModelError(f"{path} is not an ONNX graph: {one_line(error)}") from error
+        if not self.model.graph.output:
+            raise ModelError(f"{path} is not an ONNX graph: it has no outputs")
+
+    @property
+    def is_text(self) -> bool:
+        return self.path.suffix == ".textproto"
+
+    @cached_property
+    def initializers(self) -> dict[str, onnx.TensorProto]:
+        return {tensor.name: tensor for tensor in self.model.graph.initializer}
+
+    @property
+    def inputs(self) -> dict[str, Port]:
+        values = self.model.graph.input
+        return {v.name: self._port(v) for v in values if v.name not in self.initializers}
+
+    @property
+    def outputs(self) -> dict[str, Port]:
+        return {value.name: self._port(value) for value in self.model.graph.output}
+
+    def nodes(self, op_type: str) -> list[onnx.NodeProto]:
+        return [node for node in self.model.graph.node if node.op_type == op_type]
+
+    def windows(self) -> list[int | None]:
+        """The window of each layer that states its attention as one node."""
+        return [window_of(attributes(node)) for node in self.nodes("GroupQueryAttention")]
+
+    def files(self) -> list[Path]:
+        """The graph and its weight files, after checking that each holds all that it should."""
+        sizes = {self.path: 0}
+        for tensor in _tensors(self.model.graph):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                path, offset, length = self._locate(tensor)
+                sizes[path] = max(sizes.get(path, 0), offset + length)
+        for path, needed in sizes.items():
+            if (size := path.stat().st_size) < needed:
+                raise ModelError(f"{path} is truncated: it has {size:,} bytes of {needed:,}")
+        return list(sizes)
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        """A tensor's value. One in a weight file is mapped, not read."""
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return onnx.numpy_helper.to_array(tensor)
+        path, offset, length = self._locate(tensor)
+        if path not in self._mapped:
+            self._mapped[path] = np.asarray(np.memmap(path, mode="r"))
+        data = self._mapped[path][offset : offset + length]
+        return data.view(self._dtype(tensor.data_type, tensor.name)).reshape(tuple(tensor.dims))
+
+    def _locate(self, tensor: onnx.TensorProto) -> tuple[Path, int, int]:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        size = math.prod(tensor.dims) * self._dtype(tensor.data_type, tensor.name).itemsize
+        offset, length = entries.get("offset", "0"), entries.get("length", str(size))
+        if not (offset.isdecimal() and length.isdecimal()):
+            raise ModelError(f"{self.path}: {tensor.name} has no valid place in its weight file")
+        location = entries.get("location", "")
+        if location not in self._locations:
+            self._locations[location] = file_within(self.path.parent, location)
+        return self._locations[location], int(offset), int(length)
+
+    def _dtype(self, code: int, name: str) -> np.dtype[Any]:
+        try:
+            return onnx.helper.tensor_dtype_to_np_dtype(code)
+        except KeyError:
+            raise ModelError(f"{self.path}: {name} is not a tensor of a known type") from None
+
+    def _port(self, value: onnx.ValueInfoProto) -> Port:
+        tensor = value.type.tensor_type
+        shape = tuple(d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim)
+        dtype = self._dtype(tensor.elem_type, value.name)
+        return Port(dtype, shape if tensor.HasField("shape") else None)
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("g"):
+            yield from _tensors(attribute.g)
