@@ -25,6 +25,9 @@ class ComponentOptions(BaseModel):
     backend: Backend | None = None
     precision: Precision | None = None
     threads: int | None = Field(None, ge=1, le=1024)
+    gpu_share: float | None = Field(None, ge=0, le=1)  # 0 keeps the component on the CPU
+    memory_gib: float | None = Field(None, gt=0, le=1 << 20)  # a decoder's weights and KV pool
+    accelerator_type: str | None = Field(None, min_length=1)
 
 
 class EngineOptions(BaseModel):
@@ -59,9 +62,16 @@ class EngineOptions(BaseModel):
             raise InputError("in_process runs without Ray, so it cannot have an address")
         return options
 
+    def own(self, name: str) -> ComponentOptions:
+        """What was said about this component alone."""
+        return self.components.get(name, ComponentOptions())
+
     def for_component(self, name: str) -> "EngineOptions":
-        overrides = self.components.get(name, ComponentOptions())
-        return self.model_copy(update=overrides.model_dump(exclude_none=True))
+        own = self.own(name)
+        overrides = own.model_dump(include=set(EngineOptions.model_fields), exclude_none=True)
+        if own.gpu_share == 0:
+            overrides["device"] = "cpu"
+        return self.model_copy(update=overrides)
 
     @property
     def thread_count(self) -> int:

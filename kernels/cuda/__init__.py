@@ -1,0 +1,1 @@
+"""The CUDA target. Importing this package, or `probe`, needs no CuPy."""

@@ -1,0 +1,58 @@
+"""Whether this process can run the CUDA target, and on what."""
+
+import ctypes
+import importlib
+from typing import Any
+
+MIN_CAPABILITY = (8, 0)  # bfloat16 and tf32 tensor cores
+INSTALL_HINT = "pip install 'greenroom[cuda]'"
+
+
+def cupy() -> Any:
+    """Imported on demand: it is optional, and takes a second."""
+    return importlib.import_module("cupy")
+
+
+def why_unavailable() -> str | None:
+    """What is missing, or None if the first visible GPU can run the kernels."""
+    if not has_driver():
+        return "no NVIDIA driver is installed"
+    try:
+        gpus = _gpus()
+        cupy().cuda.nvrtc.getVersion()
+    except ModuleNotFoundError:
+        return f"CuPy is not installed: {INSTALL_HINT}"
+    except (ImportError, RuntimeError, OSError) as error:
+        return f"CuPy cannot start CUDA: {' '.join(str(error).split())[:300]}"
+    if not gpus:
+        return "no GPU is visible"
+    if (gpus[0]["major"], gpus[0]["minor"]) < MIN_CAPABILITY:
+        return f"{_describe(gpus[0])} is too old: greenroom needs compute capability 8.0"
+    return None
+
+
+def describe_gpus() -> list[str]:
+    """One line for each GPU that CuPy can see."""
+    try:
+        return [_describe(gpu) for gpu in _gpus()] if has_driver() else []
+    except (ImportError, RuntimeError, OSError):
+        return []
+
+
+def has_driver() -> bool:
+    """Cheap, so that a machine without a GPU never pays for importing CuPy."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _gpus() -> list[dict[str, Any]]:
+    runtime = cupy().cuda.runtime
+    return [runtime.getDeviceProperties(number) for number in range(runtime.getDeviceCount())]
+
+
+def _describe(gpu: dict[str, Any]) -> str:
+    memory = gpu["totalGlobalMem"] / 2**30
+    return f"{gpu['name'].decode()} (sm_{gpu['major']}{gpu['minor']}, {memory:.0f} GiB)"
