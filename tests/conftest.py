@@ -1,0 +1,41 @@
+"""Fixtures for every suite. The imports stay light: the kernels' tests need little but NumPy."""
+
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def greenroom_home(tmp_path_factory):
+    """No test reads or writes the user's own packages."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GREENROOM_HOME", str(home))
+        yield home
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A package folder. It is shared, so copy it before changing it."""
+    from support.checkpoints import write_llama
+
+    return _converted(write_llama, tmp_path_factory.mktemp("llama"), "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    """A package folder. It is shared, so copy it before changing it."""
+    from support.checkpoints import write_idefics3
+
+    return _converted(write_idefics3, tmp_path_factory.mktemp("vlm"), "tiny-vlm")
+
+
+def _converted(write_checkpoint, folder, name):
+    from greenroom.pipeline.convert import convert
+
+    convert(write_checkpoint(folder / "checkpoint"), folder / name, name)
+    return folder / name

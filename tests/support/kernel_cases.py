@@ -1,0 +1,293 @@
+"""Each of the plan's operations on ragged sizes, for any target to run against the reference.
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_kernel(target, case):
+    check(target, case)
+"""
+
+import zlib
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from greenroom.kernels import plan as ops
+from greenroom.kernels.executor import Capacity
+from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS, WEIGHT_DTYPES, Constant, Plan, Rows
+from greenroom.kernels.reference import ReferenceTarget
+
+F32, F16, BF16 = WEIGHT_DTYPES
+EXACT = 2e-5  # tolerances, as shares of the largest expected value
+SIXTEEN_BIT = 2e-2
+
+
+class Span(NamedTuple):
+    """Positions `start` to `end` of one sequence, as adjacent rows of a step."""
+
+    sequence: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    name: str
+    plan: Plan  # its one output is "out"
+    sequences: list[dict[str, np.ndarray]]  # each input's rows, by position
+    steps: list[list[Span]]
+    rounds: bool = False  # whether 16-bit arithmetic or KV may change the result
+
+    def __str__(self):
+        return self.name
+
+    @property
+    def lengths(self):
+        return [len(next(iter(inputs.values()))) for inputs in self.sequences]
+
+
+def run(target, case, steps=None, *, captured=False, prepare=None):
+    """Every sequence's output rows, one sequence after another.
+
+    `steps` replaces the case's own. `prepare` is given the executor before the first step.
+    """
+    steps = steps or case.steps
+    tables = _scattered_pages(case.lengths)
+    rows = max(sum(span.end - span.start for span in step) for step in steps)
+    capacity = Capacity(max(rows, 64) if captured else rows, 0, sum(map(len, tables)), 1024)
+    executor = target.load(case.plan, capacity)
+    if prepare:
+        prepare(executor)
+    out, results = case.plan.outputs["out"], {}
+    for step in steps:
+        places = _fill(executor, case, step, tables)
+        _launch(executor, case.plan.ops, len(places), captured)
+        results |= zip(places, executor.read(out, 0, len(places)).copy(), strict=True)
+    return np.array([results[place] for place in sorted(results)])
+
+
+@cache
+def expected(case):
+    return run(ReferenceTarget(), case)
+
+
+def check(target, case, tolerance=EXACT, **options):
+    """`tolerance` loosens only the cases that 16-bit arithmetic touches."""
+    wanted = expected(case)
+    is_token = isinstance(case.plan.ops[-1], ops.Sample)
+    share = 0 if is_token else tolerance if case.rounds else EXACT
+    actual = run(target, case, **options)
+    np.testing.assert_allclose(actual, wanted, rtol=0, atol=share * np.nanmax(np.abs(wanted)))
+
+
+def _launch(executor, operations, rows, captured):
+    if not captured:
+        executor.upload(rows)
+        executor.run(operations, rows)
+        return
+    bucket = max(rows, executor.bucket(rows))
+    replay = executor.capture(operations, bucket)
+    executor.records["position"][rows:bucket] = -1
+    executor.upload(bucket)
+    replay()
+
+
+def _scattered_pages(lengths):
+    counts = [-(-length // PAGE_TOKENS) for length in lengths]
+    return np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
+
+
+def _fill(executor, case, step, tables):
+    """Write the step's records, and return each row's sequence and position."""
+    records, places = executor.records, []
+    for sequence, start, end in step:
+        first, positions = len(places), np.arange(start, end)
+        rows = slice(first, first + len(positions))
+        records["position"][rows], records["owner"][rows] = positions, first
+        records["key"][rows] = (positions + 1 + sequence).astype(np.uint64) * 0x9E3779B97F4A7C15
+        records["temperature"][rows] = positions % 3 * 0.7
+        records["pages"][rows] = -1
+        table = _without_freed_pages(case.plan, tables[sequence], start)
+        records["pages"][first, : len(table)] = table
+        for name, values in case.sequences[sequence].items():
+            executor.inputs[name][rows] = values[start:end]
+        places += [(sequence, position) for position in range(start, end)]
+    return places
+
+
+def _without_freed_pages(plan, table, position):
+    """The table once the pages that `position` cannot see have been given away."""
+    attend = plan.ops[-1]
+    if not isinstance(attend, ops.Attend) or not attend.window:
+        return table
+    starts = np.arange(len(table)) * PAGE_TOKENS
+    is_seen = (starts < attend.sinks) | (starts + PAGE_TOKENS > position - attend.window + 1)
+    return np.where(is_seen, table, -1)
+
+
+class _Maker:
+    """Seeded operands for one case."""
+
+    def __init__(self, name, lengths):
+        self.name, self.lengths = name, lengths
+        self.random = np.random.default_rng(zlib.crc32(name.encode()))
+        self.inputs, self.sequences = {}, [{} for _ in lengths]
+
+    def rows(self, width, values=None):
+        """An input. It starts at an odd column of a wider buffer, as a fused product's parts do."""
+        name = f"input{len(self.inputs)}"
+        self.inputs[name] = Rows.new(width + 3)
+        for inputs, length in zip(self.sequences, self.lengths, strict=True):
+            inputs[name] = np.full((length, width + 3), np.nan, np.float32)
+            inputs[name][:, 1:-2] = (values or self.random.standard_normal)((length, width))
+        return self.inputs[name].columns(1, width)
+
+    def constant(self, *shape, dtype=F32, scale=1.0):
+        return Constant(None, (self.random.standard_normal(shape) * scale).astype(dtype))
+
+    def norm(self, size, dtype=F32):
+        return ops.Norm(Constant(None, self.random.uniform(0.5, 1.5, size).astype(dtype)), 1e-2)
+
+    def case(self, *operations, steps=None, rounds=False):
+        plan = Plan(self.inputs, {"out": operations[-1].out}, operations)
+        whole = [[Span(number, 0, length) for number, length in enumerate(self.lengths)]]
+        return Case(self.name, plan, self.sequences, steps or whole, rounds)
+
+
+def linear(rows, depth, widths, dtype, *features):
+    """`features` are any of "norm", "bias", "residual" and "gated"."""
+    sizes = f"{rows}x{depth}x{'+'.join(map(str, widths))}"
+    make = _Maker("-".join(["linear", sizes, dtype.name, *features]), [rows])
+    width = widths[0] if "gated" in features else sum(widths)
+    op = ops.Linear(
+        make.rows(depth),
+        tuple(make.constant(depth, n, dtype=dtype, scale=depth**-0.5) for n in widths),
+        Rows.new(width),
+        norm=make.norm(depth, dtype) if "norm" in features else None,
+        bias=make.constant(width, dtype=dtype) if "bias" in features else None,
+        residual=make.rows(width) if "residual" in features else None,
+        gated="gated" in features,
+    )
+    return make.case(op, rounds=dtype != F32)
+
+
+def normalize(rows, size, groups):
+    make = _Maker(f"normalize-{rows}x{groups}x{size}", [rows])
+    width = size * groups
+    return make.case(ops.Normalize(make.rows(width), make.norm(size, BF16), Rows.new(width)))
+
+
+def elementwise(function, rows, width, operands="rrr"):
+    """An operand is `r`ows, one `n`umber a row, a constant `v`ector or a constant `s`calar."""
+    operands = operands[: MAP_ARITY[function]]
+    make = _Maker(f"{function}-{rows}x{width}-{operands}", [rows])
+
+    def values(shape):
+        if function in ("equal", "where"):
+            return make.random.integers(0, 3, shape)
+        if function == "div":
+            return make.random.uniform(0.5, 4, shape) * make.random.choice([-1, 1], shape)
+        return make.random.standard_normal(shape) * make.random.choice([1, 1, 1, 60], shape)
+
+    def operand(kind):
+        size = width if kind in "rv" else 1
+        return make.rows(size, values) if kind in "rn" else Constant(None, values(size).astype(F32))
+
+    return make.case(ops.Map(function, tuple(map(operand, operands)), Rows.new(width)))
+
+
+def gather(width, dtype, entries=11):
+    """Every index from one below the valid ones to one above them."""
+    indices = np.array([*range(-entries - 1, entries + 1), 2**40, np.nan])[:, None]
+    make = _Maker(f"gather-{width}-{dtype.name}", [len(indices)])
+    table = make.constant(entries, width, dtype=dtype)
+    return make.case(ops.Gather(table, make.rows(1, lambda _: indices), Rows.new(width)))
+
+
+def cumsum(lengths):
+    make = _Maker(f"cumsum-{len(lengths)}-sequences", lengths)
+    counts = make.rows(1, lambda shape: make.random.integers(0, 3, shape))
+    return make.case(ops.CumSum(counts, Rows.new(1)))
+
+
+def sample(vocabulary, banned=()):
+    """Greedy and at two temperatures. The banned tokens would otherwise always win."""
+    make = _Maker(f"sample-{vocabulary}-{len(banned)}-banned", [12])
+
+    def logits(shape):
+        values = make.random.standard_normal(shape)
+        values[:, 1::7], values[:, 2::7] = np.nan, -np.inf
+        values[:, list(banned)] = 99
+        values[3] = values[3].round()  # a greedy tie goes to the lowest id
+        values[4], values[6] = np.nan, -np.inf
+        return values
+
+    return make.case(ops.Sample(make.rows(vocabulary, logits), banned, Rows.new(1)))
+
+
+def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, features=()):
+    """AppendKV and Attend over three sequences: chunks of prefill, then decode steps.
+
+    `features` are any of "interleaved" and "norms".
+    """
+    settings = {"len": length, "pairs": pairs, "window": window, "sinks": sinks}
+    words = [f"{key}{value}" for key, value in settings.items() if value]
+    name = "-".join([f"attention-{heads}x{group}x{size}", *words, *features])
+    make = _Maker(name, [length, 35, 3])
+    angles = make.random.uniform(0, 2 * np.pi, (length, pairs))
+    tables = [Constant(None, wave(angles).astype(F32)) for wave in (np.cos, np.sin)]
+    kv, width = ops.Cache(heads, size), heads * group * size
+    append = ops.AppendKV(
+        *(make.rows(columns) for columns in (width, kv.width, kv.width)),
+        kv,
+        Rows.new(width),
+        ops.Rotary(*tables, "interleaved" in features) if pairs else None,
+        *([make.norm(size), make.norm(size)] if "norms" in features else []),
+    )
+    attend = ops.Attend(append.out, kv, 2 * size**-0.5, Rows.new(width), window, sinks)
+    cut = length - 20
+    steps = [
+        [Span(0, 0, cut)],
+        [Span(1, 0, 31), Span(0, cut, length - 3), Span(2, 0, 1)],
+        [Span(2, 1, 2), Span(1, 31, 32), Span(0, length - 3, length - 2)],
+        [Span(0, length - 2, length - 1), Span(2, 2, 3), Span(1, 32, 35)],
+        [Span(0, length - 1, length)],
+    ]
+    return make.case(append, attend, steps=steps, rounds=True)
+
+
+LINEAR = [
+    *(linear(1, 1, [1], dtype) for dtype in WEIGHT_DTYPES),
+    *(linear(1, 576, [192, 33, 31], dtype, "norm", "bias") for dtype in WEIGHT_DTYPES),
+    *(linear(13, 67, [45], dtype, "residual") for dtype in WEIGHT_DTYPES),
+    *(linear(29, 33, [41, 41], dtype, "norm", "gated") for dtype in WEIGHT_DTYPES),
+    *(linear(rows, 37, [35], BF16, "bias", "residual") for rows in range(2, 13)),
+    linear(3, 1100, [70], F16, "norm"),
+    linear(2, 64, [1, 1], F32, "gated", "bias", "residual"),
+    linear(70, 128, [700], BF16),
+]
+ATTENTION = [
+    attention(1, 1, 2, pairs=1),
+    attention(3, 3, 64, pairs=32),
+    attention(2, 1, 40, pairs=9, features=["norms"]),
+    attention(2, 2, 33, pairs=16, features=["interleaved"]),
+    attention(1, 13, 16),
+    attention(1, 2, 512, length=40, pairs=256, features=["norms"]),
+    attention(1, 4, 24, length=600, pairs=12),
+    attention(2, 2, 16, window=1),
+    attention(1, 3, 16, length=150, window=32),
+    attention(1, 2, 16, length=150, pairs=8, window=7, sinks=4),
+    attention(1, 1, 16, length=600, window=45, sinks=33),
+]
+ROWWISE = [
+    *(normalize(*sizes) for sizes in [(1, 1, 1), (17, 67, 1), (5, 20, 3), (33, 576, 1)]),
+    *(elementwise(function, 19, 37) for function in MAP_ARITY),
+    *(elementwise("sub", 3, 21, operands) for operands in ("rn", "vr", "sr", "nv")),
+    elementwise("where", 5, 64, "nrv"),
+    elementwise("equal", 40, 1, "rs"),
+    *(gather(width, dtype) for width in (1, 37) for dtype in WEIGHT_DTYPES),
+    cumsum([70]),
+    cumsum([1, 33, 1, 1, 5]),
+]
+SAMPLE = [sample(1), sample(37), sample(5003, banned=(0, 17, 5002))]
+CASES = [*LINEAR, *ATTENTION, *ROWWISE, *SAMPLE]
