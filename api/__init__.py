@@ -1,1 +1,42 @@
-"""greenroom."""
+"""A Ray runtime for generative models made of several ONNX graphs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from greenroom.pipeline.errors import (
+    GreenroomError,
+    InputError,
+    ModelError,
+    OverloadedError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from greenroom.pipe import Pipeline, load
+    from greenroom.pipeline.results import Piece, Result
+
+__all__ = [
+    "GreenroomError",
+    "InputError",
+    "ModelError",
+    "OverloadedError",
+    "Piece",
+    "Pipeline",
+    "Result",
+    "UnavailableError",
+    "load",
+]
+
+# Loaded on first use, so that `--help` is instant and a worker imports only what it runs.
+_LAZY = {
+    "load": "pipe",
+    "Pipeline": "pipe",
+    "Piece": "pipeline.results",
+    "Result": "pipeline.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,171 @@
+"""The driver: it takes a request through the components that a `PipelineSpec` names."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from greenroom.actors import wire
+from greenroom.actors.answer import Answer
+from greenroom.actors.encodings import CACHE_BYTES, Encodings
+from greenroom.actors.replica import Parcel, Replica
+from greenroom.actors.streams import merge
+from greenroom.pipeline.decode.loop import Update
+from greenroom.pipeline.decode.scheduler import MAX_QUEUED, check_length
+from greenroom.pipeline.errors import OverloadedError
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.spec import Component, PipelineSpec, owner
+from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
+from greenroom.pipeline.request import Conversation, Request, build_request
+from greenroom.pipeline.results import Piece
+
+logger = logging.getLogger(__name__)
+
+# What a request has so far, by endpoint. One parcel may hold several endpoints.
+Parcels = dict[str, list[Parcel]]
+
+
+class Driver:
+    """Lives on one event loop. Any number of requests may be in it at once."""
+
+    _builder: PromptBuilder
+    _decoder: wire.Message
+
+    def __init__(
+        self, spec: PipelineSpec, replicas: Mapping[str, Replica], options: EngineOptions
+    ) -> None:
+        self.replicas = replicas
+        self._spec = spec
+        self._encodings = Encodings(replicas, CACHE_BYTES if options.cache else 0)
+        self._expects_capture = options.capture
+        self._requests = 0
+
+    async def open(self) -> None:
+        self._builder, *descriptions = await asyncio.gather(  # type: ignore[assignment]
+            asyncio.to_thread(PromptBuilder, self._spec),
+            *(replica.call("open", {}) for replica in self.replicas.values()),
+        )
+        opened: dict[str, Any] = dict(zip(self.replicas, descriptions, strict=True))
+        self._decoder = opened[self._spec.decoder_name]
+        if reason := self._decoder["declined"]:
+            logger.warning("%s runs on ort: %s", self._spec.decoder_name, reason)
+        elif self._expects_capture and self._decoder["backend"] == "native":
+            if reason := self._decoder["why_eager"]:
+                logger.warning("decode steps run eagerly: %s", reason)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(replica.close() for replica in self.replicas.values()))
+
+    async def stream(
+        self, conversation: Conversation | None, options: Mapping[str, Any]
+    ) -> AsyncGenerator[Piece]:
+        if self._requests >= MAX_QUEUED:
+            raise OverloadedError(f"the queue is full: {MAX_QUEUED} requests are under way")
+        arrival = time.perf_counter()
+        self._requests += 1
+        try:
+            arguments = self._spec, self._builder, conversation, options
+            request = await asyncio.to_thread(build_request, *arguments)
+            prompt, decoder = request.prompt, self._decoder
+            check_length(len(prompt.input_ids), decoder["context"], decoder["max_length"])
+
+            known = {name: [Parcel.of({name: array})] for name, array in prompt.tensors.items()}
+            async with aclosing(self._encode(prompt, known)) as progress:
+                async for piece in progress:
+                    yield piece
+            await self._run(self._prompt_components(prompt), prompt.input_ids, known)
+
+            choices = range(len(request.choices))
+            async with aclosing(
+                merge([self._answer(request, i, known, arrival) for i in choices])
+            ) as pieces:
+                async for piece in pieces:
+                    yield piece
+        finally:
+            self._requests -= 1
+
+    async def _encode(self, prompt: Prompt, known: Parcels) -> AsyncGenerator[Piece]:
+        done, total = 0, sum(media.parts for media in prompt.media)
+        if total:
+            yield Piece(progress=(0, total))
+        for media in prompt.media:
+            async with aclosing(self._encodings.encode(media)) as parts:
+                async for part in parts:
+                    _note_outputs(known, media.encoder, part)
+                    done += 1
+                    yield Piece(progress=(done, total))
+
+    def _prompt_components(self, prompt: Prompt) -> list[Component]:
+        """Those still to run: not the media's encoders, nor any whose modality is absent."""
+        spec = self._spec
+        encoded = {media.encoder.name for media in prompt.media}
+        present = {
+            spec.components[name].modality for name in {*encoded, *map(owner, prompt.tensors)}
+        }
+        return [
+            component
+            for component in spec.order
+            if component.name not in (*encoded, spec.decoder_name)
+            and component.modality in (None, *present)
+        ]
+
+    async def _run(
+        self, components: Iterable[Component], tokens: list[int], known: Parcels
+    ) -> None:
+        for component in components:
+            inputs = self._pick(known, map(component.endpoint, component.inputs))
+            _note_outputs(
+                known,
+                component,
+                await self.replicas[component.name].run({"tokens": tokens}, inputs),
+            )
+
+    async def _answer(
+        self, request: Request, index: int, known: Parcels, arrival: float
+    ) -> AsyncGenerator[Piece]:
+        spec, decoder = self._spec, self.replicas[self._spec.decoder_name]
+        answer = Answer(request, index, self._builder.tokenizer, self._decoder, arrival)
+        message = {
+            "id": secrets.randbits(63),
+            "tokens": request.prompt.input_ids,
+            "content_hashes": request.prompt.content_hashes(),
+            "sampling": request.choices[index].model_dump(),
+        }
+        inputs = self._pick(
+            known, [*map(spec.decoder.endpoint, spec.decoder.inputs), *spec.held_inputs]
+        )
+        async with aclosing(decoder.generate(message, inputs)) as updates:
+            async for update in updates:
+                piece = answer.take(Update(**update))
+                if self._decoder["routes_steps"] and not piece.result:
+                    await self._route_step(message["id"], piece.tokens, known)
+                yield piece
+                if piece.result:
+                    return
+
+    async def _route_step(
+        self, request_id: object, tokens: list[int], prompt_known: Parcels
+    ) -> None:
+        spec = self._spec
+        held = {*spec.held_inputs, *map(spec.edges.get, spec.held_inputs)}
+        known = {name: parcels for name, parcels in prompt_known.items() if name in held}
+        await self._run(spec.step_components, tokens, known)
+        rows = self._pick(known, map(spec.decoder.endpoint, spec.per_token_inputs(spec.decoder)))
+        await self.replicas[spec.decoder_name].call("supply", {"id": request_id}, rows)
+
+    def _pick(self, known: Parcels, inputs: Iterable[str]) -> Sequence[Parcel]:
+        """The parcels that feed these inputs, each once."""
+        edges = self._spec.edges
+        groups = (known.get(name) or known.get(edges.get(name, ""), []) for name in inputs)
+        return [parcel for group in {id(g): g for g in groups}.values() for parcel in group]
+
+
+def _note_outputs(known: Parcels, component: Component, parcel: Parcel) -> None:
+    """A component's outputs share one list, in which a repeated picture's parcels stand twice."""
+    endpoints = list(map(component.endpoint, component.outputs))
+    parcels = known.get(endpoints[0], [])
+    parcels.append(parcel)
+    known.update(dict.fromkeys(endpoints, parcels))

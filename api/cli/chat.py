@@ -1,0 +1,99 @@
+"""`greenroom chat`. The whole conversation is sent each turn; the caches make the old part free."""
+
+import shlex
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import greenroom
+from greenroom.cli.display import print_summary, show
+from greenroom.cli.flags import ANSWER, ENGINE, Model, with_groups
+from greenroom.pipeline.errors import InputError
+
+if TYPE_CHECKING:
+    from greenroom.pipe import Pipeline
+
+HELP = """\
+/image FILE  add a picture to your next message
+/undo        take back the last turn
+/reset       start again
+/exit        leave (or Ctrl-D); Ctrl-C stops an answer"""
+
+
+@with_groups(answer=ANSWER, engine=ENGINE)
+def chat(
+    model: Model,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    *,
+    answer: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Hold a conversation, with pictures."""
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing)
+
+    with greenroom.load(model, **engine) as pipe:
+        conversation = Conversation(pipe, system, answer)
+        if is_interactive := sys.stdin.isatty():
+            print(HELP, file=sys.stderr)
+        while True:
+            try:
+                line = input("> " if is_interactive else "").strip()
+            except EOFError:
+                return
+            if line in ("/exit", "/quit"):
+                return
+            try:
+                conversation.handle(line)
+            except InputError as error:
+                print(f"greenroom: {error}", file=sys.stderr)
+            except KeyboardInterrupt:
+                print("[stopped]", file=sys.stderr)
+
+
+class Conversation:
+    def __init__(self, pipe: "Pipeline", system: str | None, options: dict[str, Any]) -> None:
+        self._pipe = pipe
+        self._options = options
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._turns: list[dict[str, Any]] = []
+        self._pictures: list[dict[str, Any]] = []
+
+    def handle(self, line: str) -> None:
+        command, _, argument = line.partition(" ")
+        if command == "/image":
+            self._attach(argument.strip())
+        elif line == "/undo":
+            del self._turns[-2:]
+        elif line == "/reset":
+            self._turns, self._pictures = [], []
+        elif command.startswith("/") and command[1:].isalpha():
+            print(HELP, file=sys.stderr)
+        elif line:
+            self._ask(line)
+
+    def _attach(self, name: str) -> None:
+        from greenroom.pipeline.prompt.pictures import Picture
+
+        if not name:
+            raise InputError("/image needs a file")
+        with suppress(ValueError, OSError):  # a dropped file arrives quoted or escaped
+            if not Path(name).expanduser().exists():
+                [name] = shlex.split(name)
+        picture = Picture.of(name, 1)
+        picture.decode()
+        # Its bytes, not its path: the conversation should not change when the file does.
+        self._pictures.append({"type": "image", "image": picture.content})
+
+    def _ask(self, text: str) -> None:
+        pictures, self._pictures = self._pictures, []
+        question = {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}
+        messages = [*self._opening, *self._turns, question]
+        with closing(self._pipe.stream(messages, **self._options)) as pieces:
+            [result] = show(pieces)
+        print_summary(result)
+        # The template puts back the space that the model's answer starts with.
+        self._turns += [question, {"role": "assistant", "content": result.text.strip()}]

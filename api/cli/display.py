@@ -1,0 +1,60 @@
+"""Showing a stream in a terminal: the answer on standard output, all else on standard error."""
+
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from greenroom.pipeline.results import Piece, Result
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show(pieces: Iterable["Piece"], *, print_text: bool = True) -> list["Result"]:
+    from tqdm import tqdm
+
+    results: dict[int, Result] = {}
+    bar, is_mid_line = None, False
+    with ExitStack() as encoding:
+        try:
+            for piece in pieces:
+                if piece.progress:
+                    done, total = piece.progress
+                    if bar is None:  # disable=None: only on a terminal
+                        bar = tqdm(
+                            desc="Encoding", total=total, unit="tile", leave=False, disable=None
+                        )
+                        encoding.enter_context(bar)
+                    bar.update(done - bar.n)
+                    continue
+                encoding.close()
+                if print_text and piece.text:
+                    print(printable(piece.text), end="", flush=True)
+                    is_mid_line = True
+                if piece.result:
+                    results[piece.index] = piece.result
+        finally:
+            if is_mid_line:
+                print(flush=True)
+    return [results[index] for index in sorted(results)]
+
+
+def printable(text: str) -> str:
+    """A model's text must not be able to drive the terminal, nor to break an old encoding."""
+    if sys.stdout.isatty():
+        text = _CONTROL_CHARACTERS.sub("", text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding)
+
+
+def print_summary(result: "Result") -> None:
+    facts = [
+        f"{result.backend} on {result.device}",
+        f"{result.captured_steps} captured steps",
+        *([f"{result.cached_tokens} cached tokens"] if result.cached_tokens else []),
+        f"first token in {result.first_token_s:.2f} s",
+        f"{result.decode_tok_s:.1f} tokens/s",
+    ]
+    print(f"[{', '.join(facts)}]", file=sys.stderr)

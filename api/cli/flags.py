@@ -1,0 +1,83 @@
+"""Groups of flags that several commands share. Each flag is a keyword of the Python API."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
+
+# name: (type, help). A bool has both --name and --no-name, unless only one of them makes sense.
+Group = dict[str, tuple[Any, str]]
+
+ENGINE: Group = {
+    "backend": (Literal["auto", "native", "ort"], "auto: native, unless it declines the graph."),
+    "device": (Literal["auto", "cpu", "cuda"], "auto: a GPU, if there is one to use."),
+    "precision": (Literal["auto", "f32"], "f32 keeps arithmetic and KV in float32."),
+    "capture": (bool, "Replay a captured decode step. On by default."),
+    "route_steps": (bool, "Send every step through the embedding actor."),
+    "in_process": (bool, "Run without Ray."),
+    "threads": (int, "Threads for each component. Default: the physical cores."),
+    "address": (str, "Join the Ray at HOST:PORT, or 'auto'."),
+    "revision": (str, "A branch, tag or commit of the model."),
+    "max_context": (int, "Allow fewer tokens in a sequence than the model does."),
+    "kv_pages": (int, "The size of the KV pool, in pages of 32 tokens."),
+    "prefill_chunk": (int, "Prompt tokens in one step. Default: 256."),
+    "cache": (bool, "Reuse prefixes and encoded images. On by default."),
+    "config": (Path, "A YAML file of these options, and of each component's."),
+}
+
+ANSWER: Group = {
+    "detail": (Literal["high", "low"], "low encodes a picture as one tile."),
+    "max_pixels": (int, "Cut a picture into tiles of at most this many pixels in all."),
+    "max_tokens": (int, "Default: as many as the context holds."),
+    "temperature": (float, "0 is greedy. Default: the model's."),
+    "top_k": (int, "Draw from the k likeliest tokens."),
+    "top_p": (float, "Draw from the likeliest tokens that add up to p."),
+    "min_p": (float, "Drop tokens less than p times as likely as the best."),
+    "repetition_penalty": (float, "Above 1, avoids tokens of the prompt and the answer."),
+    "presence_penalty": (float, "Taken from the logit of each token in the answer."),
+    "frequency_penalty": (float, "The same, once for each time that it occurs."),
+    "seed": (int, "Makes sampling repeatable."),
+    "stop": (list[str], "End the answer just before this text. May be repeated."),
+    "ignore_eos": (bool, "Go on past the end-of-text token."),
+    "keep_special_tokens": (bool, "Show special tokens in the text."),
+}
+
+_ON_BY_DEFAULT = ("capture", "cache")
+
+
+def with_groups(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace each named parameter of a command by its group's flags, and pass them as a dict."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def collect(**given: Any) -> None:
+            grouped = {name: {f: given.pop(f) for f in group} for name, group in groups.items()}
+            command(**given, **grouped)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        flags = [
+            _flag(name, *entry, panel) for panel, g in groups.items() for name, entry in g.items()
+        ]
+        collect.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        collect.__annotations__ = {p.name: p.annotation for p in (*own, *flags)}
+        return collect
+
+    return decorate
+
+
+def _flag(name: str, kind: Any, text: str, panel: str) -> inspect.Parameter:
+    dashed = name.replace("_", "-")
+    spelling = f"--{dashed}/--no-{dashed}" if name in _ON_BY_DEFAULT else f"--{dashed}"
+    option = typer.Option(
+        spelling, help=text, rich_help_panel=panel.capitalize(), show_default=False
+    )
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

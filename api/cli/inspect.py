@@ -1,0 +1,70 @@
+"""`greenroom inspect`."""
+
+from typing import TYPE_CHECKING, Any
+
+from greenroom.cli.display import printable
+from greenroom.cli.flags import ENGINE, Model, with_groups
+from greenroom.pipeline.errors import ModelError
+
+if TYPE_CHECKING:
+    from greenroom.pipeline.options import EngineOptions
+    from greenroom.pipeline.package.spec import Component, PipelineSpec
+
+
+@with_groups(engine=ENGINE)
+def inspect(model: Model, *, engine: dict[str, Any]) -> None:
+    """Show a model's components and edges, and what would run each on this machine."""
+    from greenroom.pipe import open_package
+    from greenroom.pipeline.options import EngineOptions
+
+    options = EngineOptions.resolve(**engine)
+    spec = open_package(model, options)
+    print(f"{spec.folder}\ncontext of {spec.context} tokens, vocabulary of {spec.vocab_size}")
+    failures = []
+    for component in spec.order:
+        try:
+            placement = _placement(spec, component, options)
+        except ModelError as error:
+            placement = ["back end  none"]
+            failures.append(error)
+        when = "every step" if component.every_step else "prompt only"
+        when += f", with {component.modality}" if component.modality else ""
+        print(f"\n{component.name} ({component.path.name}; {when})")
+        for line in (*placement, *_ports(spec, component)):
+            print(f"  {printable(line)}")
+    if spec.edges:
+        print("\nedges")
+    for destination, source in spec.edges.items():
+        print(f"  {printable(source)} -> {printable(destination)}")
+    if failures:
+        raise failures[0]
+
+
+def _placement(spec: "PipelineSpec", component: "Component", options: "EngineOptions") -> list[str]:
+    from greenroom.pipeline.backends.select import open_decoder, open_session
+
+    notes = []
+    if component is spec.decoder:
+        opened = open_decoder(spec, options)
+        decoder = opened.component
+        engine, declined = decoder.engine, opened.declined
+        notes.append(
+            f"steps     eager: {decoder.why_eager}" if decoder.why_eager else "steps     captured"
+        )
+        notes.append(f"KV pool   {decoder.page_count} pages")
+    else:
+        session = open_session(spec, component, options)
+        engine, declined = session.component.engine, session.declined
+    reason = [f"declined  {declined}"] if declined else []
+    return [f"back end  {engine.backend} on {engine.device} ({engine.detail})", *reason, *notes]
+
+
+def _ports(spec: "PipelineSpec", component: "Component") -> list[str]:
+    kv = spec.io.kv if component is spec.decoder else {}
+    lines = [
+        f"in        {name} {port}" for name, port in component.inputs.items() if name not in kv
+    ]
+    lines += [
+        f"out       {n} {port}" for n, port in component.outputs.items() if n not in kv.values()
+    ]
+    return lines + [f"KV        {len(kv)} past and present pairs"] * bool(kv)

@@ -1,0 +1,89 @@
+"""`greenroom run`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+from zipfile import ZipFile
+
+import typer
+
+from greenroom.cli.display import print_summary, printable, show
+from greenroom.cli.flags import ANSWER, ENGINE, Model, with_groups
+from greenroom.pipeline.errors import InputError, one_line
+
+MAX_TENSOR_BYTES = 4 << 30
+
+
+def _answer_option(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Answer", show_default=False)
+
+
+@with_groups(answer=ANSWER, engine=ENGINE)
+def run(
+    model: Model,
+    prompt: Annotated[str | None, typer.Argument(show_default=False)] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="A picture. May be repeated.")] = None,
+    input_ids: Annotated[str | None, typer.Option(help="Token ids for a prompt: 3,7")] = None,
+    tensors: Annotated[Path | None, typer.Option(help="An .npz keyed component.input.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole result.")] = False,
+    n: Annotated[int | None, _answer_option("Give this many answers.", "--n")] = None,
+    logprobs: Annotated[int | None, _answer_option("With --json: also the N best tokens.")] = None,
+    logit_bias: Annotated[list[str] | None, _answer_option("ID=BIAS. May be repeated.")] = None,
+    stop_tokens: Annotated[str | None, _answer_option("End at one of these ids: 3,7")] = None,
+    json_schema: Annotated[Path | None, _answer_option("Obey the JSON Schema in a file.")] = None,
+    regex: Annotated[str | None, _answer_option("Match a regular expression.")] = None,
+    grammar: Annotated[Path | None, _answer_option("Obey the Lark grammar in a file.")] = None,
+    *,
+    answer: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Answer one prompt."""
+    from greenroom.pipe import Pipeline, check_request, open_package
+    from greenroom.pipeline.files import read_mapping, read_text
+    from greenroom.pipeline.options import EngineOptions
+
+    answer |= {
+        "images": image,
+        "input_ids": _integers(input_ids, "--input-ids"),
+        "tensors": _read_tensors(tensors) if tensors else None,
+        "n": n,
+        "logprobs": logprobs,
+        "logit_bias": dict(pair.partition("=")[::2] for pair in logit_bias or ()),
+        "stop_tokens": _integers(stop_tokens, "--stop-tokens"),
+        "json_schema": read_mapping(json_schema, InputError) if json_schema else None,
+        "regex": regex,
+        "grammar": read_text(grammar, InputError) if grammar else None,
+    }
+    options = EngineOptions.resolve(**engine)
+    spec = open_package(model, options)
+    check_request(spec, options, prompt, answer)  # a mistake should not have to wait for Ray
+    streams_text = not as_json and (n or 1) == 1 and spec.tokenizer is not None
+    with Pipeline(spec, options) as pipe:
+        results = show(pipe.stream(prompt, **answer), print_text=streams_text)
+        for result in results:
+            if as_json:
+                print(json.dumps(asdict(result)), flush=True)
+                continue
+            if not streams_text:
+                print(printable(result.text) if spec.tokenizer else result.tokens, flush=True)
+            print_summary(result)
+
+
+def _integers(text: str | None, flag: str) -> list[int] | None:
+    try:
+        return None if text is None else list(map(int, text.strip("[]").replace(",", " ").split()))
+    except ValueError:
+        raise InputError(f"{flag} takes integers with commas between them") from None
+
+
+def _read_tensors(path: Path) -> dict[str, Any]:
+    import numpy as np
+
+    try:
+        with ZipFile(path) as zipped, np.load(path, allow_pickle=False) as archive:
+            if sum(entry.file_size for entry in zipped.infolist()) > MAX_TENSOR_BYTES:
+                raise ValueError(f"it holds more than the limit of {MAX_TENSOR_BYTES >> 30} GiB")
+            return dict(archive)
+    except Exception as error:  # from the file, the archive or an array's header
+        raise InputError(f"cannot read {path} as an .npz: {one_line(error)}") from error

@@ -1,0 +1,257 @@
+"""The Python API: `load`, and the pipeline that it returns."""
+
+import asyncio
+import atexit
+import os
+import queue
+import sys
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, aclosing, suppress
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from greenroom.actors.driver import Driver
+from greenroom.actors.replica import LocalReplica, Replica
+from greenroom.pipeline.decode.scheduler import check_length
+from greenroom.pipeline.errors import GreenroomError, InputError
+from greenroom.pipeline.options import Backend, Device, EngineOptions, Precision
+from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.pipeline.package.store import locate
+from greenroom.pipeline.prompt.builder import PromptBuilder
+from greenroom.pipeline.request import Conversation, RequestOptions, build_request
+from greenroom.pipeline.results import Piece, Result
+
+T = TypeVar("T")
+Delivery = Piece | BaseException | None  # None ends a stream
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    backend: Backend | None = None,
+    device: Device | None = None,
+    precision: Precision | None = None,
+    capture: bool | None = None,
+    route_steps: bool | None = None,
+    in_process: bool | None = None,
+    threads: int | None = None,
+    address: str | None = None,
+    revision: str | None = None,
+    max_context: int | None = None,
+    kv_pages: int | None = None,
+    prefill_chunk: int | None = None,
+    cache: bool | None = None,
+    config: str | os.PathLike[str] | None = None,
+) -> "Pipeline":
+    """Start a model, given its Hugging Face name or its folder, pulling it if need be.
+
+    An option left at None takes its value from the `config` file, or else its default.
+    """
+    given = {name: value for name, value in locals().items() if name not in ("model", "config")}
+    options = EngineOptions.resolve(config, **given)
+    return Pipeline(open_package(model, options), options)
+
+
+def open_package(model: str | os.PathLike[str], options: EngineOptions) -> PipelineSpec:
+    shows_progress = sys.stderr is not None and sys.stderr.isatty()
+    spec = read_package(locate(model, options.revision, progress=shows_progress))
+    if unknown := sorted(options.components.keys() - spec.components.keys()):
+        known = ", ".join(spec.components)
+        raise InputError(f"the config names the component {unknown[0]!r}; there are: {known}")
+    return spec
+
+
+def check_request(
+    spec: PipelineSpec,
+    options: EngineOptions,
+    prompt: Conversation | None,
+    given: Mapping[str, Any],
+) -> None:
+    """Raise what can be known to be wrong with a request before any actor starts."""
+    request = build_request(spec, PromptBuilder(spec), prompt, given)
+    context = min(spec.context, options.max_context or spec.context)
+    check_length(len(request.prompt.input_ids), context, context)
+
+
+class Pipeline:
+    """A running model, from `load`. Any threads and event loops may call it at once."""
+
+    def __init__(self, spec: PipelineSpec, options: EngineOptions) -> None:
+        self._lock = threading.Lock()
+        self._is_closed = False
+        with ExitStack() as stack:
+            replicas = _start_replicas(spec, options, stack)
+            self._loop = _start_event_loop(stack)
+            self._driver = Driver(spec, replicas, options)
+            stack.callback(lambda: self._submit(self._shut_down()).result())
+            self._submit(self._driver.open()).result()
+            self._resources = stack.pop_all()
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop the actors, and the embedded Ray if no other pipeline uses it."""
+        with self._lock:
+            self._is_closed, resources = True, self._resources.pop_all()
+        atexit.unregister(self.close)
+        resources.close()
+
+    @overload
+    def generate(
+        self,
+        prompt: Conversation | None = None,
+        *,
+        n: None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Result: ...
+
+    @overload
+    def generate(
+        self, prompt: Conversation | None = None, *, n: int, **options: Unpack[RequestOptions]
+    ) -> list[Result]: ...
+
+    def generate(
+        self,
+        prompt: Conversation | None = None,
+        *,
+        n: int | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Result | list[Result]:
+        """Answer a text, a list of chat messages, or `input_ids`. With `n`, a list of n answers."""
+        return _results(self.stream(prompt, n=n, **options), n)
+
+    @overload
+    async def agenerate(
+        self,
+        prompt: Conversation | None = None,
+        *,
+        n: None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Result: ...
+
+    @overload
+    async def agenerate(
+        self, prompt: Conversation | None = None, *, n: int, **options: Unpack[RequestOptions]
+    ) -> list[Result]: ...
+
+    async def agenerate(
+        self,
+        prompt: Conversation | None = None,
+        *,
+        n: int | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Result | list[Result]:
+        return _results([piece async for piece in self.astream(prompt, n=n, **options)], n)
+
+    def stream(
+        self,
+        prompt: Conversation | None = None,
+        *,
+        n: int | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Generator[Piece]:
+        """The answer as it comes. Closing the stream cancels the request."""
+        inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
+        request = self._start(prompt, {**options, "n": n}, inbox.put)
+        try:
+            while piece := _opened(inbox.get()):
+                yield piece
+        finally:
+            request.cancel()
+
+    async def astream(
+        self,
+        prompt: Conversation | None = None,
+        *,
+        n: int | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> AsyncGenerator[Piece]:
+        inbox: asyncio.Queue[Delivery] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def deliver(delivery: Delivery) -> None:
+            with suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(inbox.put_nowait, delivery)
+
+        request = self._start(prompt, {**options, "n": n}, deliver)
+        try:
+            while piece := _opened(await inbox.get()):
+                yield piece
+        finally:
+            request.cancel()
+
+    def _start(
+        self,
+        prompt: Conversation | None,
+        options: Mapping[str, Any],
+        deliver: Callable[[Delivery], None],
+    ) -> Future[None]:
+        async def pump() -> None:
+            async with aclosing(self._driver.stream(prompt, options)) as pieces:
+                async for piece in pieces:
+                    deliver(piece)
+
+        def finish(request: Future[None]) -> None:
+            closed = GreenroomError("the pipeline was closed")
+            deliver(closed if request.cancelled() else request.exception())
+
+        with self._lock:
+            if self._is_closed:
+                raise GreenroomError("the pipeline is closed")
+            request = self._submit(pump())
+        request.add_done_callback(finish)
+        return request
+
+    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    async def _shut_down(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._driver.close()
+
+
+def _start_replicas(
+    spec: PipelineSpec, options: EngineOptions, stack: ExitStack
+) -> Mapping[str, Replica]:
+    if options.in_process:
+        return {name: LocalReplica(spec, name, options) for name in spec.components}
+    try:
+        from greenroom.cluster.connection import connected
+        from greenroom.cluster.placement import start_actors
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{error.name} is not installed; install it, or use --in-process"
+        ) from None
+    stack.enter_context(connected(options.address))
+    return start_actors(spec, options)
+
+
+def _start_event_loop(stack: ExitStack) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="greenroom-driver", daemon=True)
+    thread.start()
+    stack.callback(loop.close)
+    stack.callback(thread.join)
+    stack.callback(loop.call_soon_threadsafe, loop.stop)
+    return loop
+
+
+def _opened(delivery: Delivery) -> Piece | None:
+    if isinstance(delivery, BaseException):
+        raise delivery
+    return delivery
+
+
+def _results(pieces: Iterable[Piece], n: int | None) -> Result | list[Result]:
+    results = {piece.index: piece.result for piece in pieces if piece.result}
+    return results[0] if n is None else [results[index] for index in range(len(results))]

@@ -1,0 +1,98 @@
+"""Starting a local Ray that listens on loopback only and reaches out to nothing.
+
+Ray has no switch for some of this, so private names are used, and Ray's version is pinned.
+"""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import auto_init_hook, ray_constants, services
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind to loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # a stray call must not start another, unguarded Ray
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+
+
+@contextmanager
+def guarded_ray(**init_options: Any) -> Iterator[None]:
+    """Ray's processes die with the thread that enters this. On leaving, all is as it was."""
+    with ExitStack() as stack:
+        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+        stack.enter_context(_environment(_ENVIRONMENT | _fresh_token()))
+        AuthenticationTokenLoader.instance().reset_cache()
+        # Ray has read these three variables already, on import.
+        stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(_replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        stack.enter_context(_replaced(auto_init_hook, "enable_auto_connect", False))
+
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="greenroom-")))
+        start = without_cloud_probes(services.start_ray_process, home)
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        with _replaced(services, "start_ray_process", start):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                **init_options,
+            )
+        yield
+
+
+def without_cloud_probes(start_process: Callable[..., Any], home: Path) -> Callable[..., Any]:
+    """The dashboard process asks three clouds' metadata addresses which cloud this is, even with
+    usage statistics off, unless its home folder holds a cluster config. So it gets such a home.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    private = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+
+    def start(command: list[str], process_type: str, *args: Any, **options: Any) -> Any:
+        if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
+            options["env_updates"] = (options.get("env_updates") or {}) | private
+        return start_process(command, process_type, *args, **options)
+
+    return start
+
+
+def _fresh_token() -> dict[str, str]:
+    """Keeps the machine's other users out, without leaving a token in the home folder."""
+    has_own = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
+    return {} if has_own else {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _replaced(module: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)

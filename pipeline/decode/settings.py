@@ -1,0 +1,25 @@
+"""How one answer is to be sampled, and when it ends."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+MAX_TOP_LOGPROBS = 20
+
+
+class Sampling(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    max_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    temperature: float = Field(default=0, ge=0, le=100)
+    top_k: int = Field(default=0, ge=0, lt=2**31)
+    top_p: float = Field(default=1, gt=0, le=1)
+    min_p: float = Field(default=0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1, ge=0.01, le=100)
+    presence_penalty: float = Field(default=0, ge=-100, le=100)
+    frequency_penalty: float = Field(default=0, ge=-100, le=100)
+    logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int = Field(default=0, ge=-(2**63), lt=2**64)
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    stop_tokens: list[NonNegativeInt] = Field(default=[], max_length=1024)
+    grammar: str | None = None  # in llguidance's form

@@ -1,0 +1,68 @@
+"""Tokenising so that only the template can add control tokens.
+
+Before a user's text goes into the template, `guard` breaks each special token in it with a
+noncharacter. What still reads as a special token afterwards is the template's own.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from greenroom.pipeline.errors import InputError, ModelError, one_line
+from greenroom.pipeline.files import read_text
+
+MAX_TOKENIZER_BYTES = 256 << 20
+_GUARD = "\ufdd0"
+
+
+class Tokenizer:
+    def __init__(self, path: Path) -> None:
+        text = read_text(path, limit=MAX_TOKENIZER_BYTES)
+        try:
+            editable = tokenizers.Tokenizer.from_str(text)
+            editable.padding = editable.truncation = None
+            self.compiled = editable.compile()
+        except Exception as error:  # the library raises bare Exceptions too
+            raise ModelError(f"{path} is not a tokenizer: {one_line(error)}") from None
+        added = self.compiled.added_tokens.items()
+        self._special = {token.content: number for number, token in added if token.special}
+        longest_first = sorted(self._special, key=len, reverse=True)
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._prefixes = tuple({t[:n] for t in self._special for n in range(1, len(t))})
+
+    def guard(self, value: Any) -> Any:
+        """`value`, with every string in it made safe to put into a template."""
+        if isinstance(value, dict):
+            return {self.guard(key): self.guard(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.guard(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        if _GUARD in value:
+            raise InputError("the text holds U+FDD0, which Unicode reserves for internal use")
+        value = self._pattern.sub(lambda token: _GUARD.join(token[0]), value)
+        # The start of a special token could be completed by whatever the template puts next.
+        body = value.rstrip()
+        return body + _GUARD + value[len(body) :] if body.endswith(self._prefixes) else value
+
+    def encode_guarded(self, text: str) -> list[int]:
+        plain, parts = text.replace(_GUARD, ""), self._pattern.split(text)
+        if parts[1::2] == self._pattern.findall(plain):
+            return self.encode(plain, as_text=False)
+        ids: list[int] = []
+        for number, part in enumerate(parts):
+            ids += [self._special[part]] if number % 2 else self.encode(part.replace(_GUARD, ""))
+        return ids
+
+    def encode(self, text: str, *, as_text: bool = True, with_bos: bool = False) -> list[int]:
+        """With `as_text`, special tokens are spelt out like any other words."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode: {error.reason}") from None
+        encoding = self.compiled.encode(
+            text, add_special_tokens=with_bos, encode_special_tokens=as_text
+        )
+        return list(map(int, encoding.ids))

@@ -1,0 +1,133 @@
+"""A caller's arguments, checked and turned into what the actors need."""
+
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, TypedDict
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from greenroom.pipeline.decode.grammar import compile_constraint
+from greenroom.pipeline.decode.settings import Sampling
+from greenroom.pipeline.errors import InputError, one_line
+from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
+from greenroom.pipeline.prompt.pictures import ImageSource
+from greenroom.pipeline.prompt.tiling import Resolution
+
+MAX_CHOICES = 128
+
+Conversation = str | Sequence[Mapping[str, Any]]
+
+
+class RequestOptions(TypedDict, total=False):
+    """The keywords of `generate` and its kin. None means the default."""
+
+    images: Sequence[ImageSource] | None
+    input_ids: Sequence[int] | None
+    tensors: Mapping[str, Any] | None
+    detail: Literal["high", "low"] | None
+    max_pixels: int | None
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    logprobs: int | None
+    stop: str | Sequence[str] | None
+    stop_tokens: Sequence[int] | None
+    ignore_eos: bool | None
+    keep_special_tokens: bool | None
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    grammar: str | None
+
+
+class _Output(BaseModel):
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=1024)]],
+        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    ] = Field(default=[], max_length=64)
+    ignore_eos: bool = False
+    keep_special_tokens: bool = False
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    grammar: str | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    choices: list[Sampling]  # one for each answer; they differ in their seeds
+    stop: list[str]
+    keep_special_tokens: bool
+
+
+def build_request(
+    spec: PipelineSpec,
+    builder: PromptBuilder,
+    conversation: Conversation | None,
+    options: Mapping[str, Any],
+) -> Request:
+    given = {name: value for name, value in options.items() if value is not None}
+    if unknown := sorted(given.keys() - {"n", *RequestOptions.__annotations__}):
+        raise InputError(f"{unknown[0]}: unknown option")
+    try:
+        output, resolution = _Output.model_validate(given), Resolution.model_validate(given)
+        settings = {"seed": secrets.randbits(63), **spec.generation}
+        settings |= {name: given[name] for name in given.keys() & Sampling.model_fields.keys()}
+        settings["grammar"] = compile_constraint(output.json_schema, output.regex, output.grammar)
+        sampling = Sampling.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(one_line(error)) from None
+    builder.check_vocabulary(list(sampling.logit_bias), "logit_bias")
+    builder.check_vocabulary(sampling.stop_tokens, "stop_tokens")
+    if output.stop and builder.tokenizer is None:
+        raise InputError("stop strings need a tokenizer, and this package has none")
+
+    stop_tokens = [*sampling.stop_tokens, *(() if output.ignore_eos else spec.eos_tokens)]
+    choices = [
+        sampling.model_copy(
+            update={"seed": (sampling.seed + i) % 2**64, "stop_tokens": stop_tokens}
+        )
+        for i in range(output.n)
+    ]
+    prompt = _build_prompt(builder, conversation, given, resolution)
+    return Request(prompt, choices, output.stop, output.keep_special_tokens)
+
+
+def _build_prompt(
+    builder: PromptBuilder,
+    conversation: Conversation | None,
+    given: Mapping[str, Any],
+    resolution: Resolution,
+) -> Prompt:
+    images = given.get("images", [])
+    is_single = isinstance(images, str | bytes | os.PathLike | Image.Image | np.ndarray)
+    if is_single or not isinstance(images, Sequence):
+        raise InputError("images must be a list, also for one image")
+    if "input_ids" in given:
+        if conversation is not None or images:
+            raise InputError("input_ids stand alone: give no prompt and no images with them")
+        prompt = builder.from_ids(given["input_ids"])
+    elif conversation is None and not images:
+        raise InputError("there is nothing to answer: give a prompt, images or input_ids")
+    else:
+        prompt = builder.from_chat("" if conversation is None else conversation, images, resolution)
+
+    if not isinstance(tensors := given.get("tensors", {}), Mapping):
+        raise InputError("tensors must be a dict keyed by component.input")
+    if tensors and prompt.media:
+        raise InputError("give either images or tensors, not both")
+    prompt = replace(prompt, tensors=builder.checked_tensors(tensors))
+    builder.check_placeholders(prompt)
+    return prompt

@@ -1,0 +1,37 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass, field
+
+from greenroom.pipeline.decode.loop import FinishReason
+from greenroom.pipeline.decode.sampler import TokenLogprob
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One whole answer. The step counts are of decode steps, so n tokens make n - 1."""
+
+    text: str
+    tokens: list[int]
+    input_ids: list[int]
+    finish_reason: FinishReason
+    backend: str
+    device: str
+    captured_steps: int
+    eager_steps: int
+    cached_tokens: int
+    first_token_s: float
+    decode_tok_s: float
+    logprobs: list[TokenLogprob] | None
+    fingerprint: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """One item of a stream. The texts of an answer's pieces join to its result's text."""
+
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    index: int = 0  # which answer, with n > 1
+    progress: tuple[int, int] | None = None  # tiles encoded, of how many
+    result: Result | None = None  # on an answer's last piece
