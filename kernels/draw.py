@@ -37,7 +37,8 @@ def _scramble(bits: Array) -> Array:
     """MurmurHash3's 32-bit finaliser."""
     bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
     bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-    return bits ^ bits >> 16
+    scrambled: Array = bits ^ bits >> 16
+    return scrambled
 
 
 def gumbel_noise(tokens: Array, key: int) -> Array:
@@ -64,7 +65,7 @@ def draw(logits: Array, settings: Draw) -> int:
 def _lowest_allowed(logits: Array, settings: Draw) -> float:
     if 0 < settings.top_k < len(logits):
         logits = logits[logits >= np.partition(logits, -settings.top_k)[-settings.top_k]]
-    if settings.top_p < 1:
+    if settings.top_p < 1 and logits.max() < np.inf:  # an infinite logit wins anyway
         logits = np.sort(logits)[::-1]
         mass = np.cumsum(np.exp((logits - logits[0]).astype(np.float64) / settings.temperature))
         logits = logits[: np.searchsorted(mass, settings.top_p * mass[-1]) + 1]

@@ -6,6 +6,7 @@ truth values are rows too: float32 holds them exactly below 2**24.
 Each operation checks its shapes when it is built, so a target can trust them.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -89,6 +90,7 @@ class Norm:
 
     def __post_init__(self) -> None:
         require(self.weight.array.ndim == 1 and self.size, "the norm's weight is not a vector")
+        require(self.epsilon >= 0, "the norm's epsilon is negative")
 
     @property
     def size(self) -> int:
@@ -254,6 +256,7 @@ class Attend:
     def __post_init__(self) -> None:
         require(self.q.width % self.cache.width == 0, "the query heads do not share KV evenly")
         require(self.q.width == self.out.width, "the output's width does not match")
+        require(math.isfinite(self.scale), "the scale is not finite")
         require((self.window is None or self.window > 0) and self.sinks >= 0, "bad window")
 
     @property

@@ -19,6 +19,11 @@ def home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "greenroom"
 
 
+def is_file(path: Path) -> bool:
+    """Unlike `Path.is_file`, it also answers for a name that the OS refuses to look up."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
 def read_text(
     path: Path, error: type[GreenroomError] = ModelError, limit: int = MAX_CONFIG_BYTES
 ) -> str:
@@ -47,4 +52,4 @@ def read_mapping(path: Path, error: type[GreenroomError] = ModelError) -> dict[s
 
 
 def read_mapping_if_present(path: Path) -> dict[str, Any]:
-    return read_mapping(path) if path.is_file() else {}
+    return read_mapping(path) if is_file(path) else {}

@@ -34,6 +34,8 @@ class Library:
 
     def draw(self, logits: Array, settings: Draw) -> int:
         logits = np.ascontiguousarray(logits, np.float32)
+        if settings.top_k > logits.size:  # ctypes would wrap a huge one round to a small one
+            settings = settings._replace(top_k=0)
         token: int = self.dll.gr_draw(logits.ctypes.data, logits.size, *settings)
         return token
 

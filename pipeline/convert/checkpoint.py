@@ -1,40 +1,63 @@
 """A checkpoint's safetensors files, read one tensor at a time."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the name "bfloat16")
 from safetensors import SafetensorError, safe_open
 
-from greenroom.kernels.plan import WEIGHT_DTYPES, Array
+from greenroom.kernels.plan import Array
 from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.files import read_mapping_if_present
-from greenroom.pipeline.package.graph import file_within
+from greenroom.pipeline.files import is_file, read_mapping_if_present
+
+_DTYPES = ("F32", "F16", "BF16")
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        index = read_mapping_if_present(folder / "model.safetensors.index.json")
-        names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-        paths = [file_within(folder, name) for name in names]
-        self.size = sum(path.stat().st_size for path in paths)
+        self.size = 0
         self._shards: dict[str, Any] = {}
-        for path in paths:
+        for path in _shard_paths(folder):
+            if not is_file(path):
+                raise ModelError(f"{path} is missing; only safetensors checkpoints convert")
             try:
-                shard = safe_open(path, framework="numpy")
-            except SafetensorError as error:
+                shard: Any = safe_open(path, framework="numpy")
+            except (SafetensorError, OSError) as error:
                 raise ModelError(f"{path} is damaged: {one_line(error)}") from error
             self._shards |= dict.fromkeys(shard.keys(), shard)
+            self.size += path.stat().st_size
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards
 
+    def layers(self, prefix: str, count: int) -> Iterator[str]:
+        """The layers' names. Leaving some out would give a model that runs, and is wrong."""
+        if any(name.startswith(f"{prefix}.{count}.") for name in self._shards):
+            raise ModelError(f"{prefix} has more layers than the config's {count}")
+        return (f"{prefix}.{number}" for number in range(count))
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> Array:
         if name not in self:
             raise ModelError(f"the checkpoint in {self.folder} has no tensor {name}")
+        header = self._shards[name].get_slice(name)
+        if (found := tuple(header.get_shape())) != shape:
+            raise ModelError(f"{name} has the shape {found}, but the config says {shape}")
+        if header.get_dtype() not in _DTYPES:
+            raise ModelError(f"{name} is {header.get_dtype()}; {', '.join(_DTYPES)} are supported")
         array: Array = self._shards[name].get_tensor(name)
-        if array.shape != shape:
-            raise ModelError(f"{name} has the shape {array.shape}, but the config says {shape}")
-        if array.dtype not in WEIGHT_DTYPES:
-            raise ModelError(f"{name} is {array.dtype}, which is not supported")
         return array
+
+
+def _shard_paths(folder: Path) -> list[Path]:
+    """They may be links, as in the Hugging Face cache, but the index names only neighbours."""
+    index = folder / "model.safetensors.index.json"
+    shard_of = read_mapping_if_present(index).get("weight_map", {})
+    if not isinstance(shard_of, dict):
+        raise ModelError(f"{index}: `weight_map` should map tensors to files")
+    names = sorted(set(map(str, shard_of.values()))) or ["model.safetensors"]
+    for name in names:
+        if Path(name).name != name:
+            raise ModelError(f"{index} names a file outside its folder: {name!r}")
+    return [folder / name for name in names]

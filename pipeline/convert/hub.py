@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from greenroom.pipeline.convert import COPIED_FILES, family_of
 from greenroom.pipeline.errors import GreenroomError, ModelError, UnavailableError, one_line

@@ -1,18 +1,19 @@
 """Idefics3 (SmolVLM): a SigLIP vision encoder, an embedding, and a Llama fed by embeddings."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from onnx import TensorProto
-from pydantic import BaseModel, PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from greenroom.pipeline.convert.llama import SEQUENCE, DecoderWriter, LlamaConfig
 from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
+from greenroom.pipeline.package.manifest import Section
 
 _VISION = "model.vision_model"
 
 
-class VisionConfig(BaseModel):
+class VisionConfig(Section):
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt = 3072
     num_hidden_layers: PositiveInt = 12
@@ -27,12 +28,21 @@ class VisionConfig(BaseModel):
         return self.image_size // self.patch_size
 
 
-class Idefics3Config(BaseModel):
+class Idefics3Config(Section):
     vision_config: VisionConfig
     text_config: LlamaConfig
     image_token_id: int = 128257
     scale_factor: PositiveInt = 2
     tie_word_embeddings: bool = False
+
+    @model_validator(mode="after")
+    def _check_vision(self) -> Self:
+        vision = self.vision_config
+        if vision.hidden_size % vision.num_attention_heads:
+            raise ValueError("the vision model's num_attention_heads does not divide its width")
+        if vision.patches_across % self.scale_factor:
+            raise ValueError("scale_factor does not divide a tile's patches into squares")
+        return self
 
 
 def convert(raw_config: dict[str, Any], package: PackageWriter) -> dict[str, Any]:
@@ -97,8 +107,9 @@ def _write_vision(config: Idefics3Config, graph: GraphWriter) -> str:
     x = graph.op("Transpose", graph.op("Reshape", x, graph.ints([0, width, -1])), perm=[0, 2, 1])
     positions = graph.weight(f"{embeddings}.position_embedding.weight", (across**2, width))
     x = graph.op("Add", x, positions)
-    for number in range(vision.num_hidden_layers):
-        x = _encoder_layer(vision, graph, x, f"{_VISION}.encoder.layers.{number}")
+    checkpoint = graph.package.checkpoint
+    for layer in checkpoint.layers(f"{_VISION}.encoder.layers", vision.num_hidden_layers):
+        x = _encoder_layer(vision, graph, x, layer)
 
     # Each square of factor x factor patches becomes one token.
     graph.scope = "model.connector"

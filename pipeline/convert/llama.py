@@ -1,20 +1,27 @@
 """Llama: one decoder. Other families use it as their language model."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from onnx import TensorProto
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AliasChoices,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
-from greenroom.pipeline.package.manifest import TokenIds
+from greenroom.pipeline.package.manifest import Section, TokenIds
 
 SEQUENCE = ("batch", "sequence")
 _HEAD_MULTIPLE = 16  # what ONNX Runtime's GroupQueryAttention demands of a head that it rotates
 
 
-class Rope(BaseModel):
+class Rope(Section):
     kind: Literal["default", "linear", "llama3"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
@@ -38,20 +45,22 @@ class Rope(BaseModel):
         return scaled
 
 
-class LlamaConfig(BaseModel):
+class LlamaConfig(Section):
+    """The defaults are transformers', which leaves them out when it saves a nested config."""
+
     model_type: Literal["llama"] = "llama"
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
+    vocab_size: PositiveInt = 32000
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 11008
+    num_hidden_layers: PositiveInt = 32
+    num_attention_heads: PositiveInt = 32
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
     hidden_act: Literal["silu"] = "silu"
     max_position_embeddings: int = Field(2048, ge=2, le=1 << 21)
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: NonNegativeFloat = 1e-6
     tie_word_embeddings: bool = False
-    eos_token_id: TokenIds = []
+    eos_token_id: TokenIds = Field(default_factory=list)
     rope: Rope
 
     @model_validator(mode="before")
@@ -61,7 +70,17 @@ class LlamaConfig(BaseModel):
         if not isinstance(config, dict):
             return config
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        return config | {"rope": {"rope_theta": config.get("rope_theta", 10000), **rope}}
+        if isinstance(rope, dict):
+            rope = {"rope_theta": config.get("rope_theta"), **rope}
+        return config | {"rope": rope}
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("num_key_value_heads does not divide num_attention_heads")
+        if not self.head_size or self.head_size % 2:
+            raise ValueError(f"a head of size {self.head_size} cannot be rotated in pairs")
+        return self
 
     @property
     def kv_heads(self) -> int:
@@ -106,8 +125,9 @@ class DecoderWriter:
         """Write all that follows the embeddings, and return the manifest's `model` and `tokens`."""
         config, graph = self.config, self.graph
         shared = [*self._lengths(), *self._rotary_tables()]
-        for number in range(config.num_hidden_layers):
-            layer = graph.scope = f"{self.prefix}.layers.{number}"
+        layers = graph.package.checkpoint.layers(f"{self.prefix}.layers", config.num_hidden_layers)
+        for number, layer in enumerate(layers):
+            graph.scope = layer
             normed = self._norm(hidden, f"{layer}.input_layernorm")
             attended = self._attention(normed, f"{layer}.self_attn", number, shared)
             hidden = graph.op("Add", hidden, attended)

@@ -1,6 +1,8 @@
 """One ONNX file: its ports, and its weights without reading them."""
 
 import math
+import operator
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +15,7 @@ from google.protobuf import message, text_format
 
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.files import read_text
+from greenroom.pipeline.files import is_file, read_text
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ def file_within(folder: Path, relative: str) -> Path:
     roots = [folder.resolve()]
     # The Hugging Face cache keeps snapshots/<commit>/ as links into blobs/.
     roots += [p.parent / "blobs" for p in roots[0].parents if p.name == "snapshots"]
-    if "\0" in relative or not any(path.resolve().is_relative_to(root) for root in roots):
+    if "\0" in relative or not any(map(Path(os.path.realpath(path)).is_relative_to, roots)):
         raise ModelError(f"{folder} names a file outside itself: {relative!r}")
-    if not path.is_file():
+    if not is_file(path):
         raise ModelError(f"{path} is missing")
     return path
 
@@ -52,7 +54,7 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def window_of(attention: dict[str, Any]) -> int | None:
-    size: int = attention.get("local_window_size", -1)
+    size = operator.index(attention.get("local_window_size", -1))
     return size if size > 0 else None
 
 

@@ -1,29 +1,56 @@
 """The schema of `inference_metadata.yaml`, as far as we read it. Other keys are ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 FILE_NAMES = ("inference_metadata.yaml", "inference_metadata.yml", "inference_metadata.json")
 
 # The version of what `greenroom pull` writes. Packages of every earlier version must keep opening.
 PACKAGE_FORMAT = 1
 
-TokenIds = Annotated[
-    list[int], BeforeValidator(lambda ids: [ids] if isinstance(ids, int) else ids or [])
-]
+# What a package may demand in `required_capabilities`.
+CAPABILITIES = {
+    "kv_cache",
+    "grouped_query_attention",
+    "multi_head_attention",
+    "autoregressive_every_step_components",
+}
+
+TokenIds = Annotated[list[int], BeforeValidator(lambda ids: ids if type(ids) is list else [ids])]
 
 
-class Absent(BaseModel):
+class Section(BaseModel):
+    """Exporters write null for what they leave unset, so a null key is an absent one."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            return content
+        return {key: value for key, value in content.items() if value is not None}
+
+
+class Absent(Section):
     kind: Literal["zeros"] = "zeros"
     shape: list[NonNegativeInt]
 
 
-class OptionalInput(BaseModel):
+class OptionalInput(Section):
     absent: Absent
 
 
-class Ports(BaseModel):
+class Ports(Section):
     token_input: str | None = None
     attention_mask_input: str | None = None
     position_ids_input: str | None = None
@@ -37,58 +64,58 @@ class Ports(BaseModel):
     static_cache: Any = None
 
 
-class Attention(BaseModel):
+class Attention(Section):
     head_dim: PositiveInt | None = None
     sliding_window: PositiveInt | None = None
     sink_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 
 
-class Model(BaseModel):
+class Model(Section):
     max_sequence_length: PositiveInt | None = None
     attention: Attention = Attention()
     io: Ports | None = None
 
 
-class ComponentEntry(BaseModel):
+class ComponentEntry(Section):
     filename: str
     type: str = ""
     tokenizer: str | None = None
     io: Ports | None = None
 
 
-class Edge(BaseModel):
+class Edge(Section):
     source: str = Field(alias="from")
     destination: str = Field(alias="to")
     dtype: str | None = None
 
 
-class Stage(BaseModel):
+class Stage(Section):
     strategy: "Strategy"
 
 
-class Strategy(BaseModel):
+class Strategy(Section):
     kind: Literal["autoregressive", "single_pass", "single-pass", "composite"]
     decoder: str | None = None
     max_tokens: PositiveInt | None = None
-    stages: list[Stage] = Field([], max_length=64)
+    stages: list[Stage] = Field(default=[], max_length=64)
 
 
-class Phase(BaseModel):
+class Phase(Section):
     run_on: Literal["prompt_only", "every_step", "always"]
     when_present: str | None = None
 
 
-class Vision(BaseModel):
+class Vision(Section):
     image_placeholder_token_id: int | None = None
     image_token_id: int | None = None
 
 
-class Positions(BaseModel):
+class Positions(Section):
     input: str
     rank: int = 1
 
 
-class Pipeline(BaseModel):
+class Pipeline(Section):
     models: dict[str, ComponentEntry] = Field(min_length=1, max_length=64)
     dataflow: list[Edge] = []
     strategy: Strategy
@@ -97,11 +124,11 @@ class Pipeline(BaseModel):
     positions: Positions | None = None
 
 
-class Tokens(BaseModel):
+class Tokens(Section):
     eos_token_id: TokenIds = []
 
 
-class Generation(BaseModel):
+class Generation(Section):
     do_sample: bool = False
     temperature: float | None = None
     top_k: int | None = None
@@ -110,12 +137,19 @@ class Generation(BaseModel):
     repetition_penalty: float | None = None
 
 
-class Provenance(BaseModel):
+class Provenance(Section):
     format: PositiveInt
 
+    @model_validator(mode="after")
+    def _refuse_newer(self) -> Self:
+        if self.format > PACKAGE_FORMAT:
+            raise ValueError(f"package format {self.format} needs a newer greenroom")
+        return self
 
-class Manifest(BaseModel):
-    greenroom: Provenance | None = None
+
+class Manifest(Section):
+    greenroom: Provenance | None = None  # first, since a newer format explains any other error
+    required_capabilities: list[str] = []
     model: Model = Model()
     pipeline: Pipeline | None = None
     tokens: Tokens = Tokens()

@@ -26,6 +26,8 @@ def read_package(folder: Path) -> PipelineSpec:
     if path is None:
         raise ModelError(f"{folder} has no {schema.FILE_NAMES[0]}")
     content = read_mapping(path)
+    if not content:
+        raise ModelError(f"{path} is empty")
     try:
         if isinstance(content.get("pipeline"), dict) and "workflow" in content["pipeline"]:
             raise ModelError("the `pipeline.workflow` form is not supported")
@@ -35,8 +37,8 @@ def read_package(folder: Path) -> PipelineSpec:
 
 
 def _build(folder: Path, manifest: schema.Manifest) -> PipelineSpec:
-    if manifest.greenroom and manifest.greenroom.format > schema.PACKAGE_FORMAT:
-        raise ModelError(f"package format {manifest.greenroom.format} needs a newer greenroom")
+    if lacking := sorted(set(manifest.required_capabilities) - schema.CAPABILITIES):
+        raise ModelError(f"it requires what is not supported: {', '.join(lacking)}")
     pipeline = manifest.pipeline or _lone_decoder(folder)
     decoding = _decoding_strategy(pipeline)
     decoder = str(decoding.decoder)
@@ -63,7 +65,7 @@ def _build(folder: Path, manifest: schema.Manifest) -> PipelineSpec:
         decoder_name=decoder,
         io=_decoder_io(manifest, pipeline, ports[decoder], graphs[decoder]),
         context=min([declared_context, *_rotary_lengths(graphs[decoder])]),
-        files=list(dict.fromkeys(file for graph in graphs.values() for file in graph.files())),
+        files=sorted({file for graph in graphs.values() for file in graph.files()}),
         tokenizer=file_within(folder, tokenizer) if tokenizer else None,
         eos_tokens=tuple(manifest.tokens.eos_token_id),
         placeholders=next(({"image": token} for token in image_ids if token is not None), {}),
@@ -77,9 +79,8 @@ def _build(folder: Path, manifest: schema.Manifest) -> PipelineSpec:
 
 
 def _lone_decoder(folder: Path) -> schema.Pipeline:
-    filename = (
-        "model.onnx.textproto" if (folder / "model.onnx.textproto").exists() else "model.onnx"
-    )
+    as_text = folder / "model.onnx.textproto"
+    filename = as_text.name if as_text.exists() else "model.onnx"
     return schema.Pipeline(
         models={"decoder": schema.ComponentEntry(filename=filename)},
         strategy=schema.Strategy(kind="autoregressive", decoder="decoder"),
@@ -138,6 +139,8 @@ def _decoder_io(
 ) -> DecoderIO:
     if len(ports.kv_inputs) != len(ports.kv_outputs):
         raise ModelError("`kv_inputs` and `kv_outputs` differ in length")
+    if any(len(set(names)) < len(names) for names in (ports.kv_inputs, ports.kv_outputs)):
+        raise ModelError("`kv_inputs` or `kv_outputs` name a port twice")
     positions = pipeline.positions
     if positions and positions.rank != 1:
         raise ModelError("positions with several axes are not supported")

@@ -65,11 +65,18 @@ class PipelineSpec:
 
     def __post_init__(self) -> None:
         for destination, source in self.edges.items():
-            self._check_edge(source, destination)
+            self._check_ends(source, destination)
+        order = self.order  # a cycle also runs against the phases, but it is the better diagnosis
+        for destination, source in self.edges.items():
+            self._check_direction(source, destination)
         self._check_decoder()
-        for component in self.order:
+        for component in order:
             named = {component.token_input, *component.optional} - {None}
             _require_ports(component, named, component.inputs, "input")
+            for port, shape in component.optional.items():
+                if not (declared := component.inputs[port]).admits(shape):
+                    endpoint = component.endpoint(port)
+                    raise ModelError(f"{endpoint} is {declared}, but absent it is {list(shape)}")
 
     @property
     def decoder(self) -> Component:
@@ -158,7 +165,7 @@ class PipelineSpec:
     def _runs_every_step(self, endpoint: str) -> bool:
         return self.components[owner(endpoint)].every_step
 
-    def _check_edge(self, source: str, destination: str) -> None:
+    def _check_ends(self, source: str, destination: str) -> None:
         edge = f"the edge {source} -> {destination}"
         start, end = self.port(source, output=True), self.port(destination)
         if start is None:
@@ -167,7 +174,9 @@ class PipelineSpec:
             raise ModelError(f"{edge} ends at an input that does not exist")
         if start.dtype != end.dtype or not end.admits(start.shape):
             raise ModelError(f"{edge} joins {start} to {end}")
-        _ = self.order  # a cycle is the better diagnosis, so it goes first
+
+    def _check_direction(self, source: str, destination: str) -> None:
+        edge = f"the edge {source} -> {destination}"
         if owner(source) == self.decoder_name:
             raise ModelError(f"{edge} leaves the decoder, which is not supported")
         if self._runs_every_step(source) and not self._runs_every_step(destination):
@@ -181,6 +190,9 @@ class PipelineSpec:
             raise ModelError(f"{decoder.endpoint(io.logits)} has no fixed vocabulary size")
         if not (decoder.token_input or self.per_token_inputs(decoder)):
             raise ModelError(f"neither token ids nor embeddings reach {decoder.name}")
+        for name in filter(None, (decoder.token_input, io.positions)):
+            if (port := decoder.inputs.get(name)) and port.dtype.kind != "i":
+                raise ModelError(f"{decoder.endpoint(name)} is {port}, not integers")
         for past, present in io.kv.items():
             port = decoder.inputs[past]
             shape = port.shape or ()

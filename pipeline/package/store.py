@@ -8,7 +8,8 @@ packages/local/<hash of a checkpoint folder's files>/
 import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -30,10 +31,11 @@ def locate(
     progress: bool = False,
 ) -> Path:
     """The package's folder. A model that was pulled before needs no network, unless `refresh`."""
-    name, folder = os.fspath(model), Path(model).expanduser()
-    if name and os.path.isdir(folder):
+    # os.path, unlike pathlib, raises nothing for an overlong name or an unknown ~user.
+    name, folder = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111
+    if name and os.path.isdir(folder):  # noqa: PTH112
         return folder if find_manifest(folder) else _from_folder(folder, progress=progress)
-    if os.path.exists(folder):
+    if os.path.exists(folder):  # noqa: PTH110
         raise ModelError(f"{name!r} is not a model: give its folder or its Hugging Face name")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
         raise ModelError(f"there is no folder {name!r}, and that is not a Hugging Face name")
@@ -48,8 +50,8 @@ def locate(
 
     checkpoint = download(name, revision, progress=progress)
     package = _convert_once(checkpoint, shelf / checkpoint.name, name, progress=progress)
-    ref.parent.mkdir(exist_ok=True)
-    with FileLock(shelf / "refs.lock"):
+    with _writing_to(shelf), FileLock(shelf / "refs.lock"):
+        ref.parent.mkdir(exist_ok=True)
         partial = shelf / "ref.partial"
         partial.write_text(package.name)
         partial.replace(ref)
@@ -85,7 +87,7 @@ def _convert_once(checkpoint: Path, package: Path, source: str, *, progress: boo
     from greenroom.pipeline.convert import convert
 
     partial = package.with_suffix(".partial")
-    try:
+    with _writing_to(package.parent):
         package.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(package.with_suffix(".lock")):
             if find_manifest(package):  # another pull finished while we waited
@@ -98,8 +100,14 @@ def _convert_once(checkpoint: Path, package: Path, source: str, *, progress: boo
                 return partial.replace(package)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        where = f"{package.parent} (GREENROOM_HOME chooses the place)"
+        where = f"{folder} (GREENROOM_HOME chooses the place)"
         raise GreenroomError(f"cannot write to {where}: {one_line(error)}") from error
 
 

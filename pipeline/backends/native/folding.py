@@ -35,8 +35,8 @@ def _reshape(attributes: Attributes, x: Array, shape: Array) -> Array:
 
 def _reduce_sum(attributes: Attributes, x: Array, axes: Array | None = None) -> Any:
     require(not attributes.get("noop_with_empty_axes"), "noop_with_empty_axes is not supported")
-    keep = bool(attributes.get("keepdims", 1))
-    return np.add.reduce(_widened(x), axes_of(attributes, axes) or None, keepdims=keep)
+    keep = attributes.get("keepdims", 1)
+    return np.sum(_widened(x), axes_of(attributes, axes) or None, keepdims=keep)
 
 
 _FOLDS: dict[str, Callable[..., Any]] = {

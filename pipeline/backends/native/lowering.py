@@ -11,12 +11,18 @@ from greenroom.kernels.plan import Constant, Op, Plan, Rows, require
 from greenroom.pipeline.backends.native.folding import fold
 from greenroom.pipeline.backends.native.fusion import fuse
 from greenroom.pipeline.backends.native.operators import RULES, Input, Node
-from greenroom.pipeline.backends.native.values import FromMask, Past, PerToken, Value
+from greenroom.pipeline.backends.native.values import (
+    MAX_EXACT_INTEGER,
+    FromMask,
+    Past,
+    PerToken,
+    Value,
+)
 from greenroom.pipeline.backends.seams import DeclinedError
+from greenroom.pipeline.errors import one_line
 from greenroom.pipeline.package.graph import Graph, Port, attributes
 from greenroom.pipeline.package.spec import Component, PipelineSpec
 
-MAX_EXACT_INTEGER = 2**24
 # The names of a decoder plan's own inputs and outputs. Routed inputs go by their ports.
 TOKENS, POSITIONS, LOGITS, DRAWN = "<tokens>", "<positions>", "<logits>", "<drawn>"
 
@@ -36,11 +42,15 @@ class Lowering:
         names = list(names)
         for node in self._nodes_behind(names):
             try:
-                self._values.update(zip(node.output, self._lower(node), strict=False))
+                values = zip(node.output, self._lower(node), strict=False)
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
                 # Beside a rule's own refusals, these are what a malformed node raises.
                 label = node.name or node.output[0]
-                raise DeclinedError(f"node {label!r} ({node.op_type}): {error}") from error
+                raise DeclinedError(
+                    f"node {label!r} ({node.op_type}): {one_line(error)}"
+                ) from error
+            # An omitted output has the empty name, which must go on meaning an omitted input.
+            self._values.update((name, value) for name, value in values if name and value)
         found = {name: self._values.get(name) for name in names}
         results = {n: v for n, v in found.items() if isinstance(v, PerToken) and v.fold == 1}
         if missing := found.keys() - results.keys():
@@ -80,6 +90,7 @@ class Lowering:
         return self._values[name]
 
     def _qualified(self, name: str) -> str:
+        """Two graphs of a package may use one name for different tensors."""
         return "/".join((*self._graph.path.parts[-2:], name))
 
 

@@ -5,6 +5,7 @@ the node's outputs. It refuses what it cannot express with `require`.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +17,14 @@ from onnx import helper
 from greenroom.kernels import plan
 from greenroom.kernels.plan import Constant, Norm, Op, Rows, require
 from greenroom.pipeline.backends.native.folding import axes_of
-from greenroom.pipeline.backends.native.values import FromMask, Past, PerToken, Value, is_float
+from greenroom.pipeline.backends.native.values import (
+    MAX_EXACT_INTEGER,
+    FromMask,
+    Past,
+    PerToken,
+    Value,
+    is_float,
+)
 from greenroom.pipeline.package.graph import window_of
 
 V = TypeVar("V")
@@ -58,6 +66,9 @@ def _elementwise(function: str, node: Node, *inputs: Input) -> list[Input]:
     last = inputs[-1]
     dtype = last.dtype if isinstance(last, PerToken) else constants[-1].array.dtype
     require(is_float(dtype) or function not in ("mul", "div"), "it is not exact on integers")
+    integers = [c.array for c in constants if not is_float(c.array.dtype)]
+    is_exact = all(np.abs(a.astype(float)).max(initial=0) <= MAX_EXACT_INTEGER for a in integers)
+    require(is_exact, "an integer is too large for float32 to hold")
     out = PerToken.new(dims, np.dtype(bool) if function == "equal" else dtype, fold)
     require(fold == 1 or all(x.dims == dims for x in varying), "it broadcasts within a head")
     args = tuple(x.rows if isinstance(x, PerToken) else expect(x, Constant, "it") for x in inputs)
@@ -66,12 +77,12 @@ def _elementwise(function: str, node: Node, *inputs: Input) -> list[Input]:
 
 
 def _cast(node: Node, x: Input) -> list[Input]:
-    x, dtype = (
-        expect(x, PerToken, "the input"),
-        helper.tensor_dtype_to_np_dtype(node.attributes["to"]),
-    )
+    x = expect(x, PerToken, "the input")
+    dtype = helper.tensor_dtype_to_np_dtype(node.attributes["to"])
     keeps_integers = dtype.kind == "i" and dtype.itemsize >= 4 and not is_float(x.dtype)
-    require(is_float(dtype) or keeps_integers or dtype == x.dtype, "it would change the values")
+    # Rows stay float32, so a cast to 16 bits only forgoes a rounding.
+    is_harmless = dtype in (*plan.WEIGHT_DTYPES, np.float64, x.dtype) or keeps_integers
+    require(is_harmless, "it would change the values")
     return [replace(x, dtype=dtype)]
 
 
@@ -96,7 +107,9 @@ def _reshape(node: Node, x: Input, shape: Input) -> list[Input]:
 
 def _split(node: Node, x: Input, split: Input = None) -> list[Input]:
     x, parts = expect(x, PerToken, "the input"), len(node.outputs)
-    require(len(x.dims) == x.fold == 1 and node.attributes.get("axis") in (-1, 2), "wrong axis")
+    require(
+        len(x.dims) == x.fold == 1 and node.attributes.get("axis") in (-1, 2), "it is not columns"
+    )
     sizes = node.attributes.get("split", [x.rows.width // parts] * parts)
     sizes = expect(split, Constant, "the sizes").array.tolist() if split else sizes
     require(sum(sizes) == x.rows.width, "the parts do not add up")
@@ -114,10 +127,8 @@ def _gather(node: Node, table: Input, index: Input) -> list[Input]:
 
 def _cumsum(node: Node, x: Input, axis: Input) -> list[Input]:
     x = expect(x, PerToken, "the input")
-    is_plain = not any(node.attributes.values())
-    require(
-        is_plain and expect(axis, Constant, "the axis").array.item() % x.rank == 1, "wrong axis"
-    )
+    require(not any(node.attributes.values()), "it is exclusive or reversed")
+    require(expect(axis, Constant, "the axis").array.item() % x.rank == 1, "it is not over tokens")
     out = PerToken.new(x.dims, x.dtype)
     node.emit(plan.CumSum(x.rows, out.rows))
     return [out]
@@ -157,12 +168,11 @@ def _group_query_attention(node: Node, *inputs: Input) -> list[Input]:
     require(presents == list(node.outputs[1:3]), "its KV ports are not the manifest's pairs")
     require(expect(last, FromMask, "seqlens_k").is_length_plus(-1), "seqlens_k is not the length")
     require(expect(total, FromMask, "the total").is_length_plus(0), "the total is not the length")
-    is_plain = (
-        isinstance(positions, PerToken) and node.positions and positions.rows == node.positions.rows
-    )
-    require(positions is None or is_plain, "it has positions of its own")
+    if positions:
+        given = expect(positions, PerToken, "position_ids").rows
+        require(node.positions and given == node.positions.rows, "it has positions of its own")
 
-    heads, kv_heads = attributes["num_heads"], attributes["kv_num_heads"]
+    heads, kv_heads = (operator.index(attributes[name]) for name in ("num_heads", "kv_num_heads"))
     q, k, v = _separate_qkv(query, key, value, heads, kv_heads)
     cache = plan.Cache(kv_heads, k.width // kv_heads)
     require(q.width == heads * cache.head_size, "Q does not fit its heads")
@@ -188,6 +198,8 @@ def _separate_qkv(query: Input, key: Input, value: Input, heads: int, kv_heads: 
     return [q.columns(first * size, count * size) for first, count in spans]
 
 
+_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Sigmoid", "Equal", "Where")
+
 RULES: dict[str, Callable[..., list[Input]]] = {
     "Identity": lambda _, x: [x],
     "Cast": _cast,
@@ -201,7 +213,5 @@ RULES: dict[str, Callable[..., list[Input]]] = {
     "SimplifiedLayerNormalization": _rms_norm,
     "com.microsoft.SkipSimplifiedLayerNormalization": _skip_rms_norm,
     "com.microsoft.GroupQueryAttention": _group_query_attention,
-} | {
-    name: partial(_elementwise, name.lower())
-    for name in ("Add", "Sub", "Mul", "Div", "Sigmoid", "Equal", "Where")
+    **{name: partial(_elementwise, name.lower()) for name in _ELEMENTWISE},
 }

@@ -10,6 +10,7 @@ from greenroom.kernels.plan import Array, Constant, Rows
 
 # Lengths of the masks on which a mask subgraph is evaluated, to learn what it computes.
 PROBE_LENGTHS = (1, 5, 38)
+MAX_EXACT_INTEGER = 2**24  # rows are float32
 
 
 @dataclass(frozen=True)
