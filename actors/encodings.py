@@ -2,11 +2,10 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass
 
 from greenroom.actors.replica import Parcel, Replica
-from greenroom.pipeline.package.spec import Tensors
 from greenroom.pipeline.prompt.builder import Media
 
 CACHE_BYTES = 256 << 20
@@ -18,10 +17,9 @@ _PICTURES_AT_ONCE = 4
 class _Flight:
     """An encoding under way."""
 
-    feeds: Iterator[Tensors]
-    parts: list[Parcel] = field(default_factory=list)
+    task: asyncio.Task[None]
+    parts: list[asyncio.Future[Parcel]]
     waiters: int = 0
-    next_part: asyncio.Task[None] | None = None
 
 
 class Encodings:
@@ -36,50 +34,41 @@ class Encodings:
         self._turns = asyncio.Semaphore(_PICTURES_AT_ONCE)
 
     async def encode(self, media: Media) -> AsyncGenerator[Parcel]:
-        """The features of each part, in order. The work stops when the last waiter leaves."""
-        if (parts := self._cached(media)) is None:
-            async with self._turns:
-                if (parts := self._cached(media)) is None:  # or it came while we waited
-                    flight = self._flights.setdefault(media.digest, _Flight(media.feeds()))
-                    flight.waiters += 1
-                    try:
-                        for number in range(media.parts):
-                            yield await self._part(media, flight, number)
-                    finally:
-                        self._leave(media, flight)
-                    return
-        for part in parts:
-            yield part
-
-    def _cached(self, media: Media) -> list[Parcel] | None:
+        """The features of each part, in order. The work stops when its last waiter leaves."""
         if media.digest in self._cache:
             self._cache.move_to_end(media.digest)
-        return self._cache.get(media.digest)
+            for parcel in self._cache[media.digest]:
+                yield parcel
+            return
 
-    async def _part(self, media: Media, flight: _Flight, number: int) -> Parcel:
-        if number == len(flight.parts):
-            flight.next_part = flight.next_part or asyncio.create_task(self._run(media, flight))
-            await asyncio.shield(flight.next_part)
-        return flight.parts[number]
+        flight = self._flights[media.digest] = self._flights.get(media.digest) or self._start(media)
+        flight.waiters += 1
+        try:
+            for part in flight.parts:
+                await asyncio.wait([part, flight.task], return_when=asyncio.FIRST_COMPLETED)
+                if not part.done():
+                    flight.task.result()  # raises what ended it early
+                yield part.result()
+        finally:
+            flight.waiters -= 1
+            if not flight.waiters:
+                self._flights.pop(media.digest).task.cancel()
 
-    async def _run(self, media: Media, flight: _Flight) -> None:
-        encoder = media.encoder
+    def _start(self, media: Media) -> _Flight:
+        parts = [asyncio.Future[Parcel]() for _ in range(media.parts)]
+        return _Flight(asyncio.create_task(self._run(media, parts)), parts)
+
+    async def _run(self, media: Media, parts: list[asyncio.Future[Parcel]]) -> None:
+        encoder, feeds = media.encoder, media.feeds()
 
         def next_feed() -> Parcel:
-            return Parcel.of({encoder.endpoint(p): a for p, a in next(flight.feeds).items()})
+            return Parcel.of({encoder.endpoint(port): array for port, array in next(feeds).items()})
 
-        feed = await asyncio.to_thread(next_feed)
-        flight.parts.append(await self._replicas[encoder.name].run({"tokens": []}, [feed]))
-        flight.next_part = None
-        if len(flight.parts) == media.parts:
-            self._remember(media.digest, flight.parts)
-
-    def _leave(self, media: Media, flight: _Flight) -> None:
-        flight.waiters -= 1
-        if not flight.waiters:
-            del self._flights[media.digest]
-            if flight.next_part:
-                flight.next_part.cancel()
+        async with self._turns:
+            for part in parts:
+                feed = await asyncio.to_thread(next_feed)
+                part.set_result(await self._replicas[encoder.name].run({"tokens": []}, [feed]))
+        self._remember(media.digest, [part.result() for part in parts])
 
     def _remember(self, digest: bytes, parts: list[Parcel]) -> None:
         self._cache[digest] = parts

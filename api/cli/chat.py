@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 HELP = """\
 /image FILE  add a picture to your next message
-/undo        take back the last turn
+/undo        take back the pictures not yet sent, or else the last turn
 /reset       start again
 /exit        leave (or Ctrl-D); Ctrl-C stops an answer"""
 
@@ -67,7 +67,8 @@ class Conversation:
         if command == "/image":
             self._attach(argument.strip())
         elif line == "/undo":
-            del self._turns[-2:]
+            self._turns = self._turns if self._pictures else self._turns[:-2]
+            self._pictures = []
         elif line == "/reset":
             self._turns, self._pictures = [], []
         elif command.startswith("/") and command[1:].isalpha():
@@ -89,11 +90,11 @@ class Conversation:
         self._pictures.append({"type": "image", "image": picture.content})
 
     def _ask(self, text: str) -> None:
-        pictures, self._pictures = self._pictures, []
-        question = {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}
+        question = {"role": "user", "content": [*self._pictures, {"type": "text", "text": text}]}
         messages = [*self._opening, *self._turns, question]
         with closing(self._pipe.stream(messages, **self._options)) as pieces:
             [result] = show(pieces)
         print_summary(result)
         # The template puts back the space that the model's answer starts with.
+        self._pictures = []
         self._turns += [question, {"role": "assistant", "content": result.text.strip()}]

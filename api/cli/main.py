@@ -13,7 +13,6 @@ from greenroom.pipeline.errors import GreenroomError, InputError, ModelError
 
 app = typer.Typer(
     help="Run generative models that are made of several ONNX graphs.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -30,12 +29,14 @@ def main() -> None:
         signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM)
     )  # leave by way of `with`
     try:
-        app(prog_name="greenroom")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="greenroom", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        _fail(error.format_message(), 2)
     except GreenroomError as error:
-        _fail(error)
+        _fail(str(error), 2 if isinstance(error, InputError | ModelError) else 1)
 
 
-def _fail(error: GreenroomError) -> NoReturn:
-    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(error))
+def _fail(message: str, exit_code: int) -> NoReturn:
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
     print(f"greenroom: {line}", file=sys.stderr)
-    sys.exit(2 if isinstance(error, InputError | ModelError) else 1)
+    sys.exit(exit_code)

@@ -1,0 +1,113 @@
+"""Each actor alone, on a real Ray, against plain ONNX Runtime."""
+
+import asyncio
+from contextlib import aclosing
+
+import numpy as np
+import pytest
+import ray
+
+from greenroom import InputError, UnavailableError
+from greenroom.actors import wire
+from greenroom.actors.replica import Parcel
+from greenroom.cluster.placement import start_actors
+from greenroom.pipeline.decode.settings import Sampling
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.reader import read_package
+from support import plain_ort
+from support.checkpoints import TOKEN_IDS
+
+PIXELS = np.random.default_rng(0).normal(size=(1, 3, 32, 32)).astype(np.float32)
+PROMPT = [10, *[TOKEN_IDS["<image>"]] * 4, 20]
+
+
+@pytest.fixture(scope="module")
+def actors(guarded_ray, tiny_vlm):
+    options = EngineOptions(device="cpu", precision="f32", route_steps=True)
+    replicas = start_actors(read_package(tiny_vlm), options)
+    ray.get([replica.handle.open.remote(b"") for replica in replicas.values()])
+    return replicas
+
+
+@pytest.fixture(scope="module")
+def features(tiny_vlm):
+    session = plain_ort.open_session(tiny_vlm / "vision_encoder.onnx")
+    return session.run(None, {"pixel_values": PIXELS})[0]
+
+
+@pytest.fixture(scope="module")
+def embed(tiny_vlm, features):
+    session = plain_ort.open_session(tiny_vlm / "embedding.onnx")
+    return lambda ids: session.run(
+        None, {"input_ids": np.array([ids]), "image_features": features}
+    )[0]
+
+
+def start(decoder, embeddings, **sampling):
+    message = {
+        "id": 7,
+        "tokens": PROMPT,
+        "content_hashes": [],
+        "sampling": Sampling(**sampling).model_dump(),
+    }
+    return aclosing(decoder.generate(message, [Parcel.of({"embedding.inputs_embeds": embeddings})]))
+
+
+async def test_the_vision_actor_leaves_its_features_in_the_object_store(actors, features):
+    pixels = Parcel.of({"vision_encoder.pixel_values": PIXELS})
+    parcel = await actors["vision_encoder"].run({"tokens": []}, [pixels])
+    assert isinstance(parcel.content, ray.ObjectRef)
+    found = wire.unpack(await parcel.content)["vision_encoder.image_features"]
+    np.testing.assert_allclose(found, features, atol=1e-5)
+
+
+async def test_the_embedding_actor_merges_features_bit_for_bit(actors, features, embed):
+    inputs = [Parcel.of({"vision_encoder.image_features": features})]
+    parcel = await actors["embedding"].run({"tokens": PROMPT}, inputs)
+    found = wire.unpack(await parcel.content)["embedding.inputs_embeds"]
+    assert found.tobytes() == embed(PROMPT).tobytes()
+
+
+async def test_the_decoder_actor_decodes_from_supplied_embeddings(actors, embed, tiny_vlm):
+    decoder, tokens, captured = actors["decoder"], [], 0
+    async with start(decoder, embed(PROMPT), max_tokens=4) as updates:
+        async for update in updates:
+            tokens += update["tokens"]
+            captured += update["captured_steps"]
+            rows = Parcel.of({"embedding.inputs_embeds": embed(update["tokens"])})
+            await decoder.call("supply", {"id": 7}, [rows])
+    assert tokens == plain_ort.greedy(tiny_vlm, PROMPT, 4, {"vision_encoder.pixel_values": PIXELS})
+    assert captured == 3
+
+
+async def test_leaving_a_stream_frees_its_pages(actors, embed):
+    decoder = actors["decoder"]
+    async with start(decoder, embed(PROMPT)) as updates:
+        await anext(updates)
+        assert (await decoder.call("stats", {}))["pages_held"] == 1
+    async with asyncio.timeout(60):
+        while (await decoder.call("stats", {}))["pages_held"]:
+            await asyncio.sleep(0.01)
+
+
+async def test_an_actors_error_arrives_as_itself(actors, embed):
+    with pytest.raises(
+        InputError, match=r"^decoder.inputs_embeds is \[1, 2, 64\], but there are 6"
+    ):
+        async with start(actors["decoder"], embed([1, 2])) as updates:
+            await anext(updates)
+
+
+async def test_a_dead_actor_is_an_error_and_not_a_hang(guarded_ray, tiny_vlm, embed):
+    replicas = start_actors(read_package(tiny_vlm), EngineOptions(device="cpu", route_steps=True))
+    decoder = replicas["decoder"]
+    await decoder.call("open", {})
+    async with asyncio.timeout(60), start(decoder, embed(PROMPT)) as updates:
+        await anext(updates)
+        for replica in replicas.values():
+            await replica.close()
+        with pytest.raises(UnavailableError, match="decoder actor is gone") as caught:
+            await anext(updates)
+        with pytest.raises(UnavailableError, match="embedding actor is gone"):
+            await replicas["embedding"].run({"tokens": [1]}, [])
+    assert caught.value.retryable

@@ -1,0 +1,77 @@
+import asyncio
+from contextlib import aclosing
+
+import numpy as np
+import pytest
+
+from greenroom import InputError
+from greenroom.actors.encodings import Encodings
+from greenroom.actors.replica import Parcel
+from greenroom.pipeline.package.spec import Component
+from greenroom.pipeline.prompt.builder import Media
+
+
+class Encoder:
+    """Numbers its runs, each of which makes 100 bytes."""
+
+    runs = 0
+
+    async def run(self, message, parcels):
+        self.runs += 1
+        number = self.runs
+        await asyncio.sleep(0)
+        return Parcel(number, 100)
+
+
+def picture(name, feeds=lambda: iter([{"x": np.zeros(1)}] * 3)):
+    return Media(Component("eye", None, {}, {}), name, 0, 3, feeds)
+
+
+async def encode(encodings, media):
+    return [part.content async for part in encodings.encode(media)]
+
+
+@pytest.fixture
+def encoder():
+    return Encoder()
+
+
+async def test_equal_pictures_in_flight_are_encoded_once_even_with_no_cache(encoder):
+    encodings = Encodings({"eye": encoder}, 0)
+    results = await asyncio.gather(*(encode(encodings, picture(b"a")) for _ in range(12)))
+    assert results == [[1, 2, 3]] * 12
+
+
+async def test_the_cache_is_bounded_and_drops_the_least_recently_used(encoder):
+    encodings = Encodings({"eye": encoder}, 600)
+    firsts = [(await encode(encodings, picture(name.encode())))[0] for name in "abacab"]
+    assert firsts == [1, 4, 1, 7, 1, 10]
+    assert encodings.cached_bytes == 600
+
+
+async def test_the_work_stops_when_its_last_waiter_leaves(encoder):
+    encodings = Encodings({"eye": encoder}, 600)
+    async with aclosing(encodings.encode(picture(b"a"))) as parts:
+        await anext(parts)
+    runs = encoder.runs
+    await asyncio.sleep(0.05)
+    assert encoder.runs == runs < 3
+
+
+async def test_one_waiter_leaving_does_not_disturb_another(encoder):
+    encodings = Encodings({"eye": encoder}, 600)
+    leaving, staying = (asyncio.create_task(encode(encodings, picture(b"a"))) for _ in range(2))
+    await asyncio.sleep(0)
+    leaving.cancel()
+    assert await staying == [1, 2, 3]
+
+
+async def test_a_failure_is_not_remembered(encoder):
+    def broken():
+        raise InputError("damaged")
+        yield
+
+    encodings = Encodings({"eye": encoder}, 600)
+    with pytest.raises(InputError):
+        await encode(encodings, picture(b"a", broken))
+    assert await encode(encodings, picture(b"a")) == [1, 2, 3]

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import ray
+from onnx import TensorProto, helper
+
+from greenroom.actors import wire
+
+NUMERIC = [code for code in helper.get_all_tensor_dtypes() if code != TensorProto.STRING]
+
+
+def every_kind_of_tensor():
+    """Random bits, so that NaN payloads and negative zeros are among them."""
+    rng, tensors = np.random.default_rng(0), {}
+    for code in NUMERIC:
+        dtype = helper.tensor_dtype_to_np_dtype(code)
+        bits = rng.integers(0, 2 if dtype.kind == "b" else 256, 600 * dtype.itemsize, np.uint8)
+        array = bits.view(dtype).reshape(20, 30)
+        views = {
+            "whole": array,
+            "strided": array.T[::2],
+            "empty": array[:0],
+            "scalar": array[0, 0, ...],
+        }
+        tensors |= {f"{dtype} {name}": view for name, view in views.items()}
+    return tensors
+
+
+def bits(tensors):
+    return {name: (array.dtype, array.shape, array.tobytes()) for name, array in tensors.items()}
+
+
+def test_every_dtype_crosses_between_processes_bit_for_bit(guarded_ray):
+    @ray.remote(num_cpus=0)
+    def relay(parcel):
+        from greenroom.actors import wire
+
+        return wire.pack(wire.unpack(parcel))
+
+    sent = every_kind_of_tensor()
+    assert {"bool", "int32", "float16", "bfloat16"} <= {array.dtype.name for array in sent.values()}
+    assert bits(wire.unpack(ray.get(relay.remote(relay.remote(wire.pack(sent)))))) == bits(sent)
+
+
+def test_strings_and_foreign_byte_orders_keep_their_values():
+    sent = {"text": np.array([["é", ""]], object), "big": np.array([1, 258], ">i4")}
+    received = wire.unpack(wire.pack(sent))
+    assert {name: a.tolist() for name, a in received.items()} == {
+        "text": [["é", ""]],
+        "big": [1, 258],
+    }
+
+
+def test_parts_join_in_order():
+    parts = tuple(wire.pack({"x": np.full((2, 1), n)}) for n in (3, 1))
+    assert wire.unpack_tensors(parts)["x"].ravel().tolist() == [3, 3, 1, 1]
+
+
+def test_other_objects_are_refused():
+    with pytest.raises(TypeError, match="set cannot cross"):
+        wire.pack({"x": {1}})

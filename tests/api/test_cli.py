@@ -1,0 +1,143 @@
+import io
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import greenroom
+from greenroom.cli.doctor import clashes
+from greenroom.cli.main import main
+from support import plain_ort
+from support.checkpoints import TOKEN_IDS, write_llama
+from support.pipelines import PICTURES
+
+LOCAL = ["--in-process", "--device", "cpu", "--precision", "f32"]
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*arguments, typed=""):
+        monkeypatch.setattr(sys, "argv", ["greenroom", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_run_streams_the_answer_and_ends_with_one_line(cli, tiny_vlm):
+    code, out, err = cli(
+        "run", tiny_vlm, "hi", "--image", PICTURES / "cat.png", "--regex", "xyz", *LOCAL
+    )
+    assert (code, out) == (0, "xyz\n")
+    assert err.startswith("[native on cpu, 2 captured steps, first token in ")
+    assert err.endswith(" tokens/s]\n")
+
+
+def test_run_takes_ids_and_tensors_and_prints_json(cli, tiny_vlm, tmp_path):
+    ids, tensors = (
+        [3, *[TOKEN_IDS["<image>"]] * 4],
+        {"vision_encoder.pixel_values": np.ones((1, 3, 32, 32), "f4")},
+    )
+    np.savez(tmp_path / "t.npz", **tensors)
+    given = ["--input-ids", ",".join(map(str, ids)), "--tensors", tmp_path / "t.npz"]
+    _, out, _ = cli("run", tiny_vlm, *given, "--max-tokens", 4, "--no-capture", "--json", *LOCAL)
+    result = json.loads(out)
+    assert (result["tokens"], result["eager_steps"]) == (
+        plain_ort.greedy(tiny_vlm, ids, 4, tensors),
+        3,
+    )
+    assert list(result) == [
+        *("text", "tokens", "input_ids", "finish_reason", "backend", "device", "captured_steps"),
+        *(
+            "eager_steps",
+            "cached_tokens",
+            "first_token_s",
+            "decode_tok_s",
+            "logprobs",
+            "fingerprint",
+        ),
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_win_over_a_config_file(cli, tiny_llama, tmp_path, encoding):
+    (config := tmp_path / "c.yaml").write_text("backend: ort\r\nin-process: true\r\n", encoding)
+    command = ["run", tiny_llama, "a", "--max-tokens", 1, "--config", config]
+    assert "[ort " in cli(*command)[2]
+    assert "[native " in cli(*command, "--backend", "native")[2]
+
+
+def test_each_mistake_is_one_line_and_exit_2(cli, tiny_vlm, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    broken = shutil.copytree(tiny_vlm, tmp_path / "broken")
+    (broken / "weights.data").write_bytes(b"short")
+    mistakes = {
+        "nope.png: No such file": [tiny_vlm, "a", "--image", "nope.png"],
+        "unknown model": ["nobody/nothing", "a"],
+        "unsupported architecture 'mamba'": [write_llama(tmp_path / "m", model_type="mamba"), "a"],
+        "truncated": [broken, "a"],
+        "618 tokens, but the context holds 512": [tiny_vlm, "x" * 600],
+        "pool holds 32": [tiny_vlm, "x" * 60, "--kv-pages", 1, *LOCAL],
+        "nothing to answer": [tiny_vlm],
+        "integers": [tiny_vlm, "--input-ids", "a,b"],
+        "as an .npz": [tiny_vlm, "a", "--tensors", PICTURES / "cat.png"],
+        "threads": [tiny_vlm, "a", "--threads", 0],
+        "--max-tokens": [tiny_vlm, "a", "--max-tokens", "many"],
+    }
+    for cause, arguments in mistakes.items():
+        code, out, err = cli("run", *arguments)
+        assert (code, out, err.count("\n")) == (2, "", 1), err
+        assert cause in err
+
+
+def test_pull_writes_a_package_that_plain_onnx_runtime_runs(cli, tmp_path, tiny_llama):
+    command = ["pull", write_llama(tmp_path / "checkpoint"), "--output", tmp_path / "out"]
+    assert cli(*command)[:2] == (0, f"{tmp_path / 'out'}\n")
+    assert plain_ort.greedy(tmp_path / "out", [1], 4) == plain_ort.greedy(tiny_llama, [1], 4)
+    assert cli(*command)[0] == 2
+
+
+def test_inspect_shows_back_ends_reasons_and_edges(cli, tiny_vlm):
+    code, out, _ = cli("inspect", tiny_vlm, "--device", "cpu")
+    _, vision, embedding, decoder, edges = out.split("\n\n")
+    assert code == 0
+    assert "ort on cpu" in vision
+    assert "declined" in vision
+    assert "native on cpu" in embedding
+    assert "captured" in decoder
+    assert "embedding.inputs_embeds -> decoder.inputs_embeds" in edges
+
+
+def test_doctor_names_the_kernels_and_clashing_wheels(cli):
+    assert "portable" in cli("doctor")[1]
+    assert clashes(["onnxruntime-gpu", "onnxruntime-genai", "cupy-cuda13x"]) == []
+    assert "onnxruntime and onnxruntime-gpu" in clashes(["onnxruntime-gpu", "onnxruntime"])[0]
+
+
+def test_chat_reuses_earlier_turns_and_survives_a_mistake(cli, tiny_vlm):
+    typed = f"/image '{PICTURES / 'cat.png'}'\nwhat?\n/image nope.png\nand?\n/reset\nnew\n"
+    code, _, err = cli("chat", tiny_vlm, "--max-tokens", 5, *LOCAL, typed=typed)
+    first, mistake, second, fresh = err.splitlines()
+    assert code == 0
+    assert "nope.png" in mistake
+    assert ["cached tokens" in line for line in (first, second, fresh)] == [False, True, False]
+
+
+def test_help_loads_nothing_heavy_and_in_process_needs_no_ray(tiny_llama, tmp_path):
+    program = f"""
+import sys, greenroom.cli.main
+assert not {{"ray", "numpy", "onnx"}} & sys.modules.keys()
+sys.modules["ray"] = None
+with greenroom.load({str(tiny_llama)!r}, in_process=True) as pipe:
+    print(len(pipe.generate("a", max_tokens=3).tokens))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) == b"3\n"
+    assert all(getattr(greenroom, name) for name in greenroom.__all__)

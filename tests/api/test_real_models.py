@@ -1,0 +1,71 @@
+"""SmolVLM and SmolLM2 against transformers' answers in tests/reference/. Downloads 780 MB once."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+
+import greenroom
+from greenroom.pipeline.package.store import locate
+from support.pipelines import PICTURES, stats
+
+REFERENCES = Path(__file__).parents[1] / "reference"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def load(model, **options):
+    try:
+        folder = locate(model)
+    except greenroom.GreenroomError as error:
+        if not (error.retryable or "unknown model" in str(error)):
+            raise
+        pytest.skip(f"needs the model: {error}")
+    return greenroom.load(folder, in_process=True, device="cpu", **options)
+
+
+@pytest.mark.parametrize("backend", ["native", "ort"])
+@pytest.mark.parametrize("name", ["smollm2", "smolvlm"])
+def test_f32_gives_transformers_tokens(name, backend):
+    reference = json.loads((REFERENCES / f"{name}.json").read_text(encoding="utf-8"))
+    with load(reference["model"], backend=backend, precision="f32") as pipe:
+        for case in reference["cases"]:
+            images = [PICTURES / file for file in case.get("images", [])]
+            options = {"detail": case.get("detail"), "max_tokens": case["max_tokens"]}
+            result = pipe.generate(case["prompt"], images=images, **options)
+            assert (result.input_ids, result.tokens) == (case["input_ids"], case["tokens"])
+
+
+def test_capture_and_routing_change_no_token():
+    question = {"images": [PICTURES / "cat.png"], "detail": "low", "max_tokens": 24}
+    results = []
+    for options in ({}, {"route_steps": True}, {"capture": False}):
+        with load(SMOLVLM, backend="native", **options) as pipe:
+            results.append(pipe.generate("Describe the animal.", **question))
+    steps = len(results[0].tokens) - 1
+    assert [result.tokens for result in results] == [results[0].tokens] * 3
+    assert [result.captured_steps for result in results] == [steps, steps, 0]
+
+
+async def test_sixteen_mixed_requests_together_give_what_they_give_alone():
+    questions = ["What is this?", "Write a long story.", "Name some colours.", "Count to fifty."]
+    requests = [
+        {
+            "prompt": questions[n // 4],
+            "images": [PICTURES / ("cat.png", "coffee.png")[n % 4 // 2]] * (n % 2),
+            "detail": "low",
+            "max_tokens": 20 + 2 * n,
+            "ignore_eos": True,
+            **({"temperature": 0.8, "seed": n} if n % 3 else {}),
+        }
+        for n in range(16)
+    ]
+    with load(SMOLVLM, backend="native", cache=False) as pipe:
+        alone = [pipe.generate(**request).tokens for request in requests]
+    for pages in (None, 10):
+        with load(SMOLVLM, backend="native", kv_pages=pages) as pipe:
+            for _ in ("cold", "warm"):
+                results = await asyncio.gather(*(pipe.agenerate(**r) for r in requests))
+                assert [result.tokens for result in results] == alone
+            assert any(result.cached_tokens for result in results)
+            assert bool(stats(pipe)["preemptions"]) == bool(pages)

@@ -1,0 +1,210 @@
+"""greenroom's speed on this machine, through the actors. `make speed` prints docs/speed.md's tables.
+
+Machines are noisy, so whatever is compared runs in turns, and each figure is a median.
+"""
+
+import argparse
+import asyncio
+import statistics
+import time
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+import greenroom
+from greenroom.cluster.connection import connected
+from greenroom.kernels.cpu.library import best_library
+from greenroom.kernels.cpu.packing import packed_bytes
+from greenroom.kernels.plan import Linear
+from greenroom.pipeline.backends.native.lowering import lower_decoder
+from greenroom.pipeline.decode.sampler import Sampler
+from greenroom.pipeline.decode.settings import Sampling
+from greenroom.pipeline.options import usable_cores
+from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.package.store import locate
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+CAT = Path(__file__).parents[2] / "docs" / "pictures" / "cat.png"
+ROUNDS = 5
+
+rng = np.random.default_rng(0)
+
+
+def load(model, **options):
+    return greenroom.load(model, device="cpu", **options)
+
+
+def prompt(length, answer):
+    ids = rng.integers(100, 40_000, length).tolist()
+    return {"input_ids": ids, "max_tokens": answer, "ignore_eos": True}
+
+
+def in_turns(measures):
+    """Each measure's median, after a round that warms them up."""
+    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(ROUNDS + 1)]
+    return {name: statistics.median(r[name] for r in rounds[1:]) for name in measures}
+
+
+def table(title, rows):
+    print(f"\n| {title} | |\n|---|---|")
+    for name, value in rows.items():
+        print(f"| {name} | {value} |", flush=True)
+
+
+def read_bandwidth(data):
+    """Bytes a second, with every core scanning its own part of random data: the best of five."""
+    parts = np.array_split(data, usable_cores())
+    with ThreadPoolExecutor(len(parts)) as pool:
+        times = timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1, repeat=5)
+    return data.nbytes / min(times)
+
+
+def one_stream(model):
+    ways = {"native": {}, "ort": {"backend": "ort"}}
+    if model == SMOLVLM:
+        ways |= {"eager": {"capture": False}, "routed": {"route_steps": True}}
+    plan = lower_decoder(read_package(locate(model)), with_embedding=False).plan
+    weights = sum(packed_bytes(op) for op in plan.ops if isinstance(op, Linear))
+    data = rng.integers(0, 2**32, 1 << 27, np.uint32)
+    with ExitStack() as stack:
+        pipes = {
+            name: stack.enter_context(load(model, **options)) for name, options in ways.items()
+        }
+        decode = in_turns(
+            {"bandwidth": lambda: read_bandwidth(data)}
+            | {n: lambda p=p: p.generate(**prompt(16, 128)).decode_tok_s for n, p in pipes.items()}
+        )
+        prefill = in_turns(
+            {
+                n: lambda n=n: 512 / pipes[n].generate(**prompt(512, 1)).first_token_s
+                for n in ("native", "ort")
+            }
+        )
+    bandwidth, read = decode.pop("bandwidth"), weights * decode["native"]
+    table(
+        model,
+        {f"decode, {name}": f"{speed:.0f} tokens/s" for name, speed in decode.items()}
+        | {"decode, native / ort": f"{decode['native'] / decode['ort']:.2f}"}
+        | {
+            "weights read": f"{read / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s, {read / bandwidth:.0%}"
+        }
+        | {f"prefill of 512, {name}": f"{speed:.0f} tokens/s" for name, speed in prefill.items()}
+        | {"prefill, native / ort": f"{prefill['native'] / prefill['ort']:.2f}"},
+    )
+
+
+def decode():
+    one_stream(SMOLLM)
+    one_stream(SMOLVLM)
+
+
+def unseen_photo():
+    pixels = np.array(Image.open(CAT).convert("RGB"))
+    pixels[0, :4] = rng.integers(0, 256, (4, 3))
+    return pixels
+
+
+def together():
+    def total_speed(streams):
+        async def ask():
+            await asyncio.gather(*(pipe.agenerate(**prompt(16, 128)) for _ in range(streams)))
+
+        return streams * 128 / timeit.timeit(lambda: asyncio.run(ask()), number=1)
+
+    def speed_beside_an_encoder():
+        photo = pipe.stream("What is this?", images=[unseen_photo()], max_tokens=1)
+        next(piece for piece in photo if piece.progress[0])  # its 13 tiles outlast the answer
+        speed = pipe.generate(**prompt(16, 128)).decode_tok_s
+        photo.close()
+        time.sleep(3)  # for the tile in hand
+        return speed
+
+    def first_tokens():
+        options = {"images": [unseen_photo()], "detail": "low", "max_tokens": 1}
+        return [
+            pipe.generate(q, **options).first_token_s for q in ("What is this?", "Is it asleep?")
+        ]
+
+    with load(SMOLVLM) as pipe:
+        speed = in_turns({1: lambda: total_speed(1), 8: lambda: total_speed(8)})
+        alone = {"alone": lambda: pipe.generate(**prompt(16, 128)).decode_tok_s}
+        beside = in_turns(alone | {"beside": speed_beside_an_encoder})
+        first, second = np.median([first_tokens() for _ in range(ROUNDS)], axis=0)
+    table(
+        "SmolVLM, several requests",
+        {
+            "one stream": f"{speed[1]:.0f} tokens/s",
+            "eight streams, in all": f"{speed[8]:.0f} tokens/s, {speed[8] / speed[1]:.1f} times one",
+            "a stream while a photo is encoded": f"{beside['beside'] / beside['alone']:.0%} of its speed",
+            "first token about a photo, detail low": f"{first:.2f} s",
+            "first token of a second question": f"{second * 1e3:.0f} ms, {first / second:.0f} times sooner",
+        },
+    )
+
+
+def sampling():
+    logits = rng.normal(0, 3, 49_152).astype(np.float32)
+    filters = {
+        "top-k 40": {"top_k": 40},
+        "top-p 0.9": {"top_p": 0.9},
+        "min-p 0.05": {"min_p": 0.05},
+    }
+    chain = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+    chain |= {"logit_bias": {5: 1.0}, "top_k": 40, "top_p": 0.9, "min_p": 0.05}
+    cases = {
+        "greedy": {"temperature": 0},
+        "temperature": {},
+        **filters,
+        "all of them, with penalties and bias": chain,
+    }
+
+    def microseconds(options):
+        sampler = Sampler(Sampling(**{"temperature": 0.8} | options), prompt(512, 1)["input_ids"])
+        return (
+            min(timeit.repeat(lambda: sampler.accept(sampler.pick(logits)), number=200)) / 200 * 1e6
+        )
+
+    table(
+        "One token from 49,152 logits", {n: f"{microseconds(o):.0f} µs" for n, o in cases.items()}
+    )
+
+
+def memory():
+    def private_megabytes():
+        actors = [
+            p for p in psutil.Process().children(recursive=True) if "DecoderActor" in p.name()
+        ]
+        return [p.memory_full_info().uss / 1e6 for p in (psutil.Process(), *actors)]
+
+    async def ask(count):
+        for _ in range(count // 20):
+            requests = (
+                pipe.agenerate(**prompt(34, 3), temperature=1, top_p=0.9) for _ in range(20)
+            )
+            await asyncio.gather(*requests)
+
+    rows = {}
+    with load(SMOLLM, kv_pages=64) as pipe:
+        for done in range(400, 2001, 400):
+            asyncio.run(ask(400))
+            rows[f"after {done} requests"] = "driver {:.0f} MB, decoder {:.0f} MB".format(
+                *private_megabytes()
+            )
+    table("Private memory, SmolLM2, 64 pages", rows)
+
+
+if __name__ == "__main__":
+    suites = {suite.__name__: suite for suite in (decode, together, sampling, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="|".join(suites))
+    chosen = parser.parse_args().suites or suites
+    print(f"{best_library().name} kernels, {usable_cores()} threads")
+    with connected():
+        for name in chosen:
+            suites[name]()

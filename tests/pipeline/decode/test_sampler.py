@@ -1,0 +1,84 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from greenroom.pipeline.decode.sampler import Sampler
+from greenroom.pipeline.decode.settings import Sampling
+
+LOGITS = np.random.default_rng(0).normal(0, 1.5, 24).astype(np.float32)
+PROMPT, ANSWER = [3, 5, 5, int(LOGITS.argmax())], [7, 7, 3, 9]
+
+
+def expected_probabilities(s):
+    """The textbook chain, one token at a time."""
+    logits = LOGITS.astype(float)
+    for token in {*PROMPT, *ANSWER}:
+        logits[token] *= 1 / s.repetition_penalty if logits[token] > 0 else s.repetition_penalty
+    for token, count in Counter(ANSWER).items():
+        logits[token] -= s.presence_penalty + s.frequency_penalty * count
+    for token, bias in s.logit_bias.items():
+        logits[token] += bias
+    weights = np.exp(logits / s.temperature)
+    order = np.argsort(-weights)
+    weights[order[s.top_k or len(order) :]] = 0
+    weights /= weights.sum()
+    weights[order[np.cumsum(weights[order]) - weights[order] >= s.top_p]] = 0
+    weights[weights < s.min_p * weights.max()] = 0
+    return weights / weights.sum()
+
+
+def sampler_after_answer(settings):
+    sampler = Sampler(settings, PROMPT)
+    for token in ANSWER:
+        sampler.accept(token)
+    return sampler
+
+
+CHAIN = {
+    "top_k": 12,
+    "top_p": 0.9,
+    "min_p": 0.1,
+    "repetition_penalty": 1.5,
+    "presence_penalty": 0.7,
+    "frequency_penalty": 0.6,
+    "logit_bias": {2: 2.0, 7: 1.5},
+}
+
+
+@pytest.mark.parametrize("options", [{}, *({k: v} for k, v in CHAIN.items()), CHAIN], ids=str)
+def test_draws_follow_the_reference_distribution(options):
+    settings, draws = Sampling(temperature=0.8, **options), 4000
+    tokens = [
+        sampler_after_answer(settings.model_copy(update={"seed": seed})).pick(LOGITS)
+        for seed in range(draws)
+    ]
+    counts, expected = np.bincount(tokens, minlength=24), draws * expected_probabilities(settings)
+    assert not counts[expected == 0].any()
+    assert (abs(counts - expected) <= 4 * np.sqrt(expected) + 1).all()
+
+
+def test_a_draw_depends_on_the_seed_and_the_position_alone():
+    flat = np.zeros(5000, np.float32)
+
+    def draw(seed, prompt, answer=()):
+        sampler = Sampler(Sampling(temperature=1, seed=seed), prompt)
+        for token in answer:
+            sampler.accept(token)
+        return sampler.pick(flat)
+
+    assert draw(1, [1, 2, 3]) == draw(1, [9], [8, 7])
+    assert len({draw(1, [1, 2, 3]), draw(2, [1, 2, 3]), draw(1, [1, 2])}) == 3
+
+
+def test_logprobs_are_of_the_unadjusted_logits():
+    sampler = Sampler(Sampling(logprobs=3, logit_bias={0: 100}), PROMPT)
+    assert sampler.pick(LOGITS) == 0
+    expected = np.log(np.exp(LOGITS.astype(float)) / np.exp(LOGITS.astype(float)).sum())
+    best = np.argsort(-expected)[:3]
+    assert sampler.last_logprob == {
+        "token": 0,
+        "logprob": pytest.approx(expected[0], abs=1e-5),
+        "top_tokens": best.tolist(),
+        "top_logprobs": pytest.approx(expected[best], abs=1e-5),
+    }

@@ -1,0 +1,33 @@
+"""Looking into running pipelines, and what to ask them."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+
+PICTURES = Path(__file__).parents[2] / "docs" / "pictures"
+
+
+def stats(pipe, component="decoder"):
+    return pipe._submit(pipe._driver.replicas[component].call("stats", {})).result()
+
+
+def eventually(condition, seconds=60):
+    """For what another process does in its own time. The bound only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def is_idle(pipe):
+    state = stats(pipe)
+    return state["running"] == state["waiting"] == state["pages_held"] == 0
+
+
+def noise(seed, height=48, width=64):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def token_ids(seed, count):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
