@@ -153,17 +153,26 @@ def _skip_rms_norm(
     return [*_rms_norm(norm, total, weight), None, None, total]
 
 
-# Attributes that change GroupQueryAttention's result, with the only value that we lower.
-_PLAIN_ATTENTION = {"softcap": 0, "smooth_softmax": 0, "sliding_window_cache": 0}
+# Attributes that change GroupQueryAttention's result, with the values that we lower.
+_LOWERED_ATTENTION = {
+    "softcap": [0],
+    "smooth_softmax": [-1, 0],
+    "sliding_window_cache": [0],
+    "causal": [1],
+    "do_rotary": [0, 1],
+    "rotary_interleaved": [0, 1],
+}
 
 
 def _group_query_attention(node: Node, *inputs: Input) -> list[Input]:
     query, key, value, *past, last, total, cos, sin, positions = (*inputs, *[None] * 10)[:10]
     attributes = node.attributes
     require(not any(inputs[10:]), "inputs past position_ids are not supported")
-    for name, plain in _PLAIN_ATTENTION.items():
-        require(attributes.get(name, plain) <= plain, f"{name} is not supported")
-    require(attributes.get("causal", 1), "it is not causal")
+    for name, lowered in _LOWERED_ATTENTION.items():
+        setting = attributes.get(name, lowered[0])
+        require(setting in lowered, f"{name}={setting} is not supported")
+    window = attributes.get("local_window_size", -1)
+    require(window == -1 or 0 < window < 2**31, f"local_window_size={window} is not supported")
     presents = [expect(half, Past, "the past").present for half in past]
     require(presents == list(node.outputs[1:3]), "its KV ports are not the manifest's pairs")
     require(expect(last, FromMask, "seqlens_k").is_length_plus(-1), "seqlens_k is not the length")
