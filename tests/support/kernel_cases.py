@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from greenroom.kernels import plan as ops
-from greenroom.kernels.executor import Capacity
+from greenroom.kernels.executor import PADDING, Capacity
 from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS, WEIGHT_DTYPES, Constant, Plan, Rows
 from greenroom.kernels.reference import ReferenceTarget
 
@@ -87,7 +87,7 @@ def _launch(executor, operations, rows, captured):
         return
     bucket = max(rows, executor.bucket(rows))
     replay = executor.capture(operations, bucket)
-    executor.records["position"][rows:bucket] = -1
+    executor.records["position"][rows:bucket] = PADDING
     executor.upload(bucket)
     replay()
 

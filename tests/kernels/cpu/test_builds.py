@@ -1,0 +1,73 @@
+"""The builds themselves: which are chosen, the real NEON one, and one under sanitizers."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import support
+from greenroom.kernels.cpu.builds import BUILDS
+from greenroom.kernels.cpu.library import best_library, usable_libraries
+from support.c_builds import compile_library, need
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these use Linux's tools")
+
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+NEEDED_FEATURES = {
+    "portable": set(),
+    "avx2": _AVX2,
+    "avx512": _AVX512,
+    "avx512_bf16": _AVX512 | {"avx512_bf16"},
+    "neon": {"asimd"},
+}
+ELF_AARCH64 = 183
+
+
+def test_the_usable_builds_are_those_that_linux_reports_features_for():
+    features = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text()))
+    names = [library.name for library in usable_libraries()]
+    assert set(names) == {name for name in BUILDS if NEEDED_FEATURES[name] <= features}
+    assert names[-1] == "portable"
+
+
+def test_the_neon_build_compiles_for_arm_without_a_warning(tmp_path):
+    compiler = "cc" if platform.machine() == "aarch64" else "aarch64-linux-gnu-gcc"
+    flags = [*BUILDS["neon"][2], "-Wall", "-Werror", "-Wl,--no-undefined"]
+    header = compile_library("neon", tmp_path / "neon.so", flags, compiler).read_bytes()
+    assert int.from_bytes(header[18:20], "little") == ELF_AARCH64
+
+
+@pytest.fixture(scope="module")
+def run_sanitized(tmp_path_factory):
+    runtime = subprocess.getoutput("cc -print-file-name=libasan.so")
+    need(Path(runtime).is_absolute(), "GCC's AddressSanitizer")
+    name = best_library().name
+    flags = [*BUILDS[name][2], "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
+    path = compile_library(name, tmp_path_factory.mktemp("asan") / "sanitized.so", flags)
+    environment = os.environ | {
+        "LD_PRELOAD": runtime,
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "PYTHONPATH": str(Path(support.__file__).parents[1]),
+    }
+
+    def run(*options):
+        command = [sys.executable, "-m", "support.sanitized", name, path, *options]
+        return subprocess.run(
+            command, cwd=path.parent, env=environment, capture_output=True, text=True, timeout=300
+        )
+
+    return run
+
+
+def test_no_kernel_leaves_its_buffers(run_sanitized):
+    result = run_sanitized()
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_sanitizer_would_notice_one_float_too_many(run_sanitized):
+    assert "heap-buffer-overflow" in run_sanitized("overrun").stderr

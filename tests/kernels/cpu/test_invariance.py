@@ -1,0 +1,54 @@
+"""A row's bits depend on neither its neighbours, the chunking, the threads nor capture."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from greenroom.kernels.cpu.target import CpuTarget
+from support import kernel_cases as cases
+from support.kernel_cases import BF16, F16, F32, Span
+
+CASES = [
+    cases.linear(40, 67, [45, 3], F32, "norm", "bias", "residual"),
+    cases.linear(40, 130, [300, 300], BF16, "norm", "gated"),
+    cases.linear(40, 33, [70], F16),
+    cases.normalize(40, 21, 3),
+    cases.elementwise("silu", 40, 37),
+    cases.attention(2, 3, 24, length=300, pairs=12, features=["norms"]),
+    cases.attention(1, 13, 8, length=60),
+    cases.attention(1, 2, 16, length=400, window=40, sinks=3),
+]
+
+
+def one_token_at_a_time(case):
+    return [[Span(s, p, p + 1)] for s, length in enumerate(case.lengths) for p in range(length)]
+
+
+def random_schedule(case, random):
+    done, steps = dict.fromkeys(range(len(case.lengths)), 0), []
+    while waiting := [s for s, position in done.items() if position < case.lengths[s]]:
+        steps.append([])
+        for s in random.permutation(waiting)[: random.integers(1, 4)].tolist():
+            end = min(case.lengths[s], done[s] + int(random.choice([1, 1, 2, 7, 13, 33, 90])))
+            steps[-1].append(Span(s, done[s], end))
+            done[s] = end
+    return steps
+
+
+@pytest.mark.parametrize("exact", [True, False], ids=["f32", "auto"])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_any_schedule_gives_the_bits_of_a_row_alone(library, case, exact):
+    alone = cases.run(CpuTarget(library, threads=1, exact=exact), case, one_token_at_a_time(case))
+    assert np.isfinite(alone).all()
+    for threads in (1, 2, 5):
+        target = CpuTarget(library, threads=threads, exact=exact)
+        steps = random_schedule(case, np.random.default_rng(threads))
+        assert cases.run(target, case, steps, captured=threads == 2).tobytes() == alone.tobytes()
+
+
+def test_callers_on_several_threads_can_share_a_target(library):
+    target, case = CpuTarget(library, threads=3, exact=True), cases.attention(3, 2, 16)
+    alone = cases.run(target, case).tobytes()
+    with ThreadPoolExecutor(4) as callers:
+        assert set(callers.map(lambda _: cases.run(target, case).tobytes(), range(12))) == {alone}

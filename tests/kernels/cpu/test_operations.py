@@ -1,0 +1,80 @@
+"""Every kernel on every instruction set, against the NumPy target."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from greenroom.kernels import plan as ops
+from greenroom.kernels.cpu.target import CpuTarget
+from greenroom.kernels.plan import Constant, Plan, Rows
+from support import kernel_cases as cases
+from support.kernel_cases import Case, Span
+
+
+@pytest.mark.parametrize("case", cases.CASES, ids=str)
+def test_float32_matches_the_reference(library, case):
+    cases.check(CpuTarget(library, threads=2, exact=True), case)
+
+
+@pytest.mark.parametrize("case", [case for case in cases.CASES if case.rounds], ids=str)
+def test_16_bit_arithmetic_stays_near_the_reference(library, case):
+    target = CpuTarget(library, threads=2, exact=False)
+    cases.check(target, case, cases.SIXTEEN_BIT, captured=True)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("case", cases.ATTENTION, ids=str)
+def test_nan_in_fresh_pages_reaches_no_result(library, case, exact):
+    def poison(executor):
+        for keys, values in executor.pools.values():
+            keys[:] = values[:] = np.nan
+
+    target = CpuTarget(library, threads=1, exact=exact)
+    assert cases.run(target, case, prepare=poison).tobytes() == cases.run(target, case).tobytes()
+
+
+def run_on(library, values, make_ops, *, exact=True):
+    """Each row of `values` is a sequence of one token."""
+    x = Rows.new(values.shape[1])
+    body = make_ops(x)
+    sequences = [{"x": row[None]} for row in values]
+    steps = [[Span(number, 0, 1) for number in range(len(values))]]
+    case = Case("", Plan({"x": x}, {"out": body[-1].out}, body), sequences, steps)
+    return cases.run(CpuTarget(library, threads=1, exact=exact), case)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_number_widens_exactly(library, dtype):
+    table = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(4, -1)
+
+    def gather(index):
+        return (ops.Gather(Constant(None, table), index, Rows.new(table.shape[1])),)
+
+    widened = run_on(library, np.arange(4)[:, None], gather)
+    np.testing.assert_array_equal(widened, table.astype(np.float32))
+
+
+def test_16_bit_kv_rounds_to_nearest_even_and_saturates(library):
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[:-1] + halves[1:]) / 2
+    values = np.concatenate([halves, -ties, np.nextafter(ties, np.float32(np.inf)), [1e9, -1e9]])
+    values = values.astype(np.float32).reshape(-1, 512)
+
+    def attend_to_self(v):  # a sequence's first token gets its own value back
+        zeros, rotated, cache = Rows.new(512), Rows.new(512), ops.Cache(1, 512)
+        return (
+            ops.Map("sub", (v, v), zeros),
+            ops.AppendKV(zeros, zeros, v, cache, rotated),
+            ops.Attend(rotated, cache, 1.0, Rows.new(512)),
+        )
+
+    stored = run_on(library, values, attend_to_self, exact=False)
+    np.testing.assert_array_equal(stored, values.clip(-65504, 65504).astype(np.float16))
+
+
+def test_sigmoid_is_accurate_over_its_whole_range(library):
+    x = np.concatenate([np.linspace(-80, 80, 4001), [-1e30, 1e30, -np.inf, np.inf, np.nan]])
+    x = x.astype(np.float32)[None]
+    actual = run_on(library, x, lambda rows: (ops.Map("sigmoid", (rows,), Rows.new(rows.width)),))
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(actual, 1 / (1 + np.exp(-x.astype(float))), 5e-7, atol=1e-37)

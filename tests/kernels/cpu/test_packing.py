@@ -1,0 +1,64 @@
+"""The cache of packed weights, judged by the products that come out of it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from greenroom.kernels.cpu import packing
+from greenroom.kernels.cpu.library import best_library
+from greenroom.kernels.cpu.target import CpuTarget
+from greenroom.kernels.plan import Constant
+from support import kernel_cases as cases
+
+
+def named_case(name, factor=1):
+    case = cases.linear(3, 37, [45], cases.F32)
+    [op] = case.plan.body
+    op = replace(op, weights=(Constant(name, op.weights[0].array * np.float32(factor)),))
+    return replace(case, plan=replace(case.plan, body=(op,)))
+
+
+def check(case, folder):
+    cases.check(CpuTarget(best_library(), threads=1, exact=True, packed_folder=folder), case)
+
+
+def test_a_second_load_maps_the_file_and_packs_nothing(tmp_path, monkeypatch):
+    check(named_case("w"), tmp_path)
+    monkeypatch.setattr(packing, "pack", lambda op: pytest.fail("it packed again"))
+    check(named_case("w"), tmp_path)
+
+
+def test_weights_of_one_shape_and_two_names_do_not_share_a_file(tmp_path):
+    check(named_case("first"), tmp_path)
+    check(named_case("second", factor=2), tmp_path)
+
+
+def test_a_weight_that_came_with_a_request_is_not_cached(tmp_path):
+    check(named_case(None), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kept", [0, 100])
+def test_a_truncated_file_is_packed_again(tmp_path, kept):
+    check(named_case("w"), tmp_path)
+    [path] = tmp_path.glob("*.panels")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:kept])
+    check(named_case("w"), tmp_path)
+    assert path.read_bytes() == whole
+
+
+def test_an_unwritable_folder_costs_only_a_warning(tmp_path, caplog):
+    (tmp_path / "file").touch()  # permissions would not stop root
+    check(named_case("w"), tmp_path / "file" / "packed")
+    assert "packed weights stay in memory" in caplog.text
+
+
+def test_a_full_disk_leaves_no_partial_file(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(packing.os, "fsync", fail)
+    check(named_case("w"), tmp_path)
+    assert {path.suffix for path in tmp_path.iterdir()} <= {".lock"}

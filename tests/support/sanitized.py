@@ -1,0 +1,34 @@
+"""Runs the kernel cases on a build with AddressSanitizer, whose runtime must be preloaded.
+
+python -m support.sanitized BUILD LIBRARY [overrun]
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from greenroom.kernels.cpu import memory
+from greenroom.kernels.cpu.library import Library
+from greenroom.kernels.cpu.target import CpuTarget
+from greenroom.kernels.draw import Draw
+from support import kernel_cases as cases
+
+
+def main(name, path, overrun=False):
+    memory.untouched_zeros = np.zeros  # the sanitizer guards the ends of malloc's blocks alone
+    library = Library(name, Path(path))
+    if overrun:
+        logits = np.zeros(1001, np.float32)
+        library.dll.gr_draw(logits.ctypes.data, logits.size + 1, *Draw())
+    for exact, tolerance in ((True, cases.EXACT), (False, cases.SIXTEEN_BIT)):
+        target = CpuTarget(library, threads=2, exact=exact)
+        for case in cases.CASES:
+            cases.check(target, case, tolerance)
+    for size in range(1, 40):
+        logits = np.linspace(0, 1, size, dtype=np.float32)
+        assert 0 <= library.draw(logits, Draw(1, size, top_k=7, top_p=0.6, min_p=0.1)) < size
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

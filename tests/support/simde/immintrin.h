@@ -1,0 +1,29 @@
+// Stands in for the compiler's header, so that the x86 kernels build and run on any processor.
+#define SIMDE_NO_NATIVE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+
+// SIMDe 0.7 lacks the 512-bit half-precision conversions: make each from two of 256 bits.
+typedef union {
+    simde__m512 whole;
+    simde__m256 parts[2];
+} split_floats;
+
+typedef union {
+    simde__m256i whole;
+    simde__m128i parts[2];
+} split_halves;
+
+static inline simde__m512 widen_in_parts(split_halves h) {
+    return (split_floats){.parts = {simde_mm256_cvtph_ps(h.parts[0]), simde_mm256_cvtph_ps(h.parts[1])}}.whole;
+}
+
+static inline simde__m256i narrow_in_parts(split_floats f) {
+    return (split_halves){.parts = {simde_mm256_cvtps_ph(f.parts[0], 0), simde_mm256_cvtps_ph(f.parts[1], 0)}}.whole;
+}
+
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
+#define _mm512_cvtph_ps(h) widen_in_parts((split_halves){h})
+#define _mm512_cvtps_ph(v, rounding) narrow_in_parts((split_floats){v})
