@@ -1,0 +1,183 @@
+"""Pulls: once for each checkpoint, and whole or not at all. The Hub is a stand-in."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import errors
+
+from greenroom.pipeline import convert
+from greenroom.pipeline.convert import hub
+from greenroom.pipeline.convert.writer import GraphWriter
+from greenroom.pipeline.errors import GreenroomError, InputError, ModelError, UnavailableError
+from greenroom.pipeline.package.store import export, locate
+from support.checkpoints import write_llama
+
+KILLED_PULL = """
+import signal, sys
+from greenroom.pipeline.package import store
+store._flush = lambda folder: signal.raise_signal(signal.SIGKILL)
+store.locate(sys.argv[1])
+"""
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return write_llama(tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def conversions(monkeypatch):
+    """The checkpoints that have been converted."""
+    seen, original = [], convert.convert
+
+    def counted(source, *arguments, **options):
+        seen.append(source)
+        original(source, *arguments, **options)
+
+    monkeypatch.setattr(convert, "convert", counted)
+    return seen
+
+
+@pytest.fixture
+def fake_hub(tmp_path, checkpoint, monkeypatch):
+    state = SimpleNamespace(commits={None: "aaa", "v2": "bbb"}, error=None, fetched=set())
+
+    def snapshot_download(name, revision, allow_patterns):
+        if state.error:
+            raise state.error
+        snapshot = tmp_path / "snapshots" / state.commits[revision]
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for file in checkpoint.iterdir():
+            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
+                state.fetched.add(file.name)
+                shutil.copy(file, snapshot)
+        return str(snapshot)
+
+    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    return state
+
+
+def assert_whole(package, tiny_llama):
+    assert {f.name for f in package.iterdir()} == {f.name for f in tiny_llama.iterdir()}
+    assert (package / "weights.data").read_bytes() == (tiny_llama / "weights.data").read_bytes()
+
+
+def folders_in_store(home):
+    return [path for path in home.glob("packages/local/*") if path.is_dir()]
+
+
+def test_a_package_is_used_where_it_is(tiny_llama, home):
+    assert locate(tiny_llama) == tiny_llama
+    assert not home.exists()
+
+
+def test_a_folder_is_converted_again_only_when_it_changes(checkpoint, conversions):
+    first = locate(checkpoint)
+    assert (locate(str(checkpoint)), len(conversions)) == (first, 1)
+    write_llama(checkpoint, seed=1)
+    assert (locate(checkpoint) / "weights.data").read_bytes() != (
+        first / "weights.data"
+    ).read_bytes()
+
+
+def test_concurrent_pulls_convert_once(checkpoint, conversions, tiny_llama):
+    conversions.clear()
+    with ThreadPoolExecutor(4) as pulls:
+        [package] = set(pulls.map(locate, [checkpoint] * 4))
+    assert conversions == [checkpoint]
+    assert_whole(package, tiny_llama)
+
+
+def test_ctrl_c_leaves_nothing(checkpoint, home, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(GraphWriter, "save", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        locate(checkpoint)
+    assert folders_in_store(home) == []
+
+
+def test_the_pull_after_a_killed_one_clears_up(checkpoint, home, tiny_llama):
+    killed = subprocess.run([sys.executable, "-c", KILLED_PULL, checkpoint], cwd=checkpoint)
+    assert killed.returncode == -signal.SIGKILL
+    assert [path.suffix for path in folders_in_store(home)] == [".partial"]
+    package = locate(checkpoint)
+    assert folders_in_store(home) == [package]
+    assert_whole(package, tiny_llama)
+
+
+def test_an_unwritable_home(checkpoint, home):
+    home.touch()
+    with pytest.raises(GreenroomError, match=r"cannot write to .*GREENROOM_HOME"):
+        locate(checkpoint)
+
+
+def test_a_pulled_model_needs_no_network_until_it_is_refreshed(fake_hub, home, tiny_llama):
+    shelf = home / "packages" / "owner--toy"
+    assert (locate("owner/toy"), locate("owner/toy", "v2")) == (shelf / "aaa", shelf / "bbb")
+    assert_whole(shelf / "aaa", tiny_llama)
+    fake_hub.error = AssertionError("it went to the Hub")
+    assert (locate("owner/toy"), locate("owner/toy", "v2")) == (shelf / "aaa", shelf / "bbb")
+    fake_hub.error, fake_hub.commits[None] = None, "ccc"
+    assert locate("owner/toy", refresh=True) == locate("owner/toy") == shelf / "ccc"
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_come(fake_hub, checkpoint):
+    write_llama(checkpoint, model_type="mamba")
+    with pytest.raises(ModelError, match="owner/toy has the unsupported architecture 'mamba'"):
+        locate("owner/toy")
+    assert fake_hub.fetched == {"config.json"}
+
+
+def refusal(status):
+    error = OSError("refused")
+    error.response = SimpleNamespace(status_code=status)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "problem"),
+    [
+        (refusal(404), ModelError, "unknown model 'owner/toy'.*not on Hugging Face"),
+        (errors.LocalEntryNotFoundError("offline"), ModelError, "cannot be reached"),
+        (refusal(503), UnavailableError, "could not download owner/toy: refused"),
+    ],
+)
+def test_a_failed_download(fake_hub, error, kind, problem):
+    fake_hub.error = error
+    with pytest.raises(kind, match=problem):
+        locate("owner/toy")
+
+
+@pytest.mark.parametrize(
+    "name", ["", "../up", "a/b/c", "two words", "~nobody-here/x", "/" + "x" * 300]
+)
+def test_neither_a_folder_nor_a_name(fake_hub, name):
+    with pytest.raises(ModelError, match="Hugging Face name"):
+        locate(name)
+
+
+def test_a_file_or_a_folder_that_is_no_model(checkpoint, tmp_path):
+    with pytest.raises(ModelError, match="give its folder"):
+        locate(checkpoint / "config.json")
+    with pytest.raises(ModelError, match=r"neither inference_metadata\.yaml nor config\.json"):
+        locate(tmp_path)
+
+
+def test_export_copies_a_package_and_overwrites_nothing(tiny_llama, tmp_path):
+    assert_whole(export(tiny_llama, tmp_path / "new" / "mine"), tiny_llama)
+    with pytest.raises(InputError, match="already exists"):
+        export(tiny_llama, tmp_path / "new" / "mine")

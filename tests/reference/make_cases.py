@@ -1,0 +1,119 @@
+"""Writes the expected values beside this file, from transformers. It uses none of greenroom.
+
+Run it with `make references`; name a file's stem to rewrite only that one.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from PIL import Image
+
+HERE = Path(__file__).resolve().parent
+PICTURES = HERE.parents[1] / "docs" / "pictures"
+sys.path.insert(0, str(HERE.parent))
+
+from support import conversions  # noqa: E402
+
+SOURCE = f"transformers {transformers.__version__}, float32, greedy"
+
+# Long enough to be prefilled in two chunks.
+LEDGER = " ".join(f"Shelf {shelf} holds {shelf * 7 % 23 + 2} jars." for shelf in range(1, 29))
+TEXT_CASES = [
+    ("bees", "How do bees make honey?", 24),
+    ("unicode", "Spell “smörgåsbord” and say what 🍰 is.", 16),
+    ("ledger", f"{LEDGER} How many jars are on shelf 3?", 16),
+]
+PICTURE_CASES = [
+    ("coffee-high", "What is on the saucer?", ["coffee.png"], "high", 12),
+    ("cat-low", "What colour are this animal's eyes?", ["cat.png"], "low", 16),
+    ("two-low", "What does the first picture show?", ["invoice.png", "cat.png"], "low", 16),
+    ("text-only", "Name a planet with rings.", [], "high", 16),
+]
+
+
+def answer(model, inputs, max_tokens):
+    """`margin` is the narrowest lead that a chosen token had: how much rounding it can bear."""
+    result = model.generate(
+        **inputs,
+        max_new_tokens=max_tokens,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    input_ids, best = inputs["input_ids"][0].tolist(), torch.cat(result.logits).topk(2).values
+    return {
+        "max_tokens": max_tokens,
+        "input_ids": input_ids,
+        "tokens": result.sequences[0, len(input_ids) :].tolist(),
+        "margin": round((best[:, 0] - best[:, 1]).min().item(), 4),
+    }
+
+
+def smollm2(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    cases = []
+    for label, prompt, max_tokens in TEXT_CASES:
+        turn = {"role": "user", "content": prompt}
+        inputs = tokenizer.apply_chat_template(
+            [turn], add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+        case = {"name": label, "prompt": prompt, **answer(model, inputs, max_tokens)}
+        cases.append(case | {"text": tokenizer.decode(case["tokens"], skip_special_tokens=True)})
+    return {"model": name, "source": SOURCE}, cases
+
+
+def smolvlm(name="HuggingFaceTB/SmolVLM-256M-Instruct"):
+    """Without torchvision, which is not installed, the processor resizes with Pillow."""
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    cases = []
+    for label, prompt, files, detail, max_tokens in PICTURE_CASES:
+        parts = [*({"type": "image"} for _ in files), {"type": "text", "text": prompt}]
+        turn = {"role": "user", "content": parts}
+        inputs = processor(
+            text=processor.apply_chat_template([turn], add_generation_prompt=True),
+            images=[Image.open(PICTURES / file) for file in files] or None,
+            do_image_splitting=detail == "high",
+            return_tensors="pt",
+        )
+        case = {"name": label, "prompt": prompt, "images": files, "detail": detail}
+        case |= answer(model, inputs, max_tokens)
+        cases.append(case | {"text": processor.decode(case["tokens"], skip_special_tokens=True)})
+    return {"model": name, "source": f"{SOURCE}, Pillow image processing"}, cases
+
+
+def tiny():
+    cases = []
+    for name, write_checkpoint in conversions.CHECKPOINTS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            config = json.loads((write_checkpoint(Path(folder)) / "config.json").read_text())
+            model_class = getattr(transformers, config["architectures"][0])
+            model = model_class.from_pretrained(folder, dtype=torch.float32)
+            model.generation_config.eos_token_id = None
+            input_ids, pixels = conversions.prompt_for(config)
+            inputs = {"input_ids": torch.tensor([input_ids])}
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+            if pixels is not None:
+                inputs["pixel_values"] = torch.from_numpy(pixels)[None]
+            logits = model(**inputs).logits[0, -1, conversions.KEPT_LOGITS].tolist()
+            tokens = answer(model, inputs, conversions.ANSWER_TOKENS)["tokens"]
+        cases.append({"name": name, "tokens": tokens, "logits": [round(x, 6) for x in logits]})
+    return {"source": SOURCE}, cases
+
+
+def write(path, header, cases):
+    """One case a line, so that a diff shows which changed."""
+    lines = ",\n".join(json.dumps(case, ensure_ascii=False) for case in cases)
+    path.write_text(f'{json.dumps(header)[:-1]}, "cases": [\n{lines}\n]}}\n', encoding="utf-8")
+
+
+if __name__ == "__main__":
+    makers = {"tiny": tiny, "smollm2": smollm2, "smolvlm": smolvlm}
+    with torch.inference_mode():
+        for stem in sys.argv[1:] or makers:
+            write(HERE / f"{stem}.json", *makers[stem]())

@@ -1,0 +1,48 @@
+"""The tiny checkpoints on which the converter is compared with transformers, and their input."""
+
+from functools import partial
+
+import numpy as np
+
+from support.checkpoints import TOKEN_IDS, write_idefics3, write_llama
+
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+CHECKPOINTS = {
+    "llama": write_llama,
+    "llama-float16": partial(write_llama, dtype=np.float16),
+    "llama-float32": partial(write_llama, dtype=np.float32),
+    "llama-tied": partial(write_llama, tie_word_embeddings=True),
+    "llama-biases": partial(write_llama, attention_bias=True, mlp_bias=True),
+    "llama-head-10": partial(write_llama, hidden_size=40, attention_bias=True),
+    "llama-head-24": partial(write_llama, head_dim=24, num_key_value_heads=1),
+    "llama-linear-rope": partial(write_llama, rope_scaling={"type": "linear", "factor": 4.0}),
+    "llama-llama3-rope": partial(write_llama, rope_scaling=_LLAMA3_ROPE),
+    "llama-rope-parameters": partial(
+        write_llama, rope_parameters={"rope_type": "default", "rope_theta": 500.0}
+    ),
+    "idefics3": write_idefics3,
+    "idefics3-tied": partial(write_idefics3, tie_word_embeddings=True),
+    "idefics3-text-tied": partial(write_idefics3, text={"tie_word_embeddings": True}),
+    "idefics3-erf-gelu": partial(
+        write_idefics3, vision={"hidden_act": "gelu", "image_size": 48}, scale_factor=3
+    ),
+}
+ANSWER_TOKENS = 8
+KEPT_LOGITS = slice(0, 256, 16)  # of the prompt's last position
+
+
+def prompt_for(config):
+    """Token ids, and two tiles of pixels if the model takes them."""
+    random = np.random.RandomState(0)
+    text = random.randint(0, 256, 90).tolist()
+    if "vision_config" not in config:
+        return text, None
+    size, tile = config["vision_config"]["image_size"], [TOKEN_IDS["<image>"]] * 4
+    pixels = random.uniform(-1, 1, (2, 3, size, size)).astype(np.float32)
+    return [*text[:3], *tile, text[3], *tile, *text[4:20]], pixels
