@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from greenroom.actors.replica import Parcel, Replica
 from greenroom.pipeline.prompt.builder import Media
@@ -45,7 +46,8 @@ class Encodings:
         flight.waiters += 1
         try:
             for part in flight.parts:
-                await asyncio.wait([part, flight.task], return_when=asyncio.FIRST_COMPLETED)
+                either: list[asyncio.Future[Any]] = [part, flight.task]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not part.done():
                     flight.task.result()  # raises what ended it early
                 yield part.result()

@@ -36,7 +36,7 @@ class Sampler:
         self.constraint = constraint
         self.last_logprob: TokenLogprob | None = None
         self._position = len(prompt)
-        self._banned = np.array(banned, np.intp)
+        self._banned = banned
         self._biased = np.array(list(settings.logit_bias), np.intp)
         self._biases = np.array(list(settings.logit_bias.values()), np.float32)
 
@@ -49,8 +49,8 @@ class Sampler:
         is_filtered = settings.temperature and (
             settings.top_k or settings.top_p < 1 or settings.min_p
         )
-        is_adjusted = self._has_penalties or settings.logit_bias or constraint
-        is_plain = not (is_filtered or is_adjusted) and settings.logprobs is None
+        self._is_adjusted = self._has_penalties or settings.logit_bias or constraint
+        is_plain = not (is_filtered or self._is_adjusted) and settings.logprobs is None
         self.picker: Picker | None = None if is_plain else self.pick
 
     @property
@@ -62,12 +62,24 @@ class Sampler:
         return Draw(s.temperature, draw_key(s.seed, self._position), s.top_k, s.top_p, s.min_p)
 
     def pick(self, logits: Array) -> int:
-        token = draw_on_host(self.adjusted(logits), self.draw)
+        adjusted = self._adjusted(logits) if self._is_adjusted else logits
+        token = draw_on_host(adjusted, self.draw, self._banned)
         if self.settings.logprobs is not None:
             self.last_logprob = _logprob(logits, token, self.settings.logprobs)
         return token
 
-    def adjusted(self, logits: Array) -> Array:
+    def accept(self, token: int) -> None:
+        self._position += 1
+        if self.constraint:
+            self.constraint.accept(token)
+        if self._has_penalties:
+            if (found := self._seen == token).any():
+                self._counts[found.argmax()] += 1
+            else:
+                self._seen = np.append(self._seen, token)
+                self._counts = np.append(self._counts, np.float32(1))
+
+    def _adjusted(self, logits: Array) -> Array:
         s, logits = self.settings, logits.copy()
         if self._has_penalties:
             seen = logits[self._seen]
@@ -82,19 +94,7 @@ class Sampler:
             logits[self._biased] += self._biases
         if self.constraint:
             self.constraint.mask(logits)
-        logits[self._banned] = -np.inf
         return logits
-
-    def accept(self, token: int) -> None:
-        self._position += 1
-        if self.constraint:
-            self.constraint.accept(token)
-        if self._has_penalties:
-            if (found := self._seen == token).any():
-                self._counts[found.argmax()] += 1
-            else:
-                self._seen = np.append(self._seen, token)
-                self._counts = np.append(self._counts, np.float32(1))
 
 
 def _logprob(logits: Array, token: int, alternatives: int) -> TokenLogprob:

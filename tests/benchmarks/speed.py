@@ -1,4 +1,4 @@
-"""greenroom's speed on this machine, through the actors. `make speed` prints docs/speed.md's tables.
+"""Speed on this machine, through the actors: the tables of docs/speed.md.
 
 Machines are noisy, so whatever is compared runs in turns, and each figure is a median.
 """
@@ -92,7 +92,8 @@ def one_stream(model):
         {f"decode, {name}": f"{speed:.0f} tokens/s" for name, speed in decode.items()}
         | {"decode, native / ort": f"{decode['native'] / decode['ort']:.2f}"}
         | {
-            "weights read": f"{read / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s, {read / bandwidth:.0%}"
+            "weights read": f"{read / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s",
+            "share of read bandwidth": f"{read / bandwidth:.0%}",
         }
         | {f"prefill of 512, {name}": f"{speed:.0f} tokens/s" for name, speed in prefill.items()}
         | {"prefill, native / ort": f"{prefill['native'] / prefill['ort']:.2f}"},
@@ -140,10 +141,12 @@ def together():
         "SmolVLM, several requests",
         {
             "one stream": f"{speed[1]:.0f} tokens/s",
-            "eight streams, in all": f"{speed[8]:.0f} tokens/s, {speed[8] / speed[1]:.1f} times one",
-            "a stream while a photo is encoded": f"{beside['beside'] / beside['alone']:.0%} of its speed",
+            "eight streams, in all": f"{speed[8]:.0f} tokens/s",
+            "eight / one": f"{speed[8] / speed[1]:.1f}",
+            "speed kept while a photo is encoded": f"{beside['beside'] / beside['alone']:.0%}",
             "first token about a photo, detail low": f"{first:.2f} s",
-            "first token of a second question": f"{second * 1e3:.0f} ms, {first / second:.0f} times sooner",
+            "first token of a second question": f"{second * 1e3:.0f} ms",
+            "which is sooner by": f"{first / second:.0f} times",
         },
     )
 

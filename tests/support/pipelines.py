@@ -13,7 +13,7 @@ def stats(pipe, component="decoder"):
 
 
 def eventually(condition, seconds=60):
-    """For what another process does in its own time. The bound only keeps a failure from hanging."""
+    """For what another process does in its own time. The bound keeps a failure from hanging."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
