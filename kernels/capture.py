@@ -21,11 +21,11 @@ class CapturedStep:
         self._replays: dict[int, Replay] = {}
         self.why_eager: str | None = None if capture else "capture is switched off"
 
-    def __call__(self, rows: int) -> bool:
+    def __call__(self, rows: int, *, eagerly: bool = False) -> bool:
         """Run on the first `rows` records, and tell whether that was a replay."""
         executor = self._executor
         bucket = executor.bucket(rows)
-        replay = self._replay_for(bucket)
+        replay = None if eagerly else self._replay_for(bucket)
         if replay is None:
             executor.upload(rows)
             executor.run(self._ops, rows)

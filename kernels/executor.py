@@ -4,11 +4,24 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
-from greenroom.kernels.plan import PAGE_TOKENS, Array, Buffer, Op, Ops, Plan, Rows, reads
+from greenroom.kernels.plan import (
+    PAGE_TOKENS,
+    AppendKV,
+    Array,
+    Buffer,
+    Gather,
+    Linear,
+    Op,
+    Ops,
+    Plan,
+    Rows,
+    reads,
+)
 
 Launch = Callable[[int], None]  # runs one bound operation on so many rows
 Replay = Callable[[], None]
@@ -46,6 +59,45 @@ def _padded(words: int) -> int:
     return -(-words // 16) * 16
 
 
+def _assign_storage(
+    plan: Plan,
+    capacity: Capacity,
+    storage: dict[Buffer, Any],
+    allocate: Callable[[tuple[int, int]], Any],
+) -> None:
+    """Complete `storage`. Dead buffers are reused, so every layer works in the same memory."""
+    last_use = {rows.buffer: op for op in plan.ops for rows in reads(op)}
+    for rows in (*plan.inputs.values(), *plan.outputs.values(), *plan.head_inputs):
+        last_use.pop(rows.buffer, None)
+
+    spare: dict[tuple[int, int], list[Any]] = defaultdict(list)
+    head = set(plan.head)
+    for op in plan.ops:
+        if op.out.buffer not in storage:
+            shape = (capacity.head_rows if op in head else capacity.rows, op.out.buffer.width)
+            storage[op.out.buffer] = spare[shape].pop() if spare[shape] else allocate(shape)
+        for buffer in dict.fromkeys(rows.buffer for rows in reads(op)):
+            if last_use.get(buffer) is op:
+                spare[storage[buffer].shape].append(storage[buffer])
+
+
+def footprint(plan: Plan, capacity: Capacity) -> int:
+    """The bytes that a loaded plan takes beside its pages, leaving out vectors and padding."""
+    sizes: dict[object, int] = {"records": capacity.rows * record_dtype(plan, capacity).itemsize}
+    for op in plan.ops:
+        if isinstance(op, Linear):
+            sizes[op] = sum(weight.array.nbytes for weight in op.weights)
+        elif isinstance(op, Gather):
+            sizes[op.table] = op.table.array.nbytes
+        elif isinstance(op, AppendKV) and op.rotary:
+            sizes[op.rotary.cos] = 2 * 4 * op.rotary.cos.array.size
+
+    storage: dict[Buffer, Any] = dict.fromkeys(rows.buffer for rows in plan.inputs.values())
+    _assign_storage(plan, capacity, storage, partial(np.broadcast_to, np.float32(0)))
+    sizes |= {id(array): array.nbytes for array in storage.values() if array is not None}
+    return sum(sizes.values())
+
+
 class Executor(ABC):
     """Fill `records` and `inputs`, `upload` them, `run` or replay operations, then `read`."""
 
@@ -63,27 +115,7 @@ class Executor(ABC):
             self.inputs[name] = records["inputs"][:, start : start + rows.width]
             self._storage[rows.buffer] = device_words[:, first_word + start :][:, : rows.width]
             start += _padded(rows.width)
-        self._allocate_buffers()
-
-    def _allocate_buffers(self) -> None:
-        """Reuse dead buffers, so that every layer works in the same cached memory."""
-        plan = self.plan
-        last_use = {rows.buffer: op for op in plan.ops for rows in reads(op)}
-        kept = (*plan.inputs.values(), *plan.outputs.values(), *plan.head_inputs)
-        for rows in kept:
-            last_use.pop(rows.buffer, None)
-
-        spare: dict[tuple[int, int], list[Any]] = defaultdict(list)
-        head = set(plan.head)
-        for op in plan.ops:
-            if op.out.buffer not in self._storage:
-                height = self.capacity.head_rows if op in head else self.capacity.rows
-                shape = (height, op.out.buffer.width)
-                reusable = spare[shape]
-                self._storage[op.out.buffer] = reusable.pop() if reusable else self._zeros(shape)
-            for buffer in dict.fromkeys(rows.buffer for rows in reads(op)):
-                if last_use.get(buffer) is op:
-                    spare[self._storage[buffer].shape].append(self._storage[buffer])
+        _assign_storage(plan, capacity, self._storage, self._zeros)
 
     def view(self, rows: Rows) -> Any:
         """The device's array behind `rows`."""
@@ -97,7 +129,10 @@ class Executor(ABC):
             self._launches[op](rows)
 
     def move_to_front(self, rows: Rows, first: int, count: int) -> None:
-        """Bring later rows to where the head, which starts at row 0, will read them."""
+        """Bring later rows to where the head, which starts at row 0, will read them.
+
+        The two ranges do not overlap.
+        """
         array = self.view(rows)
         array[:count] = array[first : first + count]
 
@@ -115,7 +150,10 @@ class Executor(ABC):
 
     @abstractmethod
     def capture(self, ops: Ops, rows: int) -> Replay:
-        """Record the operations without running them. Raises CaptureError if that fails."""
+        """Record a decode step without running it. Raises CaptureError if that fails.
+
+        In a decode step no two rows are of one sequence, and a target may rely on that.
+        """
 
     @abstractmethod
     def _zeros(self, shape: tuple[int, int]) -> Any:

@@ -24,10 +24,12 @@ class ComponentOptions(BaseModel):
 
     backend: Backend | None = None
     precision: Precision | None = None
-    threads: int | None = Field(None, ge=1, le=1024)
-    gpu_share: float | None = Field(None, ge=0, le=1)  # 0 keeps the component on the CPU
-    memory_gib: float | None = Field(None, gt=0, le=1 << 20)  # a decoder's weights and KV pool
-    accelerator_type: str | None = Field(None, min_length=1)
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    gpu_share: float | None = Field(default=None, ge=0, le=1)  # 0 keeps the component on the CPU
+    memory_gib: float | None = Field(
+        default=None, gt=0, le=1 << 20
+    )  # a decoder's weights and KV pool
+    accelerator_type: str | None = Field(default=None, min_length=1)
 
 
 class EngineOptions(BaseModel):
@@ -39,12 +41,12 @@ class EngineOptions(BaseModel):
     capture: bool = True
     route_steps: bool = False
     in_process: bool = False
-    threads: int | None = Field(None, ge=1, le=1024)
+    threads: int | None = Field(default=None, ge=1, le=1024)
     address: str | None = None
     revision: str | None = None
-    max_context: int | None = Field(None, ge=2)
-    kv_pages: int | None = Field(None, ge=1, le=1 << 22)
-    prefill_chunk: int = Field(256, ge=1, le=8192)
+    max_context: int | None = Field(default=None, ge=2)
+    kv_pages: int | None = Field(default=None, ge=1, le=1 << 22)
+    prefill_chunk: int = Field(default=256, ge=1, le=8192)
     cache: bool = True
     components: dict[str, ComponentOptions] = {}
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import os
 from typing import Any
 
 MIN_CAPABILITY = (8, 0)  # bfloat16 and tf32 tensor cores
@@ -37,6 +38,11 @@ def describe_gpus() -> list[str]:
         return [_describe(gpu) for gpu in _gpus()] if has_driver() else []
     except (ImportError, RuntimeError, OSError):
         return []
+
+
+def has_gpu() -> bool:
+    """Whether there is a GPU to try. Ray hides them all from an actor that asked for none."""
+    return has_driver() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
 def has_driver() -> bool:

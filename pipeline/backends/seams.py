@@ -17,6 +17,10 @@ class DeclinedError(Exception):
     """The native back end cannot run this graph. The message says why."""
 
 
+class NoCudaError(Exception):
+    """Something that CUDA needs is missing. The message names it."""
+
+
 @dataclass(frozen=True)
 class Engine:
     """What runs a component."""
@@ -68,7 +72,7 @@ class Limits:
     context: int  # tokens in a sequence
     chunk: int  # tokens in a chunk
     pages: int | None = None  # None: as many as suit `memory`
-    memory: int | None = None  # bytes for the page pool; None: a share of the device's
+    memory: int | None = None  # bytes for weights, buffers and pages; None: a share of the host's
     batch: int = MAX_BATCH
 
 

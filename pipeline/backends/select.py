@@ -1,27 +1,35 @@
 """Choosing and opening each component's back end."""
 
+import gc
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
 from greenroom.kernels.cpu.target import CpuTarget
-from greenroom.kernels.executor import Target
+from greenroom.kernels.cuda import probe
+from greenroom.kernels.cuda.device import Device
 from greenroom.pipeline.backends.native.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.lowering import lower_decoder
+from greenroom.pipeline.backends.native.on_cuda import cuda_decoder, cuda_session
 from greenroom.pipeline.backends.native.session import NativeSession
 from greenroom.pipeline.backends.seams import (
     ComponentSession,
     DeclinedError,
     Limits,
+    NoCudaError,
     PipelineDecoderComponent,
 )
+from greenroom.pipeline.backends.sizing import GIB, gpu_budget
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.files import home
-from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.options import ComponentOptions, EngineOptions
 from greenroom.pipeline.package.fingerprint import weights_fingerprint
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import Component, PipelineSpec
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -33,19 +41,31 @@ class Opened(Generic[T]):
 
 
 def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDecoderComponent]:
-    options = engine.for_component(spec.decoder_name)
+    options, own = engine.for_component(spec.decoder_name), engine.own(spec.decoder_name)
     context = min(spec.context, options.max_context or spec.context)
-    limits = Limits(context, options.prefill_chunk, options.kv_pages)
+    exact, threads = options.precision == "f32", options.thread_count
 
-    def native() -> PipelineDecoderComponent:
-        target = _target(spec, options, options.thread_count)
+    def limits(on_cuda: bool) -> Limits:
+        memory = _memory(own)
+        if on_cuda:
+            memory = gpu_budget(
+                *Device().free_and_total_bytes(), memory=memory, share=own.gpu_share
+            )
+        return Limits(context, options.prefill_chunk, options.kv_pages, memory)
+
+    def native(on_cuda: bool) -> PipelineDecoderComponent:
         lowered = lower_decoder(spec, with_embedding=_may_absorb_embedding(spec, engine))
-        return NativeDecoder(lowered, target, limits, capture=options.capture)
+        if on_cuda:
+            return cuda_decoder(lowered, limits(on_cuda), exact=exact, capture=options.capture)
+        target = _cpu_target(spec, threads=threads, exact=exact)
+        return NativeDecoder(lowered, target, limits(on_cuda), capture=options.capture)
 
-    def ort() -> PipelineDecoderComponent:
+    def ort(on_cuda: bool) -> PipelineDecoderComponent:
+        from greenroom.pipeline.backends.ort.cuda import CudaSettings
         from greenroom.pipeline.backends.ort.decoder import OrtDecoder
 
-        return OrtDecoder(spec, limits, threads=options.thread_count)
+        cuda = CudaSettings(exact) if on_cuda else None
+        return OrtDecoder(spec, limits(on_cuda), threads=threads, cuda=cuda)
 
     return _choose(spec.decoder, options, native, ort, must_be_native=options.backend == "native")
 
@@ -54,41 +74,65 @@ def open_session(
     spec: PipelineSpec, component: Component, engine: EngineOptions
 ) -> Opened[ComponentSession]:
     """`backend="native"` binds the decoder alone, unless the component's own options say it."""
-    options = engine.for_component(component.name)
+    options, own = engine.for_component(component.name), engine.own(component.name)
+    exact = options.precision == "f32"
     # A table look-up gains nothing from threads, which would only take cores from the decoder.
     threads = 1 if component.every_step else options.thread_count
-    own = engine.components.get(component.name)
 
-    def native() -> ComponentSession:
-        return NativeSession(spec, component, _target(spec, options, threads))
+    def native(on_cuda: bool) -> ComponentSession:
+        if on_cuda:
+            return cuda_session(spec, component, exact=exact)
+        return NativeSession(spec, component, _cpu_target(spec, threads=threads, exact=exact))
 
-    def ort() -> ComponentSession:
+    def ort(on_cuda: bool) -> ComponentSession:
+        from greenroom.pipeline.backends.ort.cuda import CudaSettings
         from greenroom.pipeline.backends.ort.session import OrtSession
 
-        return OrtSession(Graph(component.path), threads=threads)
+        cuda = CudaSettings(exact, _memory(own)) if on_cuda else None
+        return OrtSession(Graph(component.path), threads=threads, cuda=cuda)
 
-    must_be_native = own is not None and own.backend == "native"
-    return _choose(component, options, native, ort, must_be_native=must_be_native)
+    return _choose(component, options, native, ort, must_be_native=own.backend == "native")
 
 
 def _choose(
     component: Component,
     options: EngineOptions,
-    native: Callable[[], T],
-    ort: Callable[[], T],
+    native: Callable[[bool], T],
+    ort: Callable[[bool], T],
     *,
     must_be_native: bool,
 ) -> Opened[T]:
-    if options.device == "cuda":
-        raise InputError("this build of greenroom has no CUDA target; use --device cpu")
-    if options.backend == "ort":
-        return Opened(ort())
-    try:
-        return Opened(native())
-    except DeclinedError as reason:
+    """`native` and `ort` are told whether to open on CUDA."""
+
+    def do_without_cuda(reason: str) -> None:
+        if options.device == "cuda":
+            raise InputError(f"{component.name} cannot run on CUDA: {reason}") from None
+        logger.warning("%s runs on the CPU: %s", component.name, reason)
+
+    on_cuda = options.device == "cuda" or (options.device == "auto" and probe.has_gpu())
+    if on_cuda and (missing := probe.why_unavailable()):
+        do_without_cuda(missing)
+        on_cuda = False
+
+    declined = None
+    if options.backend != "ort":
+        try:
+            return Opened(native(on_cuda))
+        except DeclinedError as reason:
+            declined = str(reason)
         if must_be_native:
-            raise ModelError(f"native declines {component.name}: {reason}") from None
-        return Opened(ort(), declined=str(reason))
+            raise ModelError(f"native declines {component.name}: {declined}")
+    if on_cuda:
+        gc.collect()  # a declined executor is a cycle, and ONNX Runtime needs its memory
+        try:
+            return Opened(ort(True), declined)
+        except NoCudaError as reason:
+            do_without_cuda(str(reason))
+    return Opened(ort(False), declined)
+
+
+def _memory(own: ComponentOptions) -> int | None:
+    return max(1, int(own.memory_gib * GIB)) if own.memory_gib else None
 
 
 def _may_absorb_embedding(spec: PipelineSpec, options: EngineOptions) -> bool:
@@ -96,10 +140,9 @@ def _may_absorb_embedding(spec: PipelineSpec, options: EngineOptions) -> bool:
     return not options.route_steps and "ort" not in backends
 
 
-def _target(spec: PipelineSpec, options: EngineOptions, threads: int) -> Target:
+def _cpu_target(spec: PipelineSpec, *, threads: int, exact: bool) -> CpuTarget:
     library = best_library()
     if library is None:
         raise DeclinedError(NOT_COMPILED)
     packed = home() / "packed" / weights_fingerprint(spec)
-    exact = options.precision == "f32"
     return CpuTarget(library, threads=threads, exact=exact, packed_folder=packed)

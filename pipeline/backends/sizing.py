@@ -6,17 +6,36 @@ import psutil
 
 from greenroom.kernels.plan import PAGE_TOKENS
 from greenroom.pipeline.backends.seams import Limits
+from greenroom.pipeline.errors import InputError
 
-_DEFAULT_POOL_TOKENS = 32768
+GIB = 1 << 30
+_LEAST_POOL_TOKENS = 32768
+_DEFAULT_GPU_SHARE = 0.75  # the rest is for an encoder on the same card
+_USABLE = 0.9  # of a share: the CUDA context, kernels and graphs take memory too
 
 
-def count_pages(limits: Limits, page_bytes: int) -> int:
-    """By default: four full sequences or 32,768 tokens, within a quarter of the host's memory."""
-    if limits.pages:
-        return limits.pages
-    affordable = (limits.memory or psutil.virtual_memory().total // 4) // max(page_bytes, 1)
-    wanted = max(4 * limits.context, _DEFAULT_POOL_TOKENS) // PAGE_TOKENS
-    return max(1, affordable if limits.memory and page_bytes else min(wanted, affordable))
+def gpu_budget(free: int, total: int, *, memory: int | None, share: float | None) -> int:
+    """`memory` if it is given, or else `share` of the card, or else most of what is free."""
+    wanted = memory or (_USABLE * share * total if share else _DEFAULT_GPU_SHARE * free)
+    return int(min(wanted, _USABLE * free))
+
+
+def count_pages(limits: Limits, page_bytes: int, other_bytes: int = 0) -> int:
+    """Under a budget, as many as a full batch can use and as fit beside `other_bytes`.
+
+    Without one: four full sequences, within a quarter of the host's memory.
+    """
+    if limits.memory is None:
+        sequences, room = 4, psutil.virtual_memory().total // 4
+    else:
+        sequences, room = limits.batch, limits.memory - other_bytes
+        if room < (least := (limits.pages or 1) * page_bytes):
+            raise InputError(
+                f"the decoder needs {other_bytes / GIB:.3g} GiB, and {least / GIB:.3g} GiB for its "
+                f"KV pages, but its budget is {limits.memory / GIB:.3g} GiB (see memory_gib)"
+            )
+    wanted = max(sequences * -(-limits.context // PAGE_TOKENS), _LEAST_POOL_TOKENS // PAGE_TOKENS)
+    return limits.pages or max(1, min(wanted, room // max(page_bytes, 1)))
 
 
 def widest_window(windows: Sequence[int | None]) -> int | None:

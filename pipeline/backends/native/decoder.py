@@ -7,7 +7,7 @@ import numpy as np
 
 from greenroom.kernels import plan as ops
 from greenroom.kernels.capture import CapturedStep
-from greenroom.kernels.executor import Capacity, Target
+from greenroom.kernels.executor import Capacity, Target, footprint
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.native.lowering import (
     DRAWN,
@@ -38,19 +38,20 @@ class NativeDecoder(PipelineDecoderComponent):
         ]
         self.engine = Engine("native", target.device, target.description)
         self.limits = replace(limits, context=min([limits.context, *tables]))
-        self.page_count = count_pages(self.limits, target.page_bytes(plan))
         self.use_kv = True  # even with no attention to feed, no token needs to be seen twice
         self.sliding_window = widest_window([op.window for op in attention])
         self.sink_tokens = max((op.sinks for op in attention), default=0)
         self.embeds_tokens = lowered.embeds_tokens
 
-        rows = max(limits.chunk, limits.batch)
-        capacity = Capacity(rows, limits.batch, self.page_count, self.limits.context)
-        self.executor = target.load(plan, capacity)
+        capacity = Capacity(max(limits.chunk, limits.batch), limits.batch, 0, self.limits.context)
+        costs = target.page_bytes(plan), footprint(plan, capacity)
+        self.page_count = count_pages(self.limits, *costs)
+        self.executor = target.load(plan, replace(capacity, pages=self.page_count))
         self._from_tokens = CapturedStep(self.executor, plan.ops, capture=capture)
         self._from_extras = CapturedStep(self.executor, plan.body + plan.head, capture=capture)
-        self._routed = [name for name in plan.inputs if name not in (TOKENS, POSITIONS)]
+        self.routed = [name for name in plan.inputs if name not in (TOKENS, POSITIONS)]
         self._fields = {name: self.executor.records[name] for name in _RECORD_FIELDS}
+        self._row_numbers = np.arange(capacity.rows, dtype=np.int32)
         self._lengths: dict[int, int] = {}
         # A decode step leaves its results on the device; prefill gathers them on the host.
         self._decoded_rows = 0
@@ -60,13 +61,15 @@ class NativeDecoder(PipelineDecoderComponent):
     def why_eager(self) -> str | None:  # type: ignore[override]
         return self._from_tokens.why_eager or self._from_extras.why_eager
 
-    def step(self, chunks: Sequence[Chunk]) -> bool:
+    def stop_capturing(self, reason: str) -> None:
+        self._from_tokens.fall_back(reason)
+
+    def step(self, chunks: Sequence[Chunk], *, eagerly: bool = False) -> bool:
         self._decoded_rows, self._prefilled, captured = 0, [], False
         if self._is_decode_step(chunks):
-            for row, chunk in enumerate(chunks):
-                self._fill(row, chunk)
+            self._fill_decode(chunks)
             run = self._from_extras if self._has_extras(chunks[0]) else self._from_tokens
-            captured = run(len(chunks))
+            captured = run(len(chunks), eagerly=eagerly or self.why_eager is not None)
             self._decoded_rows = len(chunks)
         else:
             for chunk in chunks:
@@ -107,8 +110,29 @@ class NativeDecoder(PipelineDecoderComponent):
             and len({self._has_extras(chunk) for chunk in chunks}) == 1
         )
 
-    def _fill(self, first: int, chunk: Chunk) -> None:
-        count, fields, inputs = len(chunk.input_tokens), self._fields, self.executor.inputs
+    def _fill_decode(self, chunks: Sequence[Chunk]) -> None:
+        """Field by field: row by row, a full batch would take as long as its step on a GPU."""
+        fields, inputs, rows = self._fields, self.executor.inputs, slice(len(chunks))
+        fields["position"][rows] = inputs[POSITIONS][rows, 0] = [c.past_len for c in chunks]
+        fields["owner"][rows] = self._row_numbers[rows]
+        fields["temperature"][rows] = [chunk.draw.temperature for chunk in chunks]
+        fields["key"][rows] = [chunk.draw.key for chunk in chunks]
+        inputs[TOKENS][rows, 0] = [chunk.input_tokens[0] for chunk in chunks]
+        for row, chunk in enumerate(chunks):
+            self._fill_pages_and_extras(row, chunk)
+
+    def _fill_prefill(self, chunk: Chunk) -> None:
+        fields, inputs, rows = self._fields, self.executor.inputs, slice(len(chunk.input_tokens))
+        self._fill_pages_and_extras(0, chunk)
+        positions = chunk.past_len + self._row_numbers[rows]
+        fields["position"][rows] = inputs[POSITIONS][rows, 0] = positions
+        fields["owner"][rows] = 0
+        fields["temperature"][rows] = chunk.draw.temperature
+        fields["key"][rows] = chunk.draw.key
+        inputs[TOKENS][rows, 0] = chunk.input_tokens
+
+    def _fill_pages_and_extras(self, first: int, chunk: Chunk) -> None:
+        count = len(chunk.input_tokens)
         end = chunk.past_len + count
         # The kernels trust the records, so this is the last place to stop a wild write.
         pages = chunk.pages[: -(-end // ops.PAGE_TOKENS)]
@@ -118,20 +142,14 @@ class NativeDecoder(PipelineDecoderComponent):
         if min(written) < 0 or max(pages) >= self.page_count:
             raise ValueError("a chunk's pages are not in the pool")
 
-        rows = slice(first, first + count)
-        fields["position"][rows] = inputs[POSITIONS][rows, 0] = range(chunk.past_len, end)
-        fields["owner"][rows] = first
-        fields["pages"][first, : len(pages)] = pages
-        fields["temperature"][rows] = chunk.draw.temperature
-        fields["key"][rows] = chunk.draw.key
-        inputs[TOKENS][rows, 0] = chunk.input_tokens
-        if self._has_extras(chunk):
-            for name in self._routed:
-                inputs[name][rows] = chunk.extras[name].reshape(count, -1)
+        self._fields["pages"][first, : len(pages)] = pages
+        for name in self.routed if self._has_extras(chunk) else ():
+            rows = chunk.extras[name].reshape(count, -1)
+            self.executor.inputs[name][first : first + count] = rows
 
     def _prefill(self, chunk: Chunk) -> None:
         executor, plan, count = self.executor, self._plan, len(chunk.input_tokens)
-        self._fill(0, chunk)
+        self._fill_prefill(chunk)
         executor.upload(count)
         executor.run(plan.body if self._has_extras(chunk) else plan.embed + plan.body, count)
         if chunk.logits is Logits.NONE:

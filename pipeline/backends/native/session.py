@@ -45,6 +45,14 @@ class NativeSession:
         empty = {n: np.zeros([s or 0 for s in p.shape or ()], p.dtype) for n, p in others.items()}
         self._shared = self._compile(empty, MAX_BATCH)
 
+    def warm_up(self) -> None:
+        """Run on one token, so that a target that loads lazily has its trouble now."""
+        ports = self._component.inputs
+        shapes = {name: (1, 1, *(ports[name].shape or ())[2:]) for name in self._per_token}
+        self.run(
+            {name: np.zeros([n or 0 for n in s], ports[name].dtype) for name, s in shapes.items()}
+        )
+
     def run(self, feeds: Tensors) -> Tensors:
         batch, length = feeds[self._per_token[0]].shape[:2]
         rows = batch * length

@@ -2,18 +2,24 @@
 
 A graph wants each sequence's KV in one piece, so that is what a running sequence has. The page
 pool mirrors it, and a sequence that starts from pages (a cache hit, a rewind) is rebuilt from them.
+On CUDA both stay on the device.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import onnx
 
-from greenroom.kernels.cpu.memory import untouched_zeros
+from greenroom.kernels.cuda.device import Matrix
 from greenroom.kernels.draw import Draw
 from greenroom.kernels.host_draw import draw_on_host
 from greenroom.kernels.plan import PAGE_TOKENS, Array
+from greenroom.pipeline.backends.ort.cuda import CudaSettings
+from greenroom.pipeline.backends.ort.memory import CudaMemory, HostMemory, Kv
 from greenroom.pipeline.backends.ort.session import Binding, OrtSession
 from greenroom.pipeline.backends.seams import (
     Chunk,
@@ -24,7 +30,7 @@ from greenroom.pipeline.backends.seams import (
 )
 from greenroom.pipeline.backends.sizing import count_pages, widest_window
 from greenroom.pipeline.package.graph import Graph, attributes
-from greenroom.pipeline.package.spec import PipelineSpec, Tensors
+from greenroom.pipeline.package.spec import PipelineSpec
 
 _ADDED_POSITIONS = "greenroom.position_ids"
 
@@ -32,21 +38,28 @@ _ADDED_POSITIONS = "greenroom.position_ids"
 @dataclass
 class _Running:
     binding: Binding
-    kv: Tensors  # by input port, as [1, heads, rows, head size]; empty until read from the pages
+    kv: dict[str, Kv]  # by input port; empty until read from the pages
     length: int
 
 
 class OrtDecoder(PipelineDecoderComponent):
     why_eager = "ort does not capture"
 
-    def __init__(self, spec: PipelineSpec, limits: Limits, *, threads: int) -> None:
+    def __init__(
+        self, spec: PipelineSpec, limits: Limits, *, threads: int, cuda: CudaSettings | None = None
+    ) -> None:
         graph, io = Graph(spec.decoder.path), spec.io
         self._spec = spec
         self._routed = spec.per_token_inputs(spec.decoder)
         edited = bool(io.window) and _feed_positions_to_attention(graph, io.positions)
         self._ports = graph.inputs
         self._positions = io.positions or (_ADDED_POSITIONS if edited else None)
-        self._session = OrtSession(graph, threads=threads, edited=edited)
+        self._session = OrtSession(graph, threads=threads, edited=edited, cuda=cuda)
+        self._outputs = graph.outputs
+        attends_on_cpu = not cuda or any("Attention" in name for name in self._session.left_on_cpu)
+        self._memory = HostMemory() if attends_on_cpu else CudaMemory()
+        if cuda and attends_on_cpu:
+            limits = replace(limits, memory=None)  # that budget was the GPU's
 
         # GroupQueryAttention appends to a buffer that is bound as both its past and its present.
         attention = graph.nodes("GroupQueryAttention")
@@ -59,25 +72,26 @@ class OrtDecoder(PipelineDecoderComponent):
         self.use_kv = bool(io.kv)
         graph_window = widest_window(graph.windows()) if is_all_attention else None
         self.sliding_window, self.sink_tokens = io.window or graph_window, io.sinks
-        page_bytes = sum(self._new_kv(past, PAGE_TOKENS).nbytes for past in io.kv)
-        self.page_count = count_pages(limits, page_bytes)
+        self.page_count = self._count_pages(graph)
         self._pool = {past: self._new_kv(past, self.page_count * PAGE_TOKENS) for past in io.kv}
 
         self._running: dict[int, _Running] = {}
         self._results: list[tuple[Array, Draw]] = []
-        self._unmirrored: list[tuple[Array, Tensors]] = []
+        self._unmirrored: list[tuple[Array, dict[str, Kv], int]] = []  # slots, KV, its first token
 
     def step(self, chunks: Sequence[Chunk]) -> bool:
         self._results, self._unmirrored = [], []
         for chunk in chunks:
             state = self._running.pop(chunk.sequence, None)  # a failed run leaves it unusable
             if state is None or state.length != chunk.past_len:
-                state = _Running(self._session.new_binding(), {}, chunk.past_len)
+                state = _Running(
+                    self._session.new_binding(self._memory.ort_device), {}, chunk.past_len
+                )
             logits = [self._advance(state, part) for part in self._parts(chunk)]
             self._running[chunk.sequence] = state
             if chunk.logits is not Logits.NONE:
-                rows = np.concatenate(logits) if chunk.logits is Logits.ALL else logits[-1][-1:]
-                self._results.append((rows.astype(np.float32), chunk.draw))
+                wanted = logits if chunk.logits is Logits.ALL else [logits[-1][-1:]]
+                self._results.append((np.concatenate(list(map(self._to_host, wanted))), chunk.draw))
         return False
 
     def next_token_logits(self) -> Array:
@@ -92,9 +106,12 @@ class OrtDecoder(PipelineDecoderComponent):
         ]
 
     def mirror_last_present_kv(self) -> None:
-        for slots, new_rows in self._unmirrored:
-            for past, rows in new_rows.items():
-                self._pool[past][:, :, slots] = rows
+        for slots, kv, first in self._unmirrored:
+            for token, slot, count in _runs(slots):
+                for past, pool in self._pool.items():
+                    self._memory.copy(
+                        pool.tokens(slot, count), kv[past].tokens(first + token, count)
+                    )
         self._unmirrored = []
 
     def retained_kv_len(self, sequence: int) -> int:
@@ -107,11 +124,33 @@ class OrtDecoder(PipelineDecoderComponent):
         elif state and length < state.length:
             state.length, state.kv = length, state.kv if self._in_place else {}
 
-    def _new_kv(self, past: str, rows: int) -> Array:
+    def _count_pages(self, graph: Graph) -> int:
+        kv = map(self._kv_shape, self._spec.io.kv)
+        page_bytes = PAGE_TOKENS * sum(heads * size * dtype.itemsize for heads, size, dtype in kv)
+        if self.limits.memory is None:
+            return count_pages(self.limits, page_bytes)
+        # A running sequence holds its KV again, with as much room to grow.
+        weights = sum(path.stat().st_size for path in graph.files())
+        return count_pages(self.limits, 3 * page_bytes, weights)
+
+    def _kv_shape(self, past: str) -> tuple[int, int, np.dtype[Any]]:
         port = self._ports[past]
         _, heads, _, size = port.shape or ()
-        shape = (1, heads or 0, rows, size or self._spec.io.head_size or 0)
-        return untouched_zeros(shape, port.dtype)
+        return heads or 0, size or self._spec.io.head_size or 0, port.dtype
+
+    def _new_kv(self, past: str, tokens: int) -> Kv:
+        heads, size, dtype = self._kv_shape(past)
+        return Kv(self._memory.zeros((heads, tokens * size), dtype), size)
+
+    def _adopt_kv(self, past: str, value: Any) -> Kv:
+        heads, size, dtype = self._kv_shape(past)
+        return Kv(self._memory.adopt(value, dtype, (heads, value.shape()[2] * size)), size)
+
+    def _to_host(self, logits: Matrix) -> Array:
+        rows = np.empty(logits.shape, logits.dtype)
+        self._memory.copy(rows, logits)
+        self._memory.wait()
+        return rows.astype(np.float32, copy=False)
 
     def _visible(self, length: int) -> Array:
         """The positions whose KV the graph is given, for the token that comes after them."""
@@ -120,13 +159,16 @@ class OrtDecoder(PipelineDecoderComponent):
             return positions[(positions < io.sinks) | (positions > length - io.window)]
         return positions
 
-    def _from_pages(self, chunk: Chunk) -> Tensors:
-        positions = self._visible(chunk.past_len)
-        slots = _slots(chunk.pages, positions)
-        kv = {past: pool.take(slots, axis=2) for past, pool in self._pool.items()}
-        for rows in kv.values():
-            rows[:, :, slots < 0] = 0  # freed pages; the graph's own window hides them
+    def _gather(self, past: str, source: Kv, tokens: Array, room: int = 0) -> Kv:
+        """A new KV of those of `source`'s tokens. A negative one, of a freed page, stays zero."""
+        kv = self._new_kv(past, max(room, len(tokens)))
+        for place, token, count in _runs(tokens):
+            self._memory.copy(kv.tokens(place, count), source.tokens(token, count))
         return kv
+
+    def _from_pages(self, chunk: Chunk) -> dict[str, Kv]:
+        slots = _slots(chunk.pages, self._visible(chunk.past_len))
+        return {past: self._gather(past, pool, slots) for past, pool in self._pool.items()}
 
     def _parts(self, chunk: Chunk) -> list[Chunk]:
         """A graph that knows nothing of the window must take tokens singly once it is full."""
@@ -143,7 +185,7 @@ class OrtDecoder(PipelineDecoderComponent):
             for i in range(count)
         ]
 
-    def _advance(self, state: _Running, chunk: Chunk) -> Array:
+    def _advance(self, state: _Running, chunk: Chunk) -> Matrix:
         io, binding = self._spec.io, state.binding
         positions = np.arange(chunk.past_len, chunk.past_len + len(chunk.input_tokens))
         seen = len(self._visible(chunk.past_len))
@@ -162,27 +204,39 @@ class OrtDecoder(PipelineDecoderComponent):
             binding.input(port, array)
 
         presents = [] if self._in_place else list(io.kv.values())
+        self._memory.wait()
         outputs = self._session.run_bound(binding, [io.logits, *presents])
         if not self._in_place:
-            state.kv = {past: outputs[present] for past, present in io.kv.items()}
+            state.kv = {past: self._adopt_kv(past, outputs[name]) for past, name in io.kv.items()}
         state.length += len(positions)
-        new_rows = {past: rows[:, :, seen:total] for past, rows in state.kv.items()}
-        self._unmirrored.append((_slots(chunk.pages, positions), new_rows))
-        return outputs[io.logits].reshape(-1, self._spec.vocab_size)
+        self._unmirrored.append((_slots(chunk.pages, positions), dict(state.kv), seen))
+        logits, width = outputs[io.logits], self._spec.vocab_size
+        shape = (math.prod(logits.shape()) // width, width)
+        return self._memory.adopt(logits, self._outputs[io.logits].dtype, shape)
 
     def _bind_kv(self, state: _Running, chunk: Chunk, total: int) -> None:
         io = self._spec.io
         state.kv = state.kv or self._from_pages(chunk)
-        for past, rows in state.kv.items():
+        for past, kv in state.kv.items():
             if not self._in_place:
-                if (extra := rows.shape[2] - (total - len(chunk.input_tokens))) > 0:
-                    rows = np.delete(rows, slice(io.sinks, io.sinks + extra), axis=2)
-                state.binding.input(past, rows)
-            elif rows.shape[2] < total:
-                grown = state.kv[past] = self._new_kv(past, min(2 * total, self.limits.context))
-                grown[:, :, : state.length] = rows[:, :, : state.length]
-                state.binding.input(past, grown)
-                state.binding.output(io.kv[past], grown)
+                if (extra := len(kv) - (total - len(chunk.input_tokens))) > 0:
+                    kept = np.delete(np.arange(len(kv)), slice(io.sinks, io.sinks + extra))
+                    kv = self._gather(past, kv, kept)
+                state.binding.past(past, kv)
+            elif len(kv) < total:
+                room = min(2 * total, self.limits.context)
+                kv = state.kv[past] = self._gather(past, kv, np.arange(state.length), room)
+                state.binding.past(past, kv)
+                state.binding.present(io.kv[past], kv)
+
+
+def _runs(numbers: Array) -> Iterator[tuple[int, int, int]]:
+    """Each run of consecutive numbers from 0 up: its index, its first number and its length."""
+    breaks = (np.diff(numbers) != 1) | (numbers[1:] == 0)
+    edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(numbers)]
+    for start, end in pairwise(edges):
+        if start < end and numbers[start] >= 0:
+            yield start, int(numbers[start]), end - start
 
 
 def _slots(pages: Sequence[int], positions: Array) -> Array:

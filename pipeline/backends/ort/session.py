@@ -1,8 +1,8 @@
 """The stateless seam on ONNX Runtime."""
 
-import ctypes
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,20 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from greenroom.kernels.cuda.device import CAPTURE_LOCK, Matrix, address_of
 from greenroom.kernels.plan import Array
+from greenroom.pipeline.backends.ort.cuda import (
+    CudaSettings,
+    heavy_operators_on_cpu,
+    load_libraries,
+)
+from greenroom.pipeline.backends.ort.memory import Kv, to_numpy
 from greenroom.pipeline.backends.seams import Engine
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError, one_line
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import Tensors
+
+logger = logging.getLogger(__name__)
 
 _FATAL_ONLY = 4  # errors reach us as exceptions, so logging them would say everything twice
 
@@ -28,12 +37,17 @@ def _reporting(error: type[GreenroomError], action: str, path: Path) -> Iterator
 
 
 class OrtSession:
-    """`edited` says that `graph.model` is no longer what its file holds."""
+    """`edited` says that `graph.model` is no longer what its file holds.
 
-    def __init__(self, graph: Graph, *, threads: int, edited: bool = False) -> None:
-        self.engine = Engine("ort", "cpu", f"ONNX Runtime {ort.__version__}")
+    With `cuda` it runs on the GPU, or raises NoCudaError.
+    """
+
+    def __init__(
+        self, graph: Graph, *, threads: int, edited: bool = False, cuda: CudaSettings | None = None
+    ) -> None:
         self._path = graph.path
         self._outputs = graph.outputs
+        self._lock: AbstractContextManager[object] = CAPTURE_LOCK if cuda else nullcontext()
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = _FATAL_ONLY
@@ -44,65 +58,72 @@ class OrtSession:
             source = graph.model.SerializeToString()
             folder_key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(folder_key, str(graph.path.parent))
-        with _reporting(ModelError, "load", self._path):
-            self._session = ort.InferenceSession(
-                source, options, providers=["CPUExecutionProvider"], enable_fallback=False
-            )
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if cuda:
+            load_libraries()
+            providers.insert(0, cuda.provider())
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        with self._lock, _reporting(ModelError, "load", self._path):
+            self._session = ort.InferenceSession(source, options, providers, enable_fallback=False)
+
+        detail = f"ONNX Runtime {ort.__version__}"
+        self.left_on_cpu = heavy_operators_on_cpu(self._session) if cuda else []
+        if self.left_on_cpu:
+            detail += f", with {' and '.join(self.left_on_cpu)} on the CPU"
+            logger.warning("%s runs on %s: CUDA has no such kernel", self._path.name, detail)
+        self.engine = Engine("ort", "cuda" if cuda else "cpu", detail)
 
     def run(self, feeds: Tensors) -> Tensors:
         binding = self.new_binding()
         for name, array in feeds.items():
             binding.input(name, array)
-        return self.run_bound(binding, list(self._outputs))
+        values = self.run_bound(binding, list(self._outputs))
+        return {name: to_numpy(values[name], port.dtype) for name, port in self._outputs.items()}
 
-    def new_binding(self) -> "Binding":
-        return Binding(self._session.io_binding())
+    def new_binding(self, device: str = "cpu") -> "Binding":
+        return Binding(self._session.io_binding(), device)
 
-    def run_bound(self, binding: "Binding", fetched: list[str]) -> Tensors:
-        """`fetched` names the outputs for ONNX Runtime to allocate, and to return."""
+    def run_bound(self, binding: "Binding", fetched: list[str]) -> dict[str, Any]:
+        """`fetched` names the outputs for ONNX Runtime to allocate, and to return as OrtValues."""
         for name in fetched:
             binding.fetch(name)
-        with _reporting(InputError, "run", self._path):
+        with self._lock, _reporting(InputError, "run", self._path):
             self._session.run_with_iobinding(binding.native)
         values = binding.native.get_outputs_as_ortvaluevector()
-        return {
-            name: _to_numpy(values[binding.outputs.index(name)], self._outputs[name].dtype)
-            for name in fetched
-        }
+        return {name: values[binding.outputs.index(name)] for name in fetched}
 
 
 class Binding:
-    """An IOBinding that keeps its arrays alive: ONNX Runtime holds only their addresses."""
+    """An IOBinding that keeps its arrays alive: ONNX Runtime holds only their addresses.
 
-    def __init__(self, native: Any) -> None:
+    KV and the fetched outputs are on `device`. Other inputs are on the host.
+    """
+
+    def __init__(self, native: Any, device: str) -> None:
         self.native = native
         self.outputs: list[str] = []
-        self._arrays: dict[str, Array] = {}
+        self._device = device
+        self._held: dict[str, Matrix] = {}
 
     def input(self, name: str, array: Array) -> None:
-        self.native.bind_input(name, *self._hold(name, np.require(array, requirements="CA")))
+        array = np.require(array, requirements=("C", "A"))
+        self.native.bind_input(name, "cpu", *self._hold(name, array, array.shape))
 
-    def output(self, name: str, array: Array) -> None:
+    def past(self, name: str, kv: Kv) -> None:
+        self.native.bind_input(name, self._device, *self._hold(name, kv.matrix, kv.shape))
+
+    def present(self, name: str, kv: Kv) -> None:
         self._note_output(name)
-        self.native.bind_output(name, *self._hold(name, array))
+        self.native.bind_output(name, self._device, *self._hold(name, kv.matrix, kv.shape))
 
     def fetch(self, name: str) -> None:
         self._note_output(name)
-        self.native.bind_output(name, "cpu")
+        self.native.bind_output(name, self._device)
 
     def _note_output(self, name: str) -> None:
         if name not in self.outputs:
             self.outputs.append(name)
 
-    def _hold(self, name: str, array: Array) -> tuple[Any, ...]:
-        self._arrays[name] = array
-        element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-        return "cpu", 0, element_type, array.shape, array.ctypes.data
-
-
-def _to_numpy(value: Any, dtype: np.dtype[Any]) -> Array:
-    if dtype.isbuiltin == 1:
-        array: Array = value.numpy()
-        return array
-    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())  # such as bfloat16
-    return np.frombuffer(data, dtype).reshape(value.shape())
+    def _hold(self, name: str, data: Matrix, shape: tuple[int, ...]) -> tuple[Any, ...]:
+        self._held[name] = data
+        return 0, onnx.helper.np_dtype_to_tensor_dtype(data.dtype), shape, address_of(data)

@@ -1,0 +1,34 @@
+"""The structures of `csrc/`, field for field. CuPy passes a one-element array by value."""
+
+from typing import Any
+
+import numpy as np
+
+from greenroom.kernels.plan import Array
+
+Pointer = np.uint64
+Int = np.int32
+
+
+class Struct:
+    def __init__(self, **fields: Any) -> None:
+        self.dtype = np.dtype(list(fields.items()), align=True)  # NumPy reads a Struct's `dtype`
+
+    def __call__(self, **values: Any) -> Array:
+        """Fields that are not given are zero, which for a pointer means absent."""
+        value = np.zeros(1, self.dtype)
+        for name, field in values.items():
+            value[name] = field
+        return value
+
+
+Step = Struct(records=Pointer, record_bytes=Int, rows=Int)
+View = Struct(data=Pointer, stride=Int, width=Int)
+Norm = Struct(weight=Pointer, epsilon=np.float32, size=Int)
+Linear = Struct(
+    x=View, out=View, bias=View, residual=View, norm=Norm, weights=Pointer, pairs=Int, gated=Int
+)
+Cache = Struct(keys=Pointer, values=Pointer, heads=Int)
+Rotary = Struct(cos=Pointer, sin=Pointer, pairs=Int, interleaved=Int)
+Projections = Struct(q=View, k=View, v=View, q_norm=Norm, k_norm=Norm, rotary=Rotary)
+Attention = Struct(out=View, scale=np.float32, window=Int, sinks=Int)

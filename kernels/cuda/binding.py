@@ -1,0 +1,180 @@
+"""From an operation to the launch that carries it out."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from enum import Enum, auto
+from itertools import pairwise
+from typing import Any, assert_never
+
+import numpy as np
+
+from greenroom.kernels import plan as ops
+from greenroom.kernels.cuda import abi, tiling
+from greenroom.kernels.cuda.device import Device, DeviceMatrix
+from greenroom.kernels.cuda.tiling import Tiling, ceil_div, in_octets
+from greenroom.kernels.cuda.weights import Weights
+from greenroom.kernels.plan import PAGE_TOKENS, Array, Constant, Op, Plan, Rows, reads
+
+_NO_WINDOW = 2**31 - 1
+
+Bound = tuple[Tiling, tuple[Any, ...]]  # with the arguments that follow the Step
+
+
+class Layout(Enum):
+    """How a step's rows fall into sequences."""
+
+    DECODE = auto()  # each row is of another sequence
+    PROMPT = auto()  # consecutive positions of one sequence
+    MIXED = auto()
+
+
+def kv_dtype(*, exact: bool) -> np.dtype[Any]:
+    return np.dtype(np.float32 if exact else np.float16)
+
+
+def page_numbers(cache: ops.Cache) -> int:
+    """In one page of keys, or of values."""
+    return cache.heads * PAGE_TOKENS * in_octets(cache.head_size)
+
+
+class Binder:
+    """Holds all that a bound launch points at, apart from the rows that `view` finds."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        view: Callable[[Rows], DeviceMatrix],
+        device: Device,
+        weights: Weights,
+        *,
+        pages: int,
+        exact: bool,
+    ) -> None:
+        self._rows = view
+        self._device = device
+        self._weights = weights
+        self._exact = exact
+        self._kv_dtype = kv_dtype(exact=exact)
+        self._scratch: dict[Hashable, DeviceMatrix] = {}
+        self._absorbed = self._find_absorbed_appends(plan)
+        self.pools = {
+            cache: [device.empty((pages, page_numbers(cache)), self._kv_dtype) for _ in "kv"]
+            for cache in plan.caches
+        }
+
+    def bind(self, op: Op, rows: int, layout: Layout) -> Bound | None:
+        """None if another operation's launch does the work."""
+        view, out = self._view, self._view(op.out)
+        match op:
+            case ops.Linear():
+                return self._linear(op, rows)
+            case ops.AppendKV():
+                if layout is Layout.DECODE and op in self._absorbed.values():
+                    return None
+                args = (self._projections(op), self._cache(op.cache), out)
+                return tiling.append_kv(op, rows, self._kv_dtype), args
+            case ops.Attend():
+                return self._attend(op, rows, layout)
+            case ops.Normalize():
+                return tiling.normalize(op, rows), (view(op.x), self._norm(op.norm), out)
+            case ops.Map():
+                operands = (*op.args, None, None)[:3]
+                return tiling.elementwise(op, rows), (*map(view, operands), out)
+            case ops.Gather():
+                table = self._weights.table(op.table)
+                entries = (abi.Pointer(table.address), abi.Int(table.shape[0]))
+                return tiling.gather(op, rows), (view(op.index), *entries, out)
+            case ops.CumSum():
+                return tiling.cumsum(rows), (view(op.x), out)
+            case ops.Sample():
+                bids, tickets = self._zeros("bids", 2 * rows), self._zeros("tickets", rows)
+                logits, banned = view(op.logits), self._banned(op)
+                return tiling.sample(op, rows), (logits, banned, out, bids, tickets)
+        assert_never(op)
+
+    def _find_absorbed_appends(self, plan: Plan) -> dict[ops.Attend, ops.AppendKV]:
+        """In a decode step, Attend can do the AppendKV before it: one launch fewer a layer."""
+        uses = Counter(rows.buffer for op in plan.ops for rows in reads(op))
+        uses.update(rows.buffer for rows in plan.outputs.values())
+        return {
+            attend: append
+            for append, attend in pairwise(plan.ops)
+            if isinstance(append, ops.AppendKV) and isinstance(attend, ops.Attend)
+            if (attend.q, attend.cache) == (append.out, append.cache) and uses[attend.q.buffer] == 1
+            # Attend's output may have been given the memory of a projection that AppendKV ends.
+            if all(self._rows(r).owner is not self._rows(attend.out).owner for r in reads(append))
+        }
+
+    def _linear(self, op: ops.Linear, rows: int) -> Bound:
+        x = self._rows(op.x)
+        aligned = x.address % 16 == x.pitch % 16 == op.x.width % 8 == 0
+        args = abi.Linear(
+            x=self._view(op.x),
+            out=self._view(op.out),
+            bias=self._view(op.bias),
+            residual=self._view(op.residual),
+            norm=self._norm(op.norm),
+            weights=self._weights.lines(op).address,
+            pairs=tiling.pairs_of(op),
+            gated=op.gated,
+        )
+        if rows == 1 or self._exact:
+            return tiling.gemv(op, rows, aligned=aligned), (args,)
+        tiles, row_groups = tiling.gemm(op, rows, self._device.processors, aligned=aligned)
+        return tiles, (args, abi.Int(row_groups))
+
+    def _attend(self, op: ops.Attend, rows: int, layout: Layout) -> Bound:
+        cache, window = self._cache(op.cache), min(op.window or _NO_WINDOW, _NO_WINDOW)
+        args = abi.Attention(out=self._view(op.out), scale=op.scale, window=window, sinks=op.sinks)
+        fits_tensor_cores = not self._exact and op.cache.head_size <= tiling.MAX_PROMPT_HEAD
+        if layout is Layout.PROMPT and fits_tensor_cores:
+            return tiling.attend_prompt(op, rows, self._kv_dtype), (self._view(op.q), cache, args)
+
+        append = self._absorbed.get(op) if layout is Layout.DECODE else None
+        source = self._projections(append) if append else abi.Projections(q=self._view(op.q))
+        blocks = tiling.most_split_blocks(self._device.processors)
+        block_words = tiling.sharing_heads(op) * (2 + in_octets(op.cache.head_size))
+        scratch = self._zeros("parts", blocks * block_words), self._zeros("tickets", blocks)
+        tiles = tiling.attend(op, rows, self._kv_dtype, self._device.processors)
+        return tiles, (source, cache, args, *scratch)
+
+    def _projections(self, op: ops.AppendKV) -> Array:
+        rotary = abi.Rotary()
+        if op.rotary:
+            cos, sin = (self._weights.floats(t).address for t in (op.rotary.cos, op.rotary.sin))
+            pairing = {"pairs": op.rotary.pairs, "interleaved": op.rotary.interleaved}
+            rotary = abi.Rotary(cos=cos, sin=sin, **pairing)
+        q, k, v = map(self._view, (op.q, op.k, op.v))
+        q_norm, k_norm = map(self._norm, (op.q_norm, op.k_norm))
+        return abi.Projections(q=q, k=k, v=v, q_norm=q_norm, k_norm=k_norm, rotary=rotary)
+
+    def _view(self, operand: Rows | Constant | None) -> Array:
+        if operand is None:
+            return abi.View()
+        if isinstance(operand, Constant):
+            return abi.View(data=self._weights.floats(operand).address, width=operand.array.size)
+        matrix = self._rows(operand)
+        return abi.View(data=matrix.address, stride=matrix.pitch // 4, width=operand.width)
+
+    def _norm(self, norm: ops.Norm | None) -> Array:
+        if norm is None:
+            return abi.Norm()
+        weight = self._weights.floats(norm.weight).address
+        return abi.Norm(weight=weight, epsilon=norm.epsilon, size=norm.size)
+
+    def _cache(self, cache: ops.Cache) -> Array:
+        keys, values = self.pools[cache]
+        return abi.Cache(keys=keys.address, values=values.address, heads=cache.heads)
+
+    def _banned(self, op: ops.Sample) -> np.uint64:
+        if op not in self._scratch:
+            is_banned = np.zeros(ceil_div(op.logits.width, 32) * 32, bool)
+            is_banned[list(op.banned)] = True
+            self._scratch[op] = self._device.put(np.packbits(is_banned, bitorder="little"))
+        return abi.Pointer(self._scratch[op].address)
+
+    def _zeros(self, use: str, words: int) -> np.uint64:
+        """Launches run one after another, so all that ask for the same can share it."""
+        if (use, words) not in self._scratch:
+            self._scratch[use, words] = self._device.zeros((1, words), np.uint32)
+        return abi.Pointer(self._scratch[use, words].address)

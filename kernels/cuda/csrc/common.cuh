@@ -1,0 +1,76 @@
+// What every kernel shares. abi.py mirrors the structures that are passed as arguments.
+//
+// A grid is sized for a bucket of rows, so every kernel stops at `step.rows` by itself.
+#include "ptx.cuh"
+
+#define DEVICE static __device__ __forceinline__
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define UNROLLED _Pragma("unroll")
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffff;
+constexpr int PADDING = -1;
+
+struct Step {
+    const char *records;
+    int record_bytes;
+    int rows;
+};
+
+// Float32 rows. A stride of 0 repeats one row, and `data` is null for an operand that is absent.
+struct View {
+    float *data;
+    int stride;
+    int width;
+};
+
+struct Norm {
+    const float *weight;
+    float epsilon;
+    int size;
+};
+
+// The start of executor.record_dtype. The page table runs on from `first_page`.
+struct Record {
+    int position;
+    int owner;
+    unsigned long long key;
+    float temperature;
+    int first_page;
+};
+
+DEVICE const Record &record_of(Step step, int row) {
+    return *reinterpret_cast<const Record *>(step.records + (long long)row * step.record_bytes);
+}
+
+DEVICE bool is_idle(Step step, int row) { return row >= step.rows || record_of(step, row).position == PADDING; }
+DEVICE float *row_of(View view, int row) { return view.data + (long long)row * view.stride; }
+
+DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// Over the lanes whose numbers differ only in the bits from FIRST up to END.
+template <int FIRST = 1, int END = WARP> DEVICE float lane_sum(float value) {
+    UNROLLED for (int bit = FIRST; bit < END; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
+    return value;
+}
+
+template <int FIRST = 1, int END = WARP> DEVICE float lane_max(float value) {
+    UNROLLED for (int bit = FIRST; bit < END; bit *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
+    return value;
+}
+
+// True in exactly one of `blocks` blocks, which then sees what all of them wrote. That saves a second
+// kernel for the merge. The ticket wraps to 0, ready for the next launch.
+DEVICE bool is_last_to_arrive(unsigned *ticket, unsigned blocks) {
+    __shared__ unsigned arrived_before;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        arrived_before = atomicInc(ticket, blocks - 1);
+        __threadfence();
+    }
+    __syncthreads();
+    return arrived_before == blocks - 1;
+}

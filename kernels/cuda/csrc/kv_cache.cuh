@@ -1,0 +1,90 @@
+// Reading and writing the page pool. Constants: Kv, HEAD, GROUP, PAGE_TOKENS.
+//
+// Keys and values are each [pages][heads][PAGE_TOKENS][STRIDE]. No kernel reads a slot that was not
+// written, so a fresh page may hold anything.
+#include "numbers.cuh"
+
+constexpr int STRIDE = ceil_div(HEAD, 8) * 8;
+constexpr int LANE_COLUMNS = ceil_div(STRIDE, WARP);
+
+struct Cache {
+    void *keys;
+    void *values;
+    int heads;
+};
+
+struct Rotary {
+    const float *cos;
+    const float *sin;
+    int pairs;
+    int interleaved;
+};
+
+// The projections of a step's rows, and what is still to be done to them.
+struct Projections {
+    View q;
+    View k;
+    View v;
+    Norm q_norm;
+    Norm k_norm;
+    Rotary rotary;
+};
+
+DEVICE const int *pages_of(Step step, int row) { return &record_of(step, record_of(step, row).owner).first_page; }
+
+DEVICE long long slot_of(Cache cache, const int *pages, int head, unsigned position) {
+    return (((long long)pages[position / PAGE_TOKENS] * cache.heads + head) * PAGE_TOKENS + position % PAGE_TOKENS) * STRIDE;
+}
+
+// A lane's share of a head: columns lane, lane + 32 and so on, with zeros past HEAD.
+struct HeadShare {
+    float at[LANE_COLUMNS];
+};
+
+// One warp normalises and rotates the head at `x`.
+DEVICE HeadShare prepare_head(const float *x, Norm norm, Rotary rotary, int position) {
+    const int lane = threadIdx.x % WARP;
+    const auto weighted = [&](int column) { return x[column] * (norm.weight ? norm.weight[column] : 1); };
+    HeadShare head;
+    float squares = 0;
+    UNROLLED for (int i = 0; i < LANE_COLUMNS; i++) {
+        const bool exists = i * WARP + lane < HEAD;
+        const int column = min(i * WARP + lane, HEAD - 1);
+        const bool rotates = column < 2 * rotary.pairs;
+        const bool is_second = rotary.interleaved ? column % 2 : column >= rotary.pairs;
+        const int distance = rotary.interleaved ? 1 : rotary.pairs;
+        const int pair = rotary.interleaved ? column / 2 : column - is_second * rotary.pairs;
+        const long long angle = (long long)position * rotary.pairs + pair;
+        const float cos = rotates ? rotary.cos[angle] : 1, sin = rotates ? rotary.sin[angle] : 0;
+        const float partner = weighted(!rotates ? column : is_second ? column - distance : column + distance);
+        head.at[i] = exists ? weighted(column) * cos + partner * (is_second ? sin : -sin) : 0;
+        squares += exists ? x[column] * x[column] : 0;
+    }
+    // Rotation is linear, so the norm's scale can come last, when every load is already done.
+    const float scale = norm.weight ? rsqrtf(lane_sum(squares) / HEAD + norm.epsilon) : 1;
+    UNROLLED for (int i = 0; i < LANE_COLUMNS; i++) head.at[i] *= scale;
+    return head;
+}
+
+template <int WIDTH, class Number> DEVICE void store_head(Number *place, const HeadShare &head) {
+    UNROLLED for (int i = 0; i < LANE_COLUMNS; i++)
+        if (const int column = i * WARP + threadIdx.x % WARP; column < WIDTH) store(place + column, head.at[i]);
+}
+
+DEVICE HeadShare prepare_query(Step step, const Projections &from, int row, int head) {
+    return prepare_head(row_of(from.q, row) + head * HEAD, from.q_norm, from.rotary, record_of(step, row).position);
+}
+
+// One warp writes a head of the row's key, or of its value, into the row's page.
+DEVICE void append_head(Step step, const Projections &from, Cache cache, int row, int head, bool is_key) {
+    const int position = record_of(step, row).position;
+    const long long slot = slot_of(cache, pages_of(step, row), head, position);
+    const HeadShare share = is_key ? prepare_head(row_of(from.k, row) + head * HEAD, from.k_norm, from.rotary, position)
+                                   : prepare_head(row_of(from.v, row) + head * HEAD, Norm{}, Rotary{}, position);
+    store_head<STRIDE>(static_cast<Kv *>(is_key ? cache.keys : cache.values) + slot, share);
+}
+
+// Zeros past the end of a head.
+DEVICE Octet<Kv> load_kv(const void *pool, long long slot, int column) {
+    return column < STRIDE ? load_octet(static_cast<const Kv *>(pool) + slot + column) : Octet<Kv>{};
+}

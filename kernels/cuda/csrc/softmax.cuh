@@ -1,0 +1,54 @@
+// What the two attention kernels share: the keys that a row sees, and a softmax taken in parts.
+#include "kv_cache.cuh"
+
+constexpr float LOG2_E = 1.4426950408889634f;  // scores are kept in base 2, which the hardware has
+constexpr float NO_SCORE = -1e30f;             // finite, so that a part without keys makes no NaN
+
+struct Attention {
+    View out;
+    float scale;
+    int window;
+    int sinks;
+};
+
+// The keys that the positions from `first` to `last` see between them, numbered without a gap.
+struct Visible {
+    int sinks, skipped, count;
+
+    __device__ Visible(const Attention &op, int first, int last)
+        : sinks(op.sinks), skipped(max(0, max(0, first + 1 - op.window) - op.sinks)), count(last + 1 - skipped) {}
+
+    __device__ int position(int index) const { return index < sinks ? index : index + skipped; }
+};
+
+// One query's attention over some of its keys. `mass` and `sums` are relative to the score `top`.
+struct Part {
+    float top, mass, sums[STRIDE];
+};
+
+struct Merged {
+    float top, mass, sum;
+};
+
+// One column over `count` parts that lie `stride` apart, always in the same order.
+// Volatile, because other blocks may have written them.
+template <int AT_ONCE> DEVICE Merged merge(const volatile Part *parts, int count, int stride, int column) {
+    Merged all = {NO_SCORE, 0, 0};
+    for (int first = 0; first < count; first += AT_ONCE) {
+        Merged some[AT_ONCE];
+        float top = all.top;
+        UNROLLED for (int i = 0; i < AT_ONCE; i++) {
+            const volatile Part &part = parts[min(first + i, count - 1) * stride];
+            some[i] = {part.top, part.mass, part.sums[column]};
+        }
+        UNROLLED for (int i = 0; i < AT_ONCE; i++) top = fmaxf(top, some[i].top);
+        const float kept = exp2f(all.top - top);
+        all = {top, all.mass * kept, all.sum * kept};
+        UNROLLED for (int i = 0; i < AT_ONCE; i++) {
+            const float weight = first + i < count ? exp2f(some[i].top - top) : 0;
+            all.mass += weight * some[i].mass;
+            all.sum += weight * some[i].sum;
+        }
+    }
+    return all;
+}

@@ -1,0 +1,153 @@
+"""The GPU as the rest of greenroom sees it. Every CuPy call that does work is in this file."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from greenroom.kernels.capture import CaptureError
+from greenroom.kernels.cuda import probe
+from greenroom.kernels.cuda.source import Kernel
+from greenroom.kernels.plan import Array
+
+# A device-wide wait on any thread spoils a capture, and ONNX Runtime makes them. Whatever may
+# wait in that way holds this lock, and so does a capture.
+CAPTURE_LOCK = threading.RLock()
+
+DEVICE_ERRORS = (RuntimeError, MemoryError)  # CuPy's errors are all one of these, as are ours
+
+
+@dataclass(frozen=True)
+class DeviceMatrix:
+    """Rows in device memory. It slices like a NumPy matrix, without steps."""
+
+    address: int
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    pitch: int  # bytes from one row to the next
+    owner: object  # frees the memory when it dies
+
+    def __getitem__(self, key: slice | tuple[slice, slice]) -> "DeviceMatrix":
+        down, across = key if isinstance(key, tuple) else (key, slice(None))
+        rows, columns = range(self.shape[0])[down], range(self.shape[1])[across]
+        address = self.address + rows.start * self.pitch + columns.start * self.dtype.itemsize
+        return replace(self, address=address, shape=(len(rows), len(columns)))
+
+
+Matrix = Array | DeviceMatrix
+
+
+def address_of(matrix: Matrix) -> int:
+    return matrix.address if isinstance(matrix, DeviceMatrix) else matrix.ctypes.data
+
+
+def _pitch_of(matrix: Matrix) -> int:
+    return matrix.pitch if isinstance(matrix, DeviceMatrix) else matrix.strides[0]
+
+
+class Device:
+    """One stream on the first visible GPU, which under Ray is the one that the actor was given.
+
+    Work is queued in order, and is done only after `wait`.
+    """
+
+    def __init__(self) -> None:
+        self._cupy = probe.cupy()
+        self._cuda, self._runtime = self._cupy.cuda, self._cupy.cuda.runtime
+        self.description = probe.describe_gpus()[0]
+        self.processors: int = self._runtime.getDeviceProperties(0)["multiProcessorCount"]
+        self._stream = self._cuda.Stream(non_blocking=True)
+        self._marker = self._cuda.Event(disable_timing=True)
+        self._functions: dict[Kernel, Any] = {}
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        free, total = self._runtime.memGetInfo()
+        return free, total
+
+    def empty(self, shape: tuple[int, int], dtype: DTypeLike) -> DeviceMatrix:
+        """Not from CuPy's pool, so that what is freed here is free for ONNX Runtime too."""
+        dtype = np.dtype(dtype)
+        memory = self._cuda.Memory(max(1, math.prod(shape) * dtype.itemsize))
+        return DeviceMatrix(memory.ptr, shape, dtype, shape[1] * dtype.itemsize, memory)
+
+    def zeros(self, shape: tuple[int, int], dtype: DTypeLike) -> DeviceMatrix:
+        matrix = self.empty(shape, dtype)
+        self._runtime.memsetAsync(matrix.address, 0, shape[0] * matrix.pitch, self._stream.ptr)
+        return matrix
+
+    def pinned_zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Host memory that the GPU can copy by itself, while the host goes on."""
+        count = math.prod(shape)
+        memory = self._cuda.alloc_pinned_memory(max(1, count * np.dtype(dtype).itemsize))
+        array = np.frombuffer(memory, dtype, count)
+        array.view(np.uint8).fill(0)
+        return array.reshape(shape)
+
+    def put(self, array: Array) -> DeviceMatrix:
+        array = np.ascontiguousarray(np.atleast_2d(array))
+        matrix = self.empty(array.shape, array.dtype)
+        self.copy(matrix, array)
+        self.wait()
+        return matrix
+
+    def copy(self, destination: Matrix, source: Matrix) -> None:
+        """Between two matrices of one shape that do not overlap. Either may be on the host."""
+        runtime, stream = self._runtime, self._stream.ptr
+        height, width = source.shape[0], source.shape[1] * source.dtype.itemsize
+        if not height * width:
+            return
+        to, start = address_of(destination), address_of(source)
+        to_pitch, pitch = _pitch_of(destination), _pitch_of(source)
+        if height == 1 or to_pitch == pitch == width:
+            runtime.memcpyAsync(to, start, height * width, runtime.memcpyDefault, stream)
+        else:
+            area = (width, height, runtime.memcpyDefault)
+            runtime.memcpy2DAsync(to, to_pitch, start, pitch, *area, stream)
+
+    def wait(self) -> None:
+        self._stream.synchronize()
+
+    def mark(self) -> None:
+        self._marker.record(self._stream)
+
+    def wait_for_mark(self) -> None:
+        """Wait for the work that was queued before `mark`, and for no later work."""
+        self._marker.synchronize()
+
+    def function(self, kernel: Kernel) -> Any:
+        """The compiled kernel, to call within `launching`. CuPy keeps its binary on disk."""
+        if kernel not in self._functions:
+            function = self._cupy.RawKernel(kernel.source(), kernel.name)
+            try:
+                function.compile()
+            except self._cuda.compiler.CompileException as error:
+                raise RuntimeError(f"NVRTC cannot compile {kernel}: {error}") from error
+            self._functions[kernel] = function
+        return self._functions[kernel]
+
+    @contextmanager
+    def launching(self) -> Iterator[None]:
+        with self._stream:
+            yield
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Record what `launch` queues as a CUDA graph, and return what replays it.
+
+        `launch` may only launch kernels that are already compiled.
+        """
+        stream = self._stream
+        try:
+            with CAPTURE_LOCK, stream:
+                stream.begin_capture()
+                try:
+                    launch()
+                finally:  # a stream that is left capturing can do nothing else
+                    graph = stream.end_capture()
+        except DEVICE_ERRORS as error:
+            raise CaptureError(str(error.__context__ or error)) from error
+        return lambda: graph.launch(stream)
