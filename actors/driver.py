@@ -4,8 +4,9 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from greenroom.actors import wire
@@ -31,27 +32,27 @@ Parcels = dict[str, list[Parcel]]
 class Driver:
     """Lives on one event loop. Any number of requests may be in it at once."""
 
-    _builder: PromptBuilder
+    builder: PromptBuilder
     _decoder: wire.Message
 
     def __init__(
         self, spec: PipelineSpec, replicas: Mapping[str, Replica], options: EngineOptions
     ) -> None:
         self.replicas = replicas
-        self._spec = spec
+        self.spec = spec
         self._encodings = Encodings(replicas, CACHE_BYTES if options.cache else 0)
         self._expects_capture = options.capture
         self._requests = 0
 
     async def open(self) -> None:
-        self._builder, *descriptions = await asyncio.gather(  # type: ignore[assignment]
-            asyncio.to_thread(PromptBuilder, self._spec),
+        self.builder, *descriptions = await asyncio.gather(  # type: ignore[assignment]
+            asyncio.to_thread(PromptBuilder, self.spec),
             *(replica.call("open", {}) for replica in self.replicas.values()),
         )
         opened: dict[str, Any] = dict(zip(self.replicas, descriptions, strict=True))
-        self._decoder = opened[self._spec.decoder_name]
+        self._decoder = opened[self.spec.decoder_name]
         if reason := self._decoder["declined"]:
-            logger.warning("%s runs on ort: %s", self._spec.decoder_name, reason)
+            logger.warning("%s runs on ort: %s", self.spec.decoder_name, reason)
         elif self._expects_capture and self._decoder["backend"] == "native":
             if reason := self._decoder["why_eager"]:
                 logger.warning("decode steps run eagerly: %s", reason)
@@ -59,16 +60,19 @@ class Driver:
     async def close(self) -> None:
         await asyncio.gather(*(replica.close() for replica in self.replicas.values()))
 
-    async def stream(
+    def stream(
         self, conversation: Conversation | None, options: Mapping[str, Any]
     ) -> AsyncGenerator[Piece]:
+        return self.serve(partial(build_request, self.spec, self.builder, conversation, options))
+
+    async def serve(self, prepare: Callable[[], Request]) -> AsyncGenerator[Piece]:
+        """`prepare` runs on a thread, once the request has a place in the queue."""
         if self._requests >= MAX_QUEUED:
             raise OverloadedError(f"the queue is full: {MAX_QUEUED} requests are under way")
         arrival = time.perf_counter()
         self._requests += 1
         try:
-            arguments = self._spec, self._builder, conversation, options
-            request = await asyncio.to_thread(build_request, *arguments)
+            request = await asyncio.to_thread(prepare)
             prompt, decoder = request.prompt, self._decoder
             check_length(len(prompt.input_ids), decoder["context"], decoder["max_length"])
 
@@ -78,10 +82,10 @@ class Driver:
                     yield piece
             await self._run(self._prompt_components(prompt), prompt.input_ids, known)
 
-            choices = range(len(request.choices))
-            async with aclosing(
-                merge([self._answer(request, i, known, arrival) for i in choices])
-            ) as pieces:
+            answers = [
+                self._answer(request, i, known, arrival) for i in range(len(request.choices))
+            ]
+            async with aclosing(merge(answers)) as pieces:
                 async for piece in pieces:
                     yield piece
         finally:
@@ -100,7 +104,7 @@ class Driver:
 
     def _prompt_components(self, prompt: Prompt) -> list[Component]:
         """Those still to run: not the media's encoders, nor any whose modality is absent."""
-        spec = self._spec
+        spec = self.spec
         encoded = {media.encoder.name for media in prompt.media}
         present = {
             spec.components[name].modality for name in {*encoded, *map(owner, prompt.tensors)}
@@ -126,8 +130,8 @@ class Driver:
     async def _answer(
         self, request: Request, index: int, known: Parcels, arrival: float
     ) -> AsyncGenerator[Piece]:
-        spec, decoder = self._spec, self.replicas[self._spec.decoder_name]
-        answer = Answer(request, index, self._builder.tokenizer, self._decoder, arrival)
+        spec, decoder = self.spec, self.replicas[self.spec.decoder_name]
+        answer = Answer(request, index, self.builder.tokenizer, self._decoder, arrival)
         message = {
             "id": secrets.randbits(63),
             "tokens": request.prompt.input_ids,
@@ -149,7 +153,7 @@ class Driver:
     async def _route_step(
         self, request_id: object, tokens: list[int], prompt_known: Parcels
     ) -> None:
-        spec = self._spec
+        spec = self.spec
         held = {*spec.held_inputs, *map(spec.edges.get, spec.held_inputs)}
         known = {name: parcels for name, parcels in prompt_known.items() if name in held}
         await self._run(spec.step_components, tokens, known)
@@ -158,7 +162,7 @@ class Driver:
 
     def _pick(self, known: Parcels, inputs: Iterable[str]) -> Sequence[Parcel]:
         """The parcels that feed these inputs, each once."""
-        edges = self._spec.edges
+        edges = self.spec.edges
         groups = (known.get(name) or known.get(edges.get(name, ""), []) for name in inputs)
         return [parcel for group in {id(g): g for g in groups}.values() for parcel in group]
 

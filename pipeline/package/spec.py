@@ -44,9 +44,27 @@ class DecoderIO:
     positions: str | None = None
     kv: Mapping[str, str] = field(default_factory=dict)  # past: present
     head_size: int | None = None  # for KV ports that leave it symbolic
+    # input: output. Recurrent and convolution state starts as zeros, and each call replaces it.
+    state: Mapping[str, str] = field(default_factory=dict)
+    # A merged graph takes a bool that is false on its first call, and gives cross-KV on that call.
+    cache_flag: str | None = None
+    first_call: Mapping[str, str] = field(default_factory=dict)  # input: output
+    logits_to_keep: str | None = None
+    # The endpoint of each picture's (time, height, width) in patches, which multi-axis positions
+    # follow. The axes themselves are told by the positions port: [axes, batch, tokens].
+    grids: str | None = None
     # A window to put on a graph that has none of its own.
     window: int | None = None
     sinks: int = 0
+
+    @property
+    def inputs(self) -> set[str]:
+        named = (self.mask, self.positions, self.cache_flag, self.logits_to_keep)
+        return {*filter(None, named), *self.kv, *self.state, *self.first_call}
+
+    @property
+    def outputs(self) -> set[str]:
+        return {self.logits, *self.kv.values(), *self.state.values(), *self.first_call.values()}
 
 
 @dataclass(frozen=True)
@@ -108,7 +126,7 @@ class PipelineSpec:
         """Its inputs that come from other components or from the request."""
         filled = {component.token_input}
         if component is self.decoder:
-            filled |= {self.io.mask, self.io.positions, *self.io.kv}
+            filled |= self.io.inputs
         return [port for port in component.inputs if port not in filled]
 
     def per_token_inputs(self, component: Component) -> list[str]:
@@ -184,8 +202,8 @@ class PipelineSpec:
 
     def _check_decoder(self) -> None:
         decoder, io = self.decoder, self.io
-        _require_ports(decoder, {io.mask, io.positions, *io.kv} - {None}, decoder.inputs, "input")
-        _require_ports(decoder, {io.logits, *io.kv.values()}, decoder.outputs, "output")
+        _require_ports(decoder, io.inputs, decoder.inputs, "input")
+        _require_ports(decoder, io.outputs, decoder.outputs, "output")
         if not self.vocab_size:
             raise ModelError(f"{decoder.endpoint(io.logits)} has no fixed vocabulary size")
         if not (decoder.token_input or self.per_token_inputs(decoder)):

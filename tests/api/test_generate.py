@@ -68,7 +68,7 @@ def test_a_stream_shows_progress_and_joins_to_the_result(pipe):
     assert [p.progress for p in pieces if p.progress] == [(done, 8) for done in range(9)]
     assert [token for piece in pieces for token in piece.tokens] == result.tokens
     assert "".join(piece.text for piece in pieces) == result.text
-    assert result.text == pipe._driver._builder.tokenizer.compiled.decode(result.tokens)
+    assert result.text == pipe._driver.builder.tokenizer.compiled.decode(result.tokens)
 
 
 def test_messages_may_hold_their_pictures(pipe):
