@@ -130,4 +130,4 @@ def _build_prompt(
         raise InputError("give either images or tensors, not both")
     prompt = replace(prompt, tensors=builder.checked_tensors(tensors))
     builder.check_placeholders(prompt)
-    return prompt
+    return replace(prompt, positions=builder.positions(prompt))

@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from greenroom.kernels.plan import Array
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors
 from greenroom.pipeline.prompt.messages import as_plain_text, normalize
 from greenroom.pipeline.prompt.pictures import ImageSource, Picture
+from greenroom.pipeline.prompt.positions import grid_positions
+from greenroom.pipeline.prompt.preprocessor import Preprocessor
 from greenroom.pipeline.prompt.template import ChatTemplate
 from greenroom.pipeline.prompt.tiling import ImageProcessor, Resolution, Size, load_image_processor
 from greenroom.pipeline.prompt.tokenizer import Tokenizer
@@ -29,6 +32,7 @@ class Media:
     start: int  # the position of its first token
     parts: int
     feeds: Callable[[], Iterator[Tensors]]
+    grid: tuple[int, int, int] | None = None  # time, height and width, in patches
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Prompt:
     input_ids: list[int]
     media: list[Media] = field(default_factory=list)
     tensors: Tensors = field(default_factory=dict)  # supplied, by endpoint
+    positions: Array | None = None  # int64 [axes, tokens]; None means plain counting
 
     def content_hashes(self) -> list[tuple[int, bytes]]:
         """Each with the first position that it can affect."""
@@ -47,8 +52,9 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, spec: PipelineSpec) -> None:
+    def __init__(self, spec: PipelineSpec, preprocessor: Preprocessor | None = None) -> None:
         self._spec = spec
+        self._preprocessor = preprocessor
         self.tokenizer = Tokenizer(spec.tokenizer) if spec.tokenizer else None
         self._template = ChatTemplate.find(spec.folder)
         self._vision = next((c for c in spec.order if c.modality == "image"), None)
@@ -112,6 +118,17 @@ class PromptBuilder:
         for modality, token in self._spec.placeholders.items():
             if token in prompt.input_ids and not (prompt.media or prompt.tensors):
                 raise InputError(f"the prompt has {modality} placeholders, but no {modality}")
+
+    def positions(self, prompt: Prompt) -> Array | None:
+        endpoint, placeholder = self._spec.io.grids, self._spec.placeholders.get("image")
+        if endpoint is None or placeholder is None:
+            return None
+        grids = prompt.tensors.get(endpoint, np.array([m.grid for m in prompt.media if m.grid]))
+        if grids.size:
+            return grid_positions(prompt.input_ids, placeholder, grids)
+        if placeholder in prompt.input_ids:
+            raise InputError(f"the positions of the image placeholders need {endpoint}")
+        return None
 
     @cached_property
     def _processor(self) -> ImageProcessor:
