@@ -7,7 +7,7 @@ C_SOURCES := $(wildcard kernels/cpu/csrc/*) kernels/cpu/builds.py
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint tree format speed references clean
+.PHONY: demo test lint tree format speed gpu-check references clean
 
 demo: $(INSTALLED)
 	$(BIN)/greenroom run HuggingFaceTB/SmolVLM-256M-Instruct "What is in this picture?" \
@@ -34,6 +34,20 @@ tree:
 
 speed: $(INSTALLED)
 	$(BIN)/python tests/benchmarks/speed.py
+
+# Needs no install: a GPU machine may have no network. GPU=stand-in rehearses it without a GPU.
+GPU ?= real
+GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+GPU_PYTEST := $(GPU_PYTHON) -P -m pytest -q
+SANITIZE := $(if $(filter real,$(GPU)),,@echo Not run on the stand-in:) \
+	compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
+gpu-check: export PYTHONPATH := build/tree:tests:tests/benchmarks:tests/kernels/cuda
+gpu-check: export GREENROOM_TEST_GPU := $(GPU)
+gpu-check: tree
+	$(GPU_PYTEST) tests/kernels/cuda
+	$(SANITIZE) memcheck $(GPU_PYTEST) tests/kernels/cuda/test_operations.py
+	$(SANITIZE) racecheck $(GPU_PYTEST) tests/kernels/cuda/test_operations.py -k tensor_core
+	$(GPU_PYTHON) -P tests/benchmarks/gpu.py --gpu $(GPU)
 
 # Rewrites the expected tokens in tests/reference/, from transformers in an environment of its own.
 references:

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class DeviceMatrix:
         down, across = key if isinstance(key, tuple) else (key, slice(None))
         rows, columns = range(self.shape[0])[down], range(self.shape[1])[across]
         address = self.address + rows.start * self.pitch + columns.start * self.dtype.itemsize
-        return replace(self, address=address, shape=(len(rows), len(columns)))
+        return DeviceMatrix(address, (len(rows), len(columns)), self.dtype, self.pitch, self.owner)
 
 
 Matrix = Array | DeviceMatrix

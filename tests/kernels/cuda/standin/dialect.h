@@ -1,0 +1,96 @@
+// CUDA C++ for a host compiler: the built-ins that the kernels use, and what ptx.cuh would define.
+#include "chip.h"
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ __attribute__((section("shared_memory"))) static
+
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
+#define expf __builtin_expf
+#define exp2f __builtin_exp2f
+#define logf __builtin_logf
+#define log1pf __builtin_log1pf
+#define fminf __builtin_fminf
+#define fmaxf __builtin_fmaxf
+#define rsqrtf(x) (1 / __builtin_sqrtf(x))
+#define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))
+#define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
+
+// As in CUDA, an int beside an unsigned becomes unsigned.
+template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
+template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
+inline uint4 __ldcs(const uint4 *place) { return *place; }
+
+// Threads switch only where they meet, so these need no locks.
+inline void __threadfence() {}
+template <class T> T atomicExch(T *place, T value) { return __atomic_exchange_n(place, value, __ATOMIC_RELAXED); }
+template <class T> T atomicMax(T *place, T value) { return atomicExch(place, max(*place, value)); }
+inline unsigned atomicInc(unsigned *place, unsigned top) { return atomicExch(place, *place >= top ? 0 : *place + 1); }
+
+// A call's return address tells one meeting place from another.
+#define MEETS [[gnu::noipa, gnu::no_sanitize_address]] static
+MEETS void __syncthreads() { meet_block(__builtin_return_address(0)); }
+MEETS void __syncwarp() { meet_warp(__builtin_return_address(0), {}); }
+
+template <class T> MEETS T __shfl_xor_sync(unsigned lanes, T value, int bits) {
+    if (lanes != ~0u) __builtin_trap();
+    Offer mine;
+    __builtin_memcpy(&mine, &value, sizeof value);
+    const Offer *all = meet_warp(__builtin_return_address(0), mine);
+    __builtin_memcpy(&value, all + (lane_number() ^ bits), sizeof value);
+    return value;
+}
+
+inline float from_half(unsigned short bits) {
+    const unsigned sign = (bits & 0x8000u) << 16, rest = (bits & 0x7fffu) << 13;
+    const float size = (bits & 0x7c00) == 0x7c00 ? __uint_as_float(rest | 0x7f800000) : __uint_as_float(rest) * 0x1p112f;
+    return __uint_as_float(sign | __float_as_uint(size));
+}
+
+#ifdef __aarch64__
+inline unsigned short to_half(float value) { return __builtin_bit_cast(unsigned short, (__fp16)value); }
+#else
+inline unsigned short to_half(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
+#endif
+
+inline float round_to_tf32(float x) { return x == x ? __uint_as_float((__float_as_uint(x) + 0x1000) & ~0x1fffu) : x; }
+
+// mma.m16n8k8 on tf32, from the PTX manual's fragment tables. The low 13 bits of an operand are ignored.
+MEETS void mma_tf32(float (&c)[4], float a0, float a1, float a2, float a3, float b0, float b1) {
+    const Offer mine = __builtin_bit_cast(Offer, (float[6]){a0, a1, a2, a3, b0, b1});
+    const Offer *all = meet_warp(__builtin_return_address(0), mine);
+    const unsigned lane = lane_number();
+    for (int i = 0; i < 4; i++) {
+        const int row = lane / 4 + 8 * (i / 2), column = lane % 4 * 2 + i % 2;
+        for (int k = 0; k < 8; k++) {
+            const unsigned a = all[row % 8 * 4 + k % 4].words[row / 8 + 2 * (k / 4)];
+            const unsigned b = all[column * 4 + k % 4].words[4 + k / 4];
+            c[i] += __uint_as_float(a & ~0x1fffu) * __uint_as_float(b & ~0x1fffu);
+        }
+    }
+}
+
+// The arguments lie back to back. A braced list is evaluated from left to right.
+template <auto KERNEL> struct Launcher;
+template <class... Parameters, void (*KERNEL)(Parameters...)> struct Launcher<KERNEL> {
+    static constexpr unsigned BYTES = (sizeof(Parameters) + ...);
+
+    template <class T> static T take(const char *&next) {
+        T value;
+        __builtin_memcpy(&value, next, sizeof value);
+        next += sizeof value;
+        return value;
+    }
+    Launcher(Parameters... arguments) { KERNEL(arguments...); }
+    static void run(const char *next) { Launcher{take<Parameters>(next)...}; }
+};
+
+extern "C" [[gnu::weak, gnu::visibility("hidden")]] char __start_shared_memory[], __stop_shared_memory[];
+
+#define ENTRY(kernel) \
+    extern "C" const KernelEntry entry = {Launcher<kernel>::run, Launcher<kernel>::BYTES, __start_shared_memory, __stop_shared_memory};

@@ -1,0 +1,95 @@
+"""The real compiler, which needs no GPU, on every kernel."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from greenroom.kernels import plan as ops
+from greenroom.kernels.cuda import source, tiling
+from greenroom.kernels.plan import MAP_ARITY, WEIGHT_DTYPES, Constant, Rows
+
+nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="CuPy is not installed")
+
+F32, F16, _ = WEIGHT_DTYPES
+PROCESSORS = 132
+# (query heads for each KV head, head size): real models', then the widest and the oddest.
+HEADS = [(2, 128), (3, 64), (7, 128), (8, 128), (8, 256), (1, 80), (3, 512), (13, 2)]
+
+
+def linear_tilings():
+    for dtype, normed, aligned in product(WEIGHT_DTYPES, (True, False), (True, False)):
+        norm = ops.Norm(Constant(None, np.ones(8, F32)), 0) if normed else None
+        for rows, width in product((1, 16, 32), (8, 2048, 8192)):
+            weights = (Constant(None, np.empty((8, width), dtype)),)
+            op = ops.Linear(Rows.new(8), weights, Rows.new(width), norm)
+            yield tiling.gemv(op, rows, aligned=aligned)
+            yield tiling.gemm(op, rows, PROCESSORS, aligned=aligned)[0]
+
+
+def attention_tilings():
+    for (group, size), dtype in product(HEADS, (F16, F32)):
+        cache, q, kv = ops.Cache(1, size), Rows.new(group * size), Rows.new(size)
+        yield tiling.append_kv(ops.AppendKV(q, kv, kv, cache, q), 1, dtype)
+        yield tiling.attend(ops.Attend(q, cache, 1, q), 1, dtype, PROCESSORS)
+        if dtype == F16 and size <= tiling.MAX_PROMPT_HEAD:
+            yield tiling.attend_prompt(ops.Attend(q, cache, 1, q), 1, dtype)
+
+
+def other_tilings():
+    x = Rows.new(1)
+    for function, arity in MAP_ARITY.items():
+        yield tiling.elementwise(ops.Map(function, (x,) * arity, x), 1)
+    for dtype in WEIGHT_DTYPES:
+        yield tiling.gather(ops.Gather(Constant(None, np.ones((1, 1), dtype)), x, x), 1)
+    yield tiling.normalize(ops.Normalize(x, ops.Norm(Constant(None, np.ones(1)), 0), x), 1)
+    yield tiling.sample(ops.Sample(x, (), x), 1)
+    yield tiling.cumsum(1)
+
+
+KERNELS = list({t.kernel: 0 for t in [*linear_tilings(), *attention_tilings(), *other_tilings()]})
+NAMES = sorted(path.stem for path in (Path(source.__file__).parent / "csrc").glob("*.cu"))
+
+
+def assembler_report(code, architecture):
+    """With the options that CuPy adds. A cache hit would skip the assembler, and its report."""
+    options = ["--std=c++17", "-ftz=true", "--device-as-default-execution-space", "--no-cache"]
+    program = nvrtc.createProgram(code, "kernel.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [*options, f"-arch={architecture}", "--ptxas-options=-v"])
+        return nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def local_bytes(report):
+    """Spills, and arrays that a run-time index has pushed out of the registers."""
+    sizes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
+    assert sizes, report
+    return sum(map(int, sizes))
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("name", NAMES)
+def test_kernel_compiles_without_spills_or_warnings(name, architecture):
+    kernels = [kernel for kernel in KERNELS if kernel.name == name]
+    assert kernels
+    with ThreadPoolExecutor() as threads:
+        reports = threads.map(
+            lambda kernel: assembler_report(kernel.source(), architecture), kernels
+        )
+    found = zip(kernels, reports, strict=True)
+    assert {
+        str(k): report for k, report in found if local_bytes(report) or "warning" in report
+    } == {}
+
+
+def test_a_spill_is_noticed():
+    [widest] = (k for k in KERNELS if k.name == "attend_prompt" and ("GROUP", "2") in k.constants)
+    starved = widest.source().replace("KERNEL(WARPS * WARP, 1)", "KERNEL(WARPS * WARP, 6)")
+    assert local_bytes(assembler_report(starved, "sm_90")) > 0

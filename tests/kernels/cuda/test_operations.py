@@ -1,0 +1,109 @@
+"""Each kernel against the NumPy reference. On the stand-in, this is under AddressSanitizer."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from greenroom.kernels import plan as ops
+from greenroom.kernels.cuda.target import CudaTarget
+from greenroom.kernels.plan import Plan, Rows
+from support import kernel_cases as cases
+from support.kernel_cases import BF16, F16, F32, Span
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+TF32 = 4e-3  # ten bits of mantissa, as a share of the largest expected value
+ATTENTION = [*cases.ATTENTION, cases.attention(1, 2, 128, pairs=64, features=["norms"])]
+
+
+def target(*, exact=False, processors=None):
+    cuda = CudaTarget(exact=exact)
+    cuda.gpu.processors = processors or cuda.gpu.processors
+    return cuda
+
+
+def aligned(case):
+    """A product whose rows start on a line, as a model's do, so that it takes the wide loads."""
+    [op], [inputs] = case.plan.body, case.sequences
+    x = Rows.new(op.x.width)
+    plan = Plan({**case.plan.inputs, "x": x}, case.plan.outputs, (replace(op, x=x),))
+    return replace(case, plan=plan, sequences=[inputs | {"x": inputs["input0"][:, 1:-2]}])
+
+
+def in_chunks(case, size):
+    return [
+        [Span(sequence, start, min(start + size, length))]
+        for sequence, length in enumerate(case.lengths)
+        for start in range(0, length, size)
+    ]
+
+
+def token_by_token(case):
+    return [
+        [Span(n, p, p + 1) for n, length in enumerate(case.lengths) if p < length]
+        for p in range(max(case.lengths))
+    ]
+
+
+@pytest.mark.parametrize("case", cases.CASES, ids=str)
+def test_in_float32(case):
+    cases.check(target(exact=True), case)
+
+
+@pytest.mark.parametrize("case", cases.LINEAR + ATTENTION, ids=str)
+def test_on_tensor_cores_with_16_bit_kv(case):
+    cases.check(target(), replace(case, rounds=True), TF32)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("rows", [1, 6])
+@pytest.mark.parametrize("depth", [8, 1032, 8200])
+def test_wide_loads_with_the_depth_split_among_warps(dtype, rows, depth):
+    case = cases.linear(rows, depth, [5, 5], dtype, "norm", "gated", "residual")
+    cases.check(target(exact=True), aligned(case))
+
+
+@pytest.mark.parametrize("processors", [1, 12, 1000], ids=["wide", "middling", "narrow"])
+@pytest.mark.parametrize(("rows", "dtype"), [(2, F16), (15, BF16), (45, BF16), (32, F32)], ids=str)
+def test_every_tile_of_the_tensor_core_product(processors, rows, dtype):
+    case = cases.linear(rows, 296, [131, 66], dtype, "norm", "bias", "residual")
+    cases.check(target(processors=processors), replace(aligned(case), rounds=True), TF32)
+
+
+def test_activations_beyond_float16_do_not_overflow_on_tensor_cores():
+    case = aligned(cases.linear(5, 64, [16], F16, "norm"))
+    huge = [{name: rows * 1e7 for name, rows in case.sequences[0].items()}]
+    cases.check(target(), replace(case, sequences=huge), TF32)
+
+
+@pytest.mark.parametrize("case", ATTENTION, ids=str)
+def test_a_prompt_in_chunks_that_end_anywhere(case):
+    cases.check(target(), case, TF32, steps=in_chunks(case, 37))
+
+
+@pytest.mark.parametrize("case", [c for c in ATTENTION if 40 < max(c.lengths) <= 150], ids=str)
+def test_captured_decode_steps_with_the_append_inside_attention(case):
+    cases.check(target(exact=True), case, steps=token_by_token(case), captured=True)
+
+
+def test_more_splits_than_one_merge_takes():
+    case = cases.attention(1, 1, 16, length=1200, pairs=8)
+    cases.check(target(processors=132), case, TF32)
+
+
+def test_attention_does_not_absorb_an_append_whose_input_it_would_overwrite():
+    case = cases.attention(1, 13, 16)
+    append, attend = case.plan.body
+    q = ops.Map("copy", (append.q,), Rows.new(append.q.width))
+    # The output gets q's memory. Both sets of heads read the key from where the first set writes.
+    body = (q, replace(append, q=q.out, k=q.out.columns(0, 16)), attend)
+    case = replace(case, plan=replace(case.plan, body=body))
+    cases.check(target(exact=True), case, steps=token_by_token(case))
+
+
+def test_a_greedy_tie_between_zeros_of_either_sign_goes_to_the_lowest_id():
+    case = cases.sample(37)
+    logits = np.full((12, 40), -1, np.float32)
+    logits[:, 5], logits[:, 9] = -0.0, 0.0
+    cases.check(target(), replace(case, sequences=[{"input0": logits}]))

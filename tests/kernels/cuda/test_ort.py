@@ -1,0 +1,116 @@
+"""The `ort` back end with its KV on the device.
+
+Without a GPU the CPU provider plays the CUDA one, and the stand-in's memory lies in this process.
+That tests greenroom's copies, bindings and waits, and nothing of the CUDA provider itself.
+"""
+
+import threading
+
+import numpy as np
+import pytest
+
+from generation import Generator, Request, spec_of
+from greenroom.kernels.cuda.device import Device
+from greenroom.pipeline.backends.seams import Logits
+from greenroom.pipeline.package.graph import Graph
+from standin.chip import HostChip
+from standin.cupy import StandIn
+from support.toy_decoder import CONTEXT, Toy
+from toy_on_cuda import LIMITS, greedy, requests
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+from greenroom.pipeline.backends.ort import cuda, memory, session  # noqa: E402
+from greenroom.pipeline.backends.ort.decoder import OrtDecoder  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:Duplicate provider")
+
+EXACT = cuda.CudaSettings(exact=True)
+TOYS = {
+    "in place": Toy(),
+    "in place, with freed pages": Toy(graph_windows=(5, 20)),
+    "concatenated": Toy(concat_kv=True),
+    "cut to a window": Toy(concat_kv=True, manifest_window=20, sinks=4),
+}
+
+
+@pytest.fixture
+def pretend_provider(install, monkeypatch):
+    monkeypatch.setattr(cuda, "PROVIDER", "CPUExecutionProvider")
+    monkeypatch.setattr(session, "load_libraries", lambda: None)
+    monkeypatch.setattr(memory.CudaMemory, "ort_device", "cpu")
+    return install(StandIn(HostChip()))
+
+
+@pytest.fixture
+def real_provider(real_gpu):
+    if cuda.PROVIDER not in onnxruntime.get_available_providers():
+        pytest.skip("onnxruntime-gpu is not installed")
+
+
+def open_toy(folder, toy):
+    window = {"window": toy.manifest_window, "sinks": toy.sinks or 0}
+    return OrtDecoder(spec_of(toy.write(folder), CONTEXT, **window), LIMITS, threads=1, cuda=EXACT)
+
+
+@pytest.mark.parametrize("provider", ["pretend_provider", "real_provider"])
+@pytest.mark.parametrize("toy", TOYS.values(), ids=TOYS)
+def test_tokens_and_a_restart_from_the_mirrored_pages(request, tmp_path, provider, toy):
+    request.getfixturevalue(provider)
+    decoder, batch = open_toy(tmp_path, toy), requests(30, 55)
+    assert decoder.engine.device == "cuda"
+    assert Generator(decoder, toy.extras).generate(batch, 6) == greedy(batch, 6, toy)
+
+    tokens, pages = batch[1].prompt + batch[1].answer, batch[1].pages
+    decoder.reset(pages[0])
+    freed = [-1, pages[1]] if decoder.sliding_window and not decoder.sink_tokens else pages
+    decoder.step([Request(tokens, freed).chunk(58, 61, toy.extras, logits=Logits.ALL)])
+    np.testing.assert_allclose(decoder.next_token_logits(), toy.logits(tokens)[58:], atol=1e-4)
+
+
+def test_kv_in_place_is_never_reallocated_or_downloaded(tmp_path, pretend_provider):
+    generator, batch = Generator(open_toy(tmp_path, Toy()), Toy().extras), requests(20)
+    generator.prefill(batch[0])
+    pretend_provider.counts.clear()
+    generator.step(batch)
+    # Four new rows go to the pool. The logits, which ONNX Runtime allocated, count as the upload.
+    assert pretend_provider.counts == {"copy": 4, "upload": 1}
+
+
+def test_attention_that_is_left_on_the_cpu_is_reported(
+    tmp_path, pretend_provider, monkeypatch, caplog
+):
+    monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: ["Absent"])
+    monkeypatch.setattr(cuda.CudaSettings, "provider", lambda _: "CPUExecutionProvider")
+    monkeypatch.setattr(cuda, "PROVIDER", "Absent")
+    decoder = open_toy(tmp_path, Toy())
+    assert "GroupQueryAttention and MatMul on the CPU" in decoder.engine.detail
+    assert decoder.engine.detail in caplog.text
+    assert not pretend_provider.allocations  # so the KV stays beside it
+
+
+def test_a_run_on_another_thread_waits_for_a_capture(tmp_path, pretend_provider, monkeypatch):
+    run = onnxruntime.InferenceSession.run_with_iobinding
+
+    def run_and_wait_for_the_device(*arguments):
+        run(*arguments)
+        pretend_provider.cuda.runtime.deviceSynchronize()
+
+    monkeypatch.setattr(
+        onnxruntime.InferenceSession, "run_with_iobinding", run_and_wait_for_the_device
+    )
+    encoder = session.OrtSession(
+        Graph(Toy().write(tmp_path) / "embedding.onnx"), threads=1, cuda=EXACT
+    )
+    outputs = {}
+    other = threading.Thread(
+        target=lambda: outputs.update(encoder.run({"input_ids": np.array([[3]])}))
+    )
+
+    def give_the_other_thread_its_chance():
+        other.start()
+        other.join(0.3)
+
+    Device().capture(give_the_other_thread_its_chance)
+    other.join()
+    np.testing.assert_equal(outputs, Toy().extras([3]))
