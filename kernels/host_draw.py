@@ -10,6 +10,10 @@ from greenroom.kernels.plan import Array
 
 
 def draw_on_host(logits: Array, settings: Draw, banned: Sequence[int] = ()) -> int:
+    if settings.temperature == 0:  # NumPy's argmax is done before a foreign call is set up
+        best = int(logits.argmax())
+        if logits[best] > -np.inf and best not in banned:
+            return best
     if banned:
         logits = logits.copy()
         logits[list(banned)] = -np.inf

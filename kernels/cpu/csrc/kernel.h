@@ -38,7 +38,7 @@ typedef struct {
 typedef struct {
     const char *records;
     int64_t record_bytes;
-    int32_t rows;
+    int32_t rows, threads;
 } step;
 
 static inline const record *record_of(const step *step, int row) {

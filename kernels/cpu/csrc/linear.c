@@ -3,7 +3,7 @@
 #include "tile.h"
 #include "vector_math.h"
 
-enum { TASK_WEIGHT_BYTES = 64 << 10 };  // large enough to hide the cost of claiming a task
+enum { TASKS_PER_THREAD = 4 };
 
 typedef struct {
     rows_view x, out, residual;  // residual.data may be null
@@ -62,16 +62,20 @@ static void finish_tile(const linear_args *op, const tile *products, int first_r
     }
 }
 
-static int panels_in_task(const linear_args *op) { return max(1, TASK_WEIGHT_BYTES / panel_bytes(op)); }
-
 static int count_panel_runs(const void *args, const step *step) {
-    return ceil_div(panel_count(args), panels_in_task(args));
+    return min(panel_count(args), TASKS_PER_THREAD * step->threads);
+}
+
+// Runs taper: long ones keep the memory streaming, and short last ones let the threads end together.
+static int first_panel(const linear_args *op, const step *step, int task) {
+    const int64_t tasks = count_panel_runs(op, step), spare = panel_count(op) - tasks, left = tasks - task;
+    return task + spare - spare * left * left / (tasks * tasks);
 }
 
 static void multiply_panels(const void *args, const step *step, int task) {
     const linear_args *op = args;
-    const int first = task * panels_in_task(op), end = min(first + panels_in_task(op), panel_count(op));
-    for (int panel = first; panel < end; panel++) {
+    const int end = first_panel(op, step, task + 1);
+    for (int panel = first_panel(op, step, task); panel < end; panel++) {
         const char *weights = op->panels + (size_t)panel * panel_bytes(op);
         for (int row = 0; row < step->rows; row += TILE_ROWS) {
             const int rows = min(TILE_ROWS, step->rows - row);

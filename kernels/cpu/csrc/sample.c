@@ -25,20 +25,35 @@ INLINE uvec scramble(uvec bits) {
     return bits ^ bits >> 16;
 }
 
-INLINE vec uniform_noise(int first_token, uint64_t key) {
-    uvec tokens = (uvec)(lane_numbers() + first_token);
+// Uniform from 0 to 2^31, and never 0.
+INLINE vec uniform_noise(uvec tokens, uint64_t key) {
     uvec bits = scramble(scramble(tokens ^ (uint32_t)key) + (uint32_t)(key >> 32));
-    return smaller((__builtin_convertvector((ivec)(bits >> 1), vec) + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
+    return __builtin_convertvector((ivec)(bits >> 1), vec) + 0.5f;
 }
 
 // -log(-log(1 - u)). The quotient cancels the rounding of 1 - u, which matters for small u.
-INLINE vec gumbel(vec u) {
-    vec rest = 1 - u;
+INLINE vec gumbel(vec noise) {
+    vec u = smaller(noise * 0x1p-31f, splat(1 - 0x1p-24f)), rest = 1 - u;
     return -logarithm(blend(rest == 1, u, logarithm(rest) * u / (rest - 1)));
 }
 
-// An upper bound on gumbel(u), from u's exponent alone.
-INLINE vec gumbel_bound(vec u) { return __builtin_convertvector(127 - ((ivec)u >> 23), vec) * 0.6932f; }
+// An upper bound on a score, from the noise's exponent alone: gumbel is below -log(u).
+INLINE vec score_bound(vec logits, vec noise, float temperature) {
+    return logits + 0.6932f * temperature * __builtin_convertvector(127 + 31 - ((ivec)noise >> 23), vec);
+}
+
+INLINE bool may_beat(const lottery *draw, int start, int end, float floor, float best) {
+    ivec allowed = {0}, ahead = {0};
+    for (int token = start; token < end; token += LANES) {
+        allowed |= load(draw->logits + token) >= floor;
+        ahead |= load(draw->logits + token) > best;
+    }
+    if (!any(allowed) || any(ahead) || draw->temperature == 0) return any(allowed) && any(ahead);
+    uvec tokens = (uvec)(lane_numbers() + start);
+    for (int token = start; token < end; token += LANES, tokens += LANES)
+        ahead |= score_bound(load(draw->logits + token), uniform_noise(tokens, draw->key), draw->temperature) > best;
+    return any(ahead);
+}
 
 static bool is_banned(const lottery *draw, int token) {
     for (int i = 0; i < draw->banned_count; i++)
@@ -48,24 +63,30 @@ static bool is_banned(const lottery *draw, int token) {
 
 // The winner among the tokens whose logit is at least `floor`.
 static int winner(const lottery *draw, float floor) {
+    enum { BLOCK = 256 };
+    const float temperature = draw->temperature;
     int best_token = NO_TOKEN;
     float best = -INFINITY;
-    for (int token = 0; token < draw->size; token += LANES) {
-        vec scores = logits_at(draw, token);
-        if (draw->temperature > 0) {
-            ivec allowed = scores >= floor;
-            if (!any(allowed)) continue;
-            vec u = uniform_noise(token, draw->key);
-            if (!any(allowed & (scores + draw->temperature * gumbel_bound(u) > best))) continue;
-            scores = blend(allowed, scores + draw->temperature * gumbel(u), splat(-INFINITY));
-        }
-        if (__builtin_expect(!any(scores > best), 1)) continue;
-        float lanes[LANES];
-        store(lanes, scores);
-        for (int lane = 0; lane < LANES; lane++) {
-            if (lanes[lane] > best && !is_banned(draw, token + lane)) {
-                best = lanes[lane];
-                best_token = token + lane;
+    for (int start = 0; start < draw->size; start += BLOCK) {
+        const int end = min(start + BLOCK, draw->size);
+        // Few blocks can hold a new leader, and a pass without branches or logarithms finds which.
+        if (end - start == BLOCK && !may_beat(draw, start, end, floor, best)) continue;
+        for (int token = start; token < end; token += LANES) {
+            vec scores = logits_at(draw, token);
+            if (!any(scores >= floor)) continue;
+            if (temperature > 0) {
+                vec noise = uniform_noise((uvec)(lane_numbers() + token), draw->key);
+                if (!any(score_bound(scores, noise, temperature) > best)) continue;
+                scores = blend(scores >= floor, scores + temperature * gumbel(noise), splat(-INFINITY));
+            }
+            if (!any(scores > best)) continue;
+            float lanes[LANES];
+            store(lanes, scores);
+            for (int lane = 0; lane < LANES; lane++) {
+                if (lanes[lane] > best && !is_banned(draw, token + lane)) {
+                    best = lanes[lane];
+                    best_token = token + lane;
+                }
             }
         }
     }

@@ -1,6 +1,6 @@
 #include "tile.h"
 
-enum { PREFETCH_BYTES = 1024, CACHE_LINE = 64 };
+enum { PREFETCH_BYTES = 2048, CACHE_LINE = 64 };
 
 #define UNROLLED _Pragma("GCC unroll 12")
 
@@ -54,7 +54,9 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
             const char *x = left + (size_t)start * TILE_ROWS * left_bytes;
             const char *end = x + min(PANEL, depth - start) * left_bytes;
             for (; x < end; x += depths_in_line * left_bytes, line += line_bytes) {
-                for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + PREFETCH_BYTES + i);
+                // The hardware follows a pass over whole lines, but not one that skips half of each.
+                if (vectors < PANEL_VECTORS)
+                    for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + PREFETCH_BYTES + i);
                 add_outer_product(format, rows, vectors, x, line, column, false, sums);
                 if (format == BF16) add_outer_product(format, rows, vectors, x + 4, line, column, true, sums);
             }
