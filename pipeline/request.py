@@ -1,32 +1,33 @@
 """A caller's arguments, checked and turned into what the actors need."""
 
-import os
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypedDict
 
-import numpy as np
-from PIL import Image
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from greenroom.pipeline.decode.grammar import compile_constraint
 from greenroom.pipeline.decode.settings import Sampling
 from greenroom.pipeline.errors import InputError, one_line
 from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.pipeline.prompt import messages
 from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
 from greenroom.pipeline.prompt.pictures import ImageSource
-from greenroom.pipeline.prompt.tiling import Resolution
+from greenroom.pipeline.prompt.processors.base import Resolution
+from greenroom.pipeline.prompt.sounds import AudioSource
 
 MAX_CHOICES = 128
 
-Conversation = str | Sequence[Mapping[str, Any]]
+Conversation = messages.Conversation
 
 
 class RequestOptions(TypedDict, total=False):
     """The keywords of `generate` and its kin. None means the default."""
 
     images: Sequence[ImageSource] | None
+    audio: Sequence[AudioSource] | None
+    tools: messages.Tools | None
     input_ids: Sequence[int] | None
     tensors: Mapping[str, Any] | None
     detail: Literal["high", "low"] | None
@@ -111,23 +112,32 @@ def _build_prompt(
     given: Mapping[str, Any],
     resolution: Resolution,
 ) -> Prompt:
-    images = given.get("images", [])
-    is_single = isinstance(images, str | bytes | os.PathLike | Image.Image | np.ndarray)
-    if is_single or not isinstance(images, Sequence):
-        raise InputError("images must be a list, also for one image")
+    images, audio, tools = _listed(given, "images"), _listed(given, "audio"), given.get("tools")
     if "input_ids" in given:
-        if conversation is not None or images:
-            raise InputError("input_ids stand alone: give no prompt and no images with them")
+        if conversation is not None or images or audio or tools:
+            raise InputError(
+                "input_ids stand alone: give no prompt, images, audio or tools with them"
+            )
         prompt = builder.from_ids(given["input_ids"])
-    elif conversation is None and not images:
-        raise InputError("there is nothing to answer: give a prompt, images or input_ids")
+    elif conversation is None and not (images or audio):
+        raise InputError("there is nothing to answer: give a prompt, images, audio or input_ids")
     else:
-        prompt = builder.from_chat("" if conversation is None else conversation, images, resolution)
+        chat = "" if conversation is None else conversation
+        prompt = builder.from_chat(chat, images, resolution, audio=audio, tools=tools)
 
     if not isinstance(tensors := given.get("tensors", {}), Mapping):
         raise InputError("tensors must be a dict keyed by component.input")
     if tensors and prompt.media:
-        raise InputError("give either images or tensors, not both")
+        raise InputError("give either images and audio or tensors, not both")
     prompt = replace(prompt, tensors=builder.checked_tensors(tensors))
     builder.check_placeholders(prompt)
     return replace(prompt, positions=builder.positions(prompt))
+
+
+def _listed(given: Mapping[str, Any], name: str) -> Sequence[Any]:
+    sources = given.get(name, [])
+    is_samples_and_rate = isinstance(sources, tuple) and sources and isinstance(sources[-1], int)
+    is_single = is_samples_and_rate or isinstance(sources, str | bytes | bytearray)
+    if is_single or not isinstance(sources, Sequence):
+        raise InputError(f"{name} must be a list, also for just one")
+    return sources

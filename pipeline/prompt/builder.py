@@ -1,38 +1,40 @@
 """From what a caller gives to a `Prompt`: token ids, media, and the hashes of their content."""
 
-import hashlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors
-from greenroom.pipeline.prompt.messages import as_plain_text, normalize
-from greenroom.pipeline.prompt.pictures import ImageSource, Picture
+from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors, owner
+from greenroom.pipeline.prompt import tensors
+from greenroom.pipeline.prompt.intake import Attachment, Intake
+from greenroom.pipeline.prompt.messages import Conversation, Tools, normalize
+from greenroom.pipeline.prompt.pictures import ImageSource
 from greenroom.pipeline.prompt.positions import grid_positions
 from greenroom.pipeline.prompt.preprocessor import Preprocessor
+from greenroom.pipeline.prompt.processors.base import Grid, Resolution
+from greenroom.pipeline.prompt.sounds import AudioSource
 from greenroom.pipeline.prompt.template import ChatTemplate
-from greenroom.pipeline.prompt.tiling import ImageProcessor, Resolution, Size, load_image_processor
 from greenroom.pipeline.prompt.tokenizer import Tokenizer
 
-_REMEMBERED_SIZES = 4096
+_NO_TEMPLATE = ChatTemplate("{{ messages[0].content }}", {})
 
 
 @dataclass(frozen=True)
 class Media:
-    """One picture. Nothing is decoded or resized unless `feeds` is called."""
+    """One picture or sound. Its tensors are not made unless `feeds` is called."""
 
     encoder: Component
     digest: bytes
-    start: int  # the position of its first token
+    start: int  # the position of its first placeholder
     parts: int
     feeds: Callable[[], Iterator[Tensors]]
-    grid: tuple[int, int, int] | None = None  # time, height and width, in patches
+    grid: Grid | None = None
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,7 @@ class Prompt:
     def content_hashes(self) -> list[tuple[int, bytes]]:
         """Each with the first position that it can affect."""
         hashes = [(media.start, media.digest) for media in self.media]
-        for name, array in sorted(self.tensors.items()):
-            header = repr((name, array.dtype.name, array.shape)).encode()
-            hashes.append((0, hashlib.sha256(header + array.tobytes()).digest()))
-        return hashes
+        return [*hashes, (0, tensors.digest(self.tensors))] if self.tensors else hashes
 
 
 class PromptBuilder:
@@ -57,9 +56,7 @@ class PromptBuilder:
         self._preprocessor = preprocessor
         self.tokenizer = Tokenizer(spec.tokenizer) if spec.tokenizer else None
         self._template = ChatTemplate.find(spec.folder)
-        self._vision = next((c for c in spec.order if c.modality == "image"), None)
-        # So that a picture whose features are cached need not even be decoded.
-        self._sizes: dict[bytes, Size] = {}
+        self._intakes: dict[str, Intake] = {}  # made on first use: text needs no processor
 
     def from_ids(self, input_ids: Sequence[int]) -> Prompt:
         try:
@@ -73,50 +70,53 @@ class PromptBuilder:
 
     def from_chat(
         self,
-        prompt: str | Sequence[Mapping[str, Any]],
+        prompt: Conversation,
         images: Sequence[ImageSource],
         resolution: Resolution,
+        *,
+        audio: Sequence[AudioSource] = (),
+        tools: Tools | None = None,
     ) -> Prompt:
-        if self.tokenizer is None:
+        tokenizer = self.tokenizer
+        if tokenizer is None:
             raise InputError("this package has no tokenizer, so it takes only input_ids")
-        messages, sources = normalize(prompt, images)
-        if sources and self._vision is None:
-            raise InputError("this model takes no images: it has no vision encoder")
-        if self._template is None:
-            if sources or not isinstance(prompt, str):
-                raise InputError("this model has no chat template, so it takes only plain text")
-            return self.from_ids(self.tokenizer.encode(prompt, with_bos=True))
+        if self._template is None and (tools or not isinstance(prompt, str)):
+            raise InputError("this model has no chat template, so it takes no messages or tools")
+        messages, sources = normalize(prompt, {"image": images, "audio": audio}, tools)
+        intakes = {modality: self._intake(modality, tokenizer) for modality in sources}
+        markers = {modality: intake.markup.marker for modality, intake in intakes.items()}
+        template = self._template or _NO_TEMPLATE
+        text = template.render(tokenizer.guard(messages), markers, tokenizer.guard(tools))
 
-        takes_parts = any(component.modality for component in self._spec.order)
-        shaped = messages if takes_parts else list(map(as_plain_text, messages))
-        ids = self.tokenizer.encode_guarded(self._template.render(self.tokenizer.guard(shaped)))
-        ids = self.from_ids(ids).input_ids
-        return self._place_pictures(ids, sources, resolution) if sources else Prompt(ids)
+        attached = {}
+        for modality, intake in intakes.items():
+            attached[modality] = intake.attach(sources[modality], resolution)
+            text = _expand(text, markers[modality], attached[modality])
+        ids = tokenizer.encode_guarded(text, with_bos=self._template is None)
+        media = [m for modality in attached for m in self._place(ids, modality, attached[modality])]
+        return Prompt(self.from_ids(ids).input_ids, sorted(media, key=lambda m: m.start))
 
     def check_vocabulary(self, tokens: Sequence[int], role: str) -> None:
         size = self._spec.vocab_size
         if (stray := next((t for t in tokens if not 0 <= t < size), None)) is not None:
             raise InputError(f"{role}: token {stray} is outside the vocabulary of {size}")
 
-    def checked_tensors(self, tensors: Mapping[str, Any]) -> Tensors:
-        spec, checked = self._spec, {}
-        known = [c.endpoint(port) for c in spec.order for port in spec.data_inputs(c)]
-        for name, value in tensors.items():
-            port = spec.port(name) if name in known else None
-            if port is None:
-                raise InputError(
-                    f"there is no input {name!r}; there are: {', '.join(known) or 'none'}"
-                )
-            array = np.asarray(value)
-            if not (np.can_cast(array.dtype, port.dtype, "same_kind") and port.admits(array.shape)):
-                raise InputError(f"{name} must be {port}, not {array.dtype}{list(array.shape)}")
-            checked[name] = array.astype(port.dtype, copy=False)
-        return checked
+    def checked_tensors(self, given: Mapping[str, Any]) -> Tensors:
+        spec = self._spec
+        ports = {
+            c.endpoint(name): c.inputs[name] for c in spec.order for name in spec.data_inputs(c)
+        }
+        return tensors.checked(given, ports)
 
     def check_placeholders(self, prompt: Prompt) -> None:
         """Placeholders with nothing to fill them would fail deep inside the embedding."""
+        present = {
+            *map(self._modality, prompt.tensors),
+            *(m.encoder.modality for m in prompt.media),
+        }
         for modality, token in self._spec.placeholders.items():
-            if token in prompt.input_ids and not (prompt.media or prompt.tensors):
+            # A tensor of no known modality may be the features of any.
+            if token in prompt.input_ids and present.isdisjoint({modality, None}):
                 raise InputError(f"the prompt has {modality} placeholders, but no {modality}")
 
     def positions(self, prompt: Prompt) -> Array | None:
@@ -130,38 +130,34 @@ class PromptBuilder:
             raise InputError(f"the positions of the image placeholders need {endpoint}")
         return None
 
-    @cached_property
-    def _processor(self) -> ImageProcessor:
-        return load_image_processor(self._spec.folder)
+    def _intake(self, modality: str, tokenizer: Tokenizer) -> Intake:
+        if modality not in self._intakes:
+            self._intakes[modality] = Intake(self._spec, modality, tokenizer, self._preprocessor)
+        return self._intakes[modality]
 
-    def _place_pictures(
-        self, ids: list[int], sources: Sequence[ImageSource], resolution: Resolution
-    ) -> Prompt:
-        assert self.tokenizer and self._vision
-        processor, placeholder = self._processor, self._spec.placeholders.get("image")
-        places = [position for position, token in enumerate(ids) if token == placeholder]
-        if len(places) != len(sources):
-            raise InputError(f"the chat template placed {len(places)} of {len(sources)} images")
+    def _place(self, ids: list[int], modality: str, attached: list[Attachment]) -> Iterator[Media]:
+        intake, placeholder = self._intakes[modality], self._spec.placeholders[modality]
+        slots = [position for position, token in enumerate(ids) if token == placeholder]
+        counts = [each.layout.text.count(intake.markup.placeholder) for each in attached]
+        if len(slots) != sum(counts):
+            raise InputError(
+                f"the prompt has {len(slots)} {modality} placeholders, not {sum(counts)}"
+            )
+        for each, taken in zip(attached, accumulate(counts, initial=0), strict=False):
+            layout = each.layout
+            yield Media(
+                intake.encoder, each.digest, slots[taken], layout.parts, each.feeds, layout.grid
+            )
 
-        expanded: list[int] = []
-        media, copied = [], 0
-        for number, (place, source) in enumerate(zip(places, sources, strict=True), 1):
-            picture = Picture.of(source, number)
-            text, parts = processor.layout(self._size(picture), resolution)
-            expanded += ids[copied:place]
-            digest = hashlib.sha256(picture.digest + repr(resolution).encode()).digest()
-            feeds = partial(self._feeds, picture, resolution)
-            media.append(Media(self._vision, digest, len(expanded), parts, feeds))
-            expanded += self.tokenizer.encode(text, as_text=False)
-            copied = place + 1
-        return Prompt(expanded + ids[copied:], media)
+    def _modality(self, endpoint: str) -> str | None:
+        """That of an encoder's input, or of an input that an encoder would feed."""
+        source = self._spec.edges.get(endpoint, endpoint)
+        return self._spec.components[owner(source)].modality
 
-    def _size(self, picture: Picture) -> Size:
-        if (size := self._sizes.get(picture.digest)) is None:
-            if len(self._sizes) >= _REMEMBERED_SIZES:
-                self._sizes.clear()
-            size = self._sizes[picture.digest] = picture.decode().size
-        return size
 
-    def _feeds(self, picture: Picture, resolution: Resolution) -> Iterator[Tensors]:
-        yield from self._processor.feeds(picture.decode(), resolution)
+def _expand(text: str, marker: str, attached: list[Attachment]) -> str:
+    """In the text, not in the ids: a layout's newlines may make one token with the template's."""
+    first, *rest = text.split(marker)
+    if len(rest) != len(attached):
+        raise InputError(f"the chat template wrote {marker} {len(rest)} times, not {len(attached)}")
+    return first + "".join(a.layout.text + after for a, after in zip(attached, rest, strict=True))

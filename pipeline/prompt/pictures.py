@@ -75,7 +75,7 @@ def _read(path: Path) -> bytes:
         with path.expanduser().open("rb") as file:
             size = os.fstat(file.fileno()).st_size or MAX_IMAGE_BYTES  # a pipe has no size
             return file.read(min(size, MAX_IMAGE_BYTES) + 1)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot read {str(path)[:200]}: {one_line(error)}") from error
 
 

@@ -1,6 +1,8 @@
 """A model's chat template, rendered as transformers renders it, in a sandbox."""
 
 import json
+import re
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -11,7 +13,14 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from greenroom.pipeline.errors import InputError, ModelError, one_line
-from greenroom.pipeline.files import read_mapping_if_present, read_text
+from greenroom.pipeline.files import is_file, read_text
+from greenroom.pipeline.package.graph import file_within
+from greenroom.pipeline.prompt.messages import Message
+from greenroom.pipeline.prompt.settings import read_settings
+from greenroom.pipeline.prompt.tokenizer import GUARD
+
+_PROBE = "greenroom-probe"
+_ESCAPED_GUARD = json.dumps(GUARD).strip('"')
 
 
 class _GenerationTag(ext.Extension):
@@ -30,10 +39,16 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter would escape HTML and sort the keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    # An escaped guard would reach the model as text.
+    return re.sub(r"\\(?:u....|.)", lambda e: GUARD if e[0] == _ESCAPED_GUARD else e[0], text)
 
 
 class ChatTemplate:
+    """Some templates read a message's content as a string, some as a list of parts, and some
+    either way. None says which, so each is tried out.
+    """
+
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
@@ -45,27 +60,79 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise ModelError(f"the chat template is broken: {one_line(error)}") from None
 
+        self._reads_strings = _PROBE in self._probe(_PROBE)
+        listed = self._probe([{"type": "text", "text": _PROBE, "unread": _PROBE}])
+        self._reads_parts = listed.count(_PROBE) == 1  # twice, if it prints the list itself
+
     @staticmethod
     def find(folder: Path) -> "ChatTemplate | None":
-        config = read_mapping_if_present(folder / "special_tokens_map.json")
-        config |= read_mapping_if_present(folder / "tokenizer_config.json")
-        config |= read_mapping_if_present(folder / "chat_template.json")
+        config = read_settings(folder, "special_tokens_map.json")
+        config |= read_settings(folder, "tokenizer_config.json")
+        config |= read_settings(folder, "chat_template.json")
         source = config.get("chat_template")
-        if (path := folder / "chat_template.jinja").is_file():
-            source = read_text(path)
+        if is_file(folder / "chat_template.jinja"):
+            source = read_text(file_within(folder, "chat_template.jinja"))
         if isinstance(source, list):
-            source = next((t["template"] for t in source if t["name"] == "default"), None)
-        tokens = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in config.items()
-            if name.endswith("_token") and isinstance(value, dict | str)
-        }
-        return ChatTemplate(source, tokens) if source else None
+            named = (t for t in source if isinstance(t, dict) and t.get("name") == "default")
+            source = next(named, {}).get("template")
+        if source and not isinstance(source, str):
+            raise ModelError(f"{folder}: the chat template is not text")
+        return ChatTemplate(source, _named_tokens(config)) if source else None
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        markers: Mapping[str, str] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> str:
+        """A picture or sound comes out as its modality's marker, whatever the template knows."""
+        unknown = {
+            modality: marker
+            for modality, marker in (markers or {}).items()
+            if not (self._reads_parts and marker in self._probe([{"type": modality}]))
+        }
+        messages = [self._readable(message, unknown) for message in messages]
+        try:
+            return self._render(messages, tools)
+        except InputError:
+            # Clients send null beside tool calls, and many templates can only add strings.
+            filled = [m | {"content": m.get("content") or ""} for m in messages]
+            if filled == messages:
+                raise
+            return self._render(filled, tools)
+
+    def _readable(self, message: Message, markers: Mapping[str, str]) -> Message:
+        """Unchanged, if the template can read it as it is."""
+        content = message.get("content")
+        if isinstance(content, list):
+            parts = [
+                {"type": "text", "text": markers[part["type"]]} if part["type"] in markers else part
+                for part in content
+            ]
+            joined = parts if self._reads_parts else "".join(part["text"] for part in parts)
+            return message | {"content": joined}
+        if self._reads_parts and not self._reads_strings:
+            return message | {"content": [{"type": "text", "text": content or ""}]}
+        return message
+
+    def _probe(self, content: object) -> str:
+        try:
+            return self._render([{"role": "user", "content": content}], None)
+        except InputError:
+            return ""
+
+    def _render(self, messages: list[Message], tools: object) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
+                messages=messages, add_generation_prompt=True, tools=tools, documents=None
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template refused the messages: {one_line(error)}") from None
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token` and its kin, which templates use as variables."""
+    extra = config.get("extra_special_tokens")
+    named = config | extra if isinstance(extra, dict) else config
+    texts = {n: v.get("content") if isinstance(v, dict) else v for n, v in named.items()}
+    return {n: text for n, text in texts.items() if n.endswith("_token") and isinstance(text, str)}

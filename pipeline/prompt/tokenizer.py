@@ -5,6 +5,7 @@ noncharacter. What still reads as a special token afterwards is the template's o
 """
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from greenroom.pipeline.errors import InputError, ModelError, one_line
 from greenroom.pipeline.files import read_text
 
 MAX_TOKENIZER_BYTES = 256 << 20
-_GUARD = "\ufdd0"
+GUARD = "\ufdd0"
 
 
 class Tokenizer:
@@ -32,28 +33,31 @@ class Tokenizer:
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._prefixes = tuple({t[:n] for t in self._special for n in range(1, len(t))})
 
+    def special_token(self, number: int | None) -> str | None:
+        return next((token for token, own in self._special.items() if own == number), None)
+
     def guard(self, value: Any) -> Any:
         """`value`, with every string in it made safe to put into a template."""
-        if isinstance(value, dict):
+        if isinstance(value, Mapping):
             return {self.guard(key): self.guard(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.guard(item) for item in value]
         if not isinstance(value, str):
             return value
-        if _GUARD in value:
+        if GUARD in value:
             raise InputError("the text holds U+FDD0, which Unicode reserves for internal use")
-        value = self._pattern.sub(lambda token: _GUARD.join(token[0]), value)
+        value = self._pattern.sub(lambda token: GUARD.join(token[0]), value)
         # The start of a special token could be completed by whatever the template puts next.
         body = value.rstrip()
-        return body + _GUARD + value[len(body) :] if body.endswith(self._prefixes) else value
+        return body + GUARD + value[len(body) :] if body.endswith(self._prefixes) else value
 
-    def encode_guarded(self, text: str) -> list[int]:
-        plain, parts = text.replace(_GUARD, ""), self._pattern.split(text)
+    def encode_guarded(self, text: str, *, with_bos: bool = False) -> list[int]:
+        plain, parts = text.replace(GUARD, ""), self._pattern.split(text)
         if parts[1::2] == self._pattern.findall(plain):
-            return self.encode(plain, as_text=False)
-        ids: list[int] = []
-        for number, part in enumerate(parts):
-            ids += [self._special[part]] if number % 2 else self.encode(part.replace(_GUARD, ""))
+            return self.encode(plain, as_text=False, with_bos=with_bos)
+        ids = self.encode(parts[0].replace(GUARD, ""), with_bos=with_bos)
+        for token, words in zip(parts[1::2], parts[2::2], strict=True):
+            ids += [self._special[token], *self.encode(words.replace(GUARD, ""))]
         return ids
 
     def encode(self, text: str, *, as_text: bool = True, with_bos: bool = False) -> list[int]:

@@ -1,6 +1,7 @@
 import io
 import struct
 import zlib
+from dataclasses import astuple
 
 import numpy as np
 import pillow_heif
@@ -9,7 +10,8 @@ from PIL import Image
 
 from greenroom import InputError
 from greenroom.pipeline.prompt.pictures import Picture
-from greenroom.pipeline.prompt.tiling import Idefics3Tiling, Resolution
+from greenroom.pipeline.prompt.processors.base import Resolution
+from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
 
 # White, with a black block at the top left: every turn and flip of it differs.
 UPRIGHT = np.full((32, 48, 3), 255, np.uint8)
@@ -95,7 +97,7 @@ def test_the_same_bytes_at_another_shape_are_another_picture():
 def test_the_layout_has_slots_for_every_tile(size, options):
     config = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 32}}
     tiling, resolution = Idefics3Tiling(**config, image_seq_len=4), Resolution(**options)
-    text, parts = tiling.layout(size, resolution)
+    text, parts, _ = astuple(tiling.layout(size, resolution))
     shapes = [
         feed["pixel_values"].shape for feed in tiling.feeds(Image.new("RGB", size), resolution)
     ]

@@ -11,8 +11,8 @@ from greenroom import InputError
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.detokenizer import Detokenizer
+from greenroom.pipeline.prompt.processors.base import Resolution
 from greenroom.pipeline.prompt.template import ChatTemplate
-from greenroom.pipeline.prompt.tiling import Resolution
 from support.checkpoints import SPECIAL_TOKENS, TOKEN_IDS
 from support.pipelines import noise
 

@@ -1,0 +1,1 @@
+"""From pictures and sounds to what each family's encoders take."""
