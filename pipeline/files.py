@@ -1,8 +1,11 @@
-"""Reading small text files however they were saved, and where greenroom keeps its own files."""
+"""Reading small text files however they were saved, and keeping greenroom's own files."""
 
 import codecs
 import json
 import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,27 @@ def home() -> Path:
     if chosen := os.environ.get("GREENROOM_HOME"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "greenroom"
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """For a folder under `home()`."""
+    try:
+        yield
+    except OSError as error:
+        where = f"{folder} (GREENROOM_HOME chooses the place)"
+        raise GreenroomError(f"cannot write to {where}: {one_line(error)}") from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A small file under `home()`. Readers see all of it or none, and an equal one is kept."""
+    with writing_to(path.parent):
+        if is_file(path) and path.read_bytes() == content:
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+        partial.write_bytes(content)
+        partial.replace(path)
 
 
 def is_file(path: Path) -> bool:
@@ -39,9 +63,11 @@ def read_text(
         raise error(f"cannot read {path}: {one_line(cause)}") from cause
 
 
-def read_mapping(path: Path, error: type[GreenroomError] = ModelError) -> dict[str, Any]:
+def read_mapping(
+    path: Path, error: type[GreenroomError] = ModelError, limit: int = MAX_CONFIG_BYTES
+) -> dict[str, Any]:
     """A JSON or YAML file that holds keys and values."""
-    text = read_text(path, error)
+    text = read_text(path, error, limit)
     try:
         content = json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
     except (ValueError, yaml.YAMLError, RecursionError) as cause:

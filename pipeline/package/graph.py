@@ -3,7 +3,7 @@
 import math
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +30,9 @@ class Port:
             None in (ours, theirs) or ours == theirs
             for ours, theirs in zip(self.shape, shape, strict=True)
         )
+
+    def accepts(self, source: "Port") -> bool:
+        return self.dtype == source.dtype and self.admits(source.shape)
 
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
@@ -81,17 +84,29 @@ class Graph:
     def initializers(self) -> dict[str, onnx.TensorProto]:
         return {tensor.name: tensor for tensor in self.model.graph.initializer}
 
-    @property
+    @cached_property
     def inputs(self) -> dict[str, Port]:
         values = self.model.graph.input
         return {v.name: self._port(v) for v in values if v.name not in self.initializers}
 
-    @property
+    @cached_property
     def outputs(self) -> dict[str, Port]:
         return {value.name: self._port(value) for value in self.model.graph.output}
 
     def nodes(self, op_type: str) -> list[onnx.NodeProto]:
         return [node for node in self.model.graph.node if node.op_type == op_type]
+
+    def all_nodes(self) -> Iterator[onnx.NodeProto]:
+        """In running order, with those of branches and loop bodies."""
+        return _nodes(self.model.graph.node)
+
+    def axis_name(self, port: str, axis: int) -> str | None:
+        """The symbol of one of a port's axes, if it has one."""
+        for value in (*self.model.graph.input, *self.model.graph.output):
+            axes = value.type.tensor_type.shape.dim
+            if value.name == port and -len(axes) <= axis < len(axes):
+                return axes[axis].dim_param or None
+        return None
 
     def windows(self) -> list[int | None]:
         """The window of each layer that states its attention as one node."""
@@ -100,7 +115,7 @@ class Graph:
     def files(self) -> list[Path]:
         """The graph and its weight files, after checking that each holds all that it should."""
         sizes = {self.path: 0}
-        for tensor in _tensors(self.model.graph):
+        for tensor in _tensors(self.model):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 path, offset, length = self._locate(tensor)
                 sizes[path] = max(sizes.get(path, 0), offset + length)
@@ -143,10 +158,22 @@ class Graph:
         return Port(dtype, shape if tensor.HasField("shape") else None)
 
 
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("t"):
-            yield attribute.t
-        if attribute.HasField("g"):
-            yield from _tensors(attribute.g)
+def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        for attribute in node.attribute:
+            yield from _nodes(attribute.g.node)
+        yield node
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """From every place where one can name a file."""
+    bodies = (model.graph.node, *(function.node for function in model.functions))
+    found = [attribute for body in bodies for node in _nodes(body) for attribute in node.attribute]
+    graphs = [model.graph, *(a.g for a in found if a.HasField("g"))]
+    sparse = [a.sparse_tensor for a in found if a.HasField("sparse_tensor")]
+    yield from (attribute.t for attribute in found if attribute.HasField("t"))
+    for graph in graphs:
+        yield from graph.initializer
+        sparse += graph.sparse_initializer
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)

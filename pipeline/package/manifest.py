@@ -1,6 +1,6 @@
-"""The schema of `inference_metadata.yaml`, as far as we read it. Other keys are ignored."""
+"""The schema of `inference_metadata.yaml`, as far as we read it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -23,15 +23,45 @@ CAPABILITIES = {
     "grouped_query_attention",
     "multi_head_attention",
     "autoregressive_every_step_components",
+    "image_preprocessing_program",
+    "packed_image_outputs",
+    "position_program",
+    "multi_axis_positions",
+    "loop_carried_state",
 }
 
 TokenIds = Annotated[list[int], BeforeValidator(lambda ids: ids if type(ids) is list else [ids])]
+
+
+def _refuse(value: object) -> None:
+    if value:
+        raise ValueError("this is not supported")
+
+
+def _refusing(*values: str) -> BeforeValidator:
+    """For the values that the format has and we do not run."""
+
+    def check(value: object) -> object:
+        if value in values:
+            raise ValueError(f"`{value}` is not supported")
+        return value
+
+    return BeforeValidator(check)
+
+
+Unsupported = Annotated[None, BeforeValidator(_refuse)]
+RunOn = Annotated[
+    Literal["prompt_only", "every_step", "always"], _refusing("final_only", "on_demand")
+]
 
 
 class Section(BaseModel):
     """Exporters write null for what they leave unset, so a null key is an absent one."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+
+    # The format's other keys, which get no warning. Most repeat what the graphs say.
+    unread: ClassVar[str] = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -43,40 +73,63 @@ class Section(BaseModel):
 
 class Absent(Section):
     kind: Literal["zeros"] = "zeros"
-    shape: list[NonNegativeInt]
+    shape: list[NonNegativeInt | str]
 
 
 class OptionalInput(Section):
+    unread = "presence"
+
     absent: Absent
 
 
+class StatePair(Section):
+    input: str
+    output: str
+    init: Literal["zeros"] = "zeros"
+    update: Literal["replace"] = "replace"
+
+
 class Ports(Section):
+    unread = "inputs outputs kv_update"
+
+    sequence_source: Literal["token_ids", "inputs_embeds"] | None = None
     token_input: str | None = None
+    inputs_embeds_input: str | None = None
+    encoder_hidden_states_input: str | None = None
+    audio_features_input: str | None = None
     attention_mask_input: str | None = None
     position_ids_input: str | None = None
     logits_output: str | None = None
+    hidden_output: str | None = None
     kv_inputs: list[str] = []
     kv_outputs: list[str] = []
+    kv_ownership: Annotated[Literal["owned"], _refusing("shared")] = "owned"
+    cross_kv_inputs: list[str] = []
+    cross_kv_outputs: list[str] = []
+    state_pairs: list[StatePair] = []
     optional_inputs: dict[str, OptionalInput] = {}
-    # Read only to be refused by name.
-    state_pairs: Any = None
-    cross_kv_inputs: Any = None
-    static_cache: Any = None
+    static_cache: Unsupported = None
 
 
 class Attention(Section):
+    unread = "type num_attention_heads num_kv_heads"
+
     head_dim: PositiveInt | None = None
     sliding_window: PositiveInt | None = None
     sink_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 
 
 class Model(Section):
+    unread = "architecture vocab_size"
+
     max_sequence_length: PositiveInt | None = None
     attention: Attention = Attention()
     io: Ports | None = None
 
 
 class ComponentEntry(Section):
+    unread = "device_preference"
+
     filename: str
     type: str = ""
     tokenizer: str | None = None
@@ -84,38 +137,60 @@ class ComponentEntry(Section):
 
 
 class Edge(Section):
+    unread = "device_transfer"
+
     source: str = Field(alias="from")
     destination: str = Field(alias="to")
     dtype: str | None = None
 
 
 class Stage(Section):
+    unread = "name"
+
     strategy: "Strategy"
+    run_on: RunOn | None = None
 
 
 class Strategy(Section):
-    kind: Literal["autoregressive", "single_pass", "single-pass", "composite"]
+    unread = "denoiser outer inner num_code_groups"
+
+    kind: Annotated[
+        Literal["autoregressive", "single_pass", "single-pass", "composite"],
+        _refusing("iterative", "nested_autoregressive"),
+    ]
+    model: str | None = None
     decoder: str | None = None
     max_tokens: PositiveInt | None = None
     stages: list[Stage] = Field(default=[], max_length=64)
 
 
+Stage.model_rebuild()
+
+
 class Phase(Section):
-    run_on: Literal["prompt_only", "every_step", "always"]
+    run_on: RunOn
     when_present: str | None = None
 
 
 class Vision(Section):
+    unread = """token_count_source token_count_summary tokens_per_tile tokens_per_patch
+        row_separator_token_id column_separator_token_id thumbnail_order placeholder_per_image
+        processor_summaries token_pooling_factor max_tokens_per_image"""
+
     image_placeholder_token_id: int | None = None
     image_token_id: int | None = None
 
 
 class Positions(Section):
+    unread = "tensor_rank axes sections dtype generation processor_summaries continuation"
+
     input: str
-    rank: int = 1
+    rank: Annotated[int, Field(ge=1, le=16)] = 1
 
 
 class Pipeline(Section):
+    unread = "audio"
+
     models: dict[str, ComponentEntry] = Field(min_length=1, max_length=64)
     dataflow: list[Edge] = []
     strategy: Strategy
@@ -125,10 +200,14 @@ class Pipeline(Section):
 
 
 class Tokens(Section):
+    unread = "bos_token_id pad_token_id decoder_start_token_id image_token_id audio_token_id"
+
     eos_token_id: TokenIds = []
 
 
 class Generation(Section):
+    unread = "max_length min_length num_beams"
+
     do_sample: bool = False
     temperature: float | None = None
     top_k: int | None = None
@@ -136,8 +215,15 @@ class Generation(Section):
     min_p: float | None = None
     repetition_penalty: float | None = None
 
+    def defaults(self) -> dict[str, Any]:
+        """As a request's options."""
+        options = self.model_dump(exclude={"do_sample"}, exclude_none=True)
+        return options | {"temperature": options.get("temperature", 1.0) if self.do_sample else 0.0}
+
 
 class Provenance(Section):
+    unread = "source"
+
     format: PositiveInt
 
     @model_validator(mode="after")
@@ -148,6 +234,9 @@ class Provenance(Section):
 
 
 class Manifest(Section):
+    unread = """schema_version kv_cache preprocessing quantization strategy speculative
+        structured_output hardware_requirements"""
+
     greenroom: Provenance | None = None  # first, since a newer format explains any other error
     required_capabilities: list[str] = []
     model: Model = Model()

@@ -1,5 +1,6 @@
 """What a model is made of, whatever layout it came in. An endpoint is `component.port`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,6 +31,8 @@ class Component:
     modality: str | None = None  # it runs only for requests that have this
     token_input: str | None = None
     optional: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # port: zeros' shape
+    # port: modality, for features of which each row takes the place of one placeholder token
+    fills: Mapping[str, str] = field(default_factory=dict)
 
     def endpoint(self, port: str) -> str:
         return f"{self.name}.{port}"
@@ -88,6 +91,7 @@ class PipelineSpec:
         for destination, source in self.edges.items():
             self._check_direction(source, destination)
         self._check_decoder()
+        self._check_carried()
         for component in order:
             named = {component.token_input, *component.optional} - {None}
             _require_ports(component, named, component.inputs, "input")
@@ -103,6 +107,11 @@ class PipelineSpec:
     @cached_property
     def vocab_size(self) -> int:
         return (self.decoder.outputs[self.io.logits].shape or (0,))[-1] or 0
+
+    @property
+    def position_axes(self) -> int:
+        shape = self.decoder.inputs[self.io.positions].shape if self.io.positions else None
+        return (shape[0] or 0) if shape and len(shape) == 3 else 1
 
     @cached_property
     def order(self) -> list[Component]:
@@ -134,12 +143,23 @@ class PipelineSpec:
         sources = {port: self.edges.get(component.endpoint(port)) for port in component.inputs}
         return [p for p, source in sources.items() if source and self._runs_every_step(source)]
 
+    def modality_of(self, endpoint: str) -> str | None:
+        """That of the nearest encoder from which an input comes."""
+        if (source := self.edges.get(endpoint)) is None:
+            return None
+        feeder = self.components[owner(source)]
+        if feeder.modality or feeder.every_step:
+            return feeder.modality
+        found = (self.modality_of(feeder.endpoint(port)) for port in feeder.inputs)
+        return next(filter(None, found), None)
+
     def absent_value(self, component: Component, port: str) -> Array | None:
         """What an input gets when its modality is absent, if it can do without."""
         shape = component.optional.get(port)
         source = self.edges.get(component.endpoint(port))
         if shape is None and source and self.components[owner(source)].modality:
-            shape = tuple(size or 0 for size in component.inputs[port].shape or (0,))
+            if not self._is_attended_to(component):
+                shape = tuple(size or 0 for size in component.inputs[port].shape or (0,))
         return None if shape is None else np.zeros(shape, component.inputs[port].dtype)
 
     @cached_property
@@ -164,13 +184,21 @@ class PipelineSpec:
                 return known[name]
         name, _, port = endpoint.partition(".")
         absent = self.absent_value(self.components[name], port)
-        if absent is None:
-            raise InputError(f"nothing feeds {endpoint}: supply it in `tensors`")
-        return absent
+        if absent is not None:
+            return absent
+        if modality := self.modality_of(endpoint):
+            raise InputError(f"this model needs {modality} input, and the request has none")
+        raise InputError(f"nothing feeds {endpoint}: supply it in `tensors`")
 
     def feeds(self, component: Component, tokens: Sequence[int], known: Tensors) -> Tensors:
         """A stateless component's inputs, by port."""
         feeds = {p: self.resolve(component.endpoint(p), known) for p in self.data_inputs(component)}
+        for name, modality in component.fills.items():
+            rows = math.prod(feeds[name].shape[:-1])
+            if rows != (count := tokens.count(self.placeholders[modality])):
+                raise InputError(
+                    f"the prompt has {count} {modality} placeholders for {rows} rows of features"
+                )
         if port := component.token_input:
             feeds[port] = np.array([tokens], component.inputs[port].dtype)
         return feeds
@@ -183,6 +211,12 @@ class PipelineSpec:
     def _runs_every_step(self, endpoint: str) -> bool:
         return self.components[owner(endpoint)].every_step
 
+    def _is_attended_to(self, component: Component) -> bool:
+        """Whether it is the decoder or computes its cross inputs, which zeros cannot stand for."""
+        if component.every_step:
+            return component is self.decoder
+        return component.name in self.feeders(self.decoder_name)
+
     def _check_ends(self, source: str, destination: str) -> None:
         edge = f"the edge {source} -> {destination}"
         start, end = self.port(source, output=True), self.port(destination)
@@ -190,7 +224,7 @@ class PipelineSpec:
             raise ModelError(f"{edge} starts at an output that does not exist")
         if end is None:
             raise ModelError(f"{edge} ends at an input that does not exist")
-        if start.dtype != end.dtype or not end.admits(start.shape):
+        if not end.accepts(start):
             raise ModelError(f"{edge} joins {start} to {end}")
 
     def _check_direction(self, source: str, destination: str) -> None:
@@ -211,16 +245,42 @@ class PipelineSpec:
         for name in filter(None, (decoder.token_input, io.positions)):
             if (port := decoder.inputs.get(name)) and port.dtype.kind != "i":
                 raise ModelError(f"{decoder.endpoint(name)} is {port}, not integers")
-        for past, present in io.kv.items():
-            port = decoder.inputs[past]
-            shape = port.shape or ()
-            if len(shape) != 4 or not shape[1] or not (shape[3] or io.head_size):
-                raise ModelError(f"{past} is {port}, not [batch, heads, tokens, head size]")
-            if decoder.outputs[present].dtype != port.dtype:
-                raise ModelError(f"{past} and {present} have different types")
+        if io.logits_to_keep and decoder.inputs[io.logits_to_keep].dtype.kind != "i":
+            raise ModelError(f"{decoder.endpoint(io.logits_to_keep)} is not an integer")
+        if io.cache_flag and decoder.inputs[io.cache_flag].dtype != bool:
+            raise ModelError(f"{decoder.endpoint(io.cache_flag)} is not a bool")
+        if not self.position_axes:
+            raise ModelError(f"{io.positions} has no fixed number of axes")
+        if io.grids and not self.port(io.grids):
+            raise ModelError(f"the grids' input {io.grids} does not exist")
+        if fed := sorted(self.edges.keys() & map(decoder.endpoint, io.inputs)):
+            raise ModelError(f"an edge ends at {fed[0]}, which the decode loop fills itself")
         for token in (*self.eos_tokens, *self.placeholders.values()):
             if not 0 <= token < self.vocab_size:
                 raise ModelError(f"token {token} is outside the vocabulary of {self.vocab_size}")
+
+    def _check_carried(self) -> None:
+        """The tensors that go from one call of the decoder to the next."""
+        inputs, outputs, io = self.decoder.inputs, self.decoder.outputs, self.io
+        for past in io.kv:
+            shape = inputs[past].shape or ()
+            if len(shape) != 4 or not shape[1] or not (shape[3] or io.head_size):
+                raise ModelError(f"{past} is {inputs[past]}, not [batch, heads, tokens, head size]")
+            if shape[2]:
+                raise ModelError(f"{past} is a static cache of {shape[2]}, which is not supported")
+        for past, present in io.state.items():
+            port = inputs[past]
+            if past in io.kv or present in io.kv.values():
+                raise ModelError(f"{past} and {present} cannot be both KV and state")
+            if port.shape is None or None in port.shape[1:]:
+                raise ModelError(f"the state {past} is {port}: only its first axis may vary")
+            if not port.admits(outputs[present].shape):
+                raise ModelError(f"the state {past} is {port}, but {present} is {outputs[present]}")
+        for past, present in {**io.kv, **io.state, **io.first_call}.items():
+            if outputs[present].dtype != inputs[past].dtype:
+                raise ModelError(f"{past} and {present} have different types")
+        if io.first_call and not io.cache_flag:
+            raise ModelError("cross-KV from the first call needs a flag that tells which that is")
 
 
 def _require_ports(

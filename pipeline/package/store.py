@@ -1,24 +1,39 @@
 """From what the user calls a model to a package on disk, converting it if need be.
 
 packages/<owner>--<name>/<commit>/          a package; it appears by one rename
-packages/<owner>--<name>/refs/<revision>    the commit last pulled for that revision
+packages/<owner>--<name>/refs/<revision>    the commit last pulled for that revision, or the
+                                            snapshot of a repository that needed no converting
 packages/local/<hash of a checkpoint folder's files>/
 """
 
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import quote
 
 from filelock import FileLock
 
-from greenroom.pipeline.errors import GreenroomError, InputError, ModelError, one_line
-from greenroom.pipeline.files import home
+from greenroom.pipeline.errors import InputError, ModelError, one_line
+from greenroom.pipeline.files import (
+    home,
+    is_file,
+    read_mapping_if_present,
+    write_atomically,
+    writing_to,
+)
 from greenroom.pipeline.package.fingerprint import file_identity, short_hash
-from greenroom.pipeline.package.reader import find_manifest
+from greenroom.pipeline.package.reader import (
+    DESCRIPTIONS,
+    find_manifest,
+    is_described,
+    is_export,
+    not_a_package,
+)
+from greenroom.pipeline.package.variants import refuse_variant
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -27,6 +42,7 @@ def locate(
     model: str | os.PathLike[str],
     revision: str | None = None,
     *,
+    variant: str | None = None,
     refresh: bool = False,
     progress: bool = False,
 ) -> Path:
@@ -34,27 +50,19 @@ def locate(
     # os.path, unlike pathlib, raises nothing for an overlong name or an unknown ~user.
     name, folder = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111
     if name and os.path.isdir(folder):  # noqa: PTH112
-        return folder if find_manifest(folder) else _from_folder(folder, progress=progress)
+        return _from_folder(folder, variant, progress=progress)
     if os.path.exists(folder):  # noqa: PTH110
         raise ModelError(f"{name!r} is not a model: give its folder or its Hugging Face name")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
         raise ModelError(f"there is no folder {name!r}, and that is not a Hugging Face name")
 
     shelf = home() / "packages" / name.replace("/", "--")
-    ref = shelf / "refs" / quote(revision or "main", safe="")
+    ref = shelf / "refs" / (quote(revision or "main", safe="") + _variant_tag(variant))
     with suppress(OSError):
-        if not refresh and find_manifest(known := shelf / ref.read_text()):
+        if not refresh and (is_described(known := shelf / ref.read_text()) or is_export(known)):
             return known
-
-    from greenroom.pipeline.convert.hub import download  # slow to import, and seldom needed
-
-    checkpoint = download(name, revision, progress=progress)
-    package = _convert_once(checkpoint, shelf / checkpoint.name, name, progress=progress)
-    with _writing_to(shelf), FileLock(shelf / "refs.lock"):
-        ref.parent.mkdir(exist_ok=True)
-        partial = shelf / "ref.partial"
-        partial.write_text(package.name)
-        partial.replace(ref)
+    package = _from_hub(name, revision, variant, shelf, progress=progress)
+    write_atomically(ref, os.fsencode(package.name if package.parent == shelf else package))
     return package
 
 
@@ -72,12 +80,58 @@ def export(package: Path, destination: Path) -> Path:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _from_folder(checkpoint: Path, *, progress: bool) -> Path:
-    if not (checkpoint / "config.json").is_file():
-        raise ModelError(f"{checkpoint} has neither inference_metadata.yaml nor config.json")
-    state = short_hash(*(file_identity(f) for f in sorted(checkpoint.iterdir()) if f.is_file()))
-    package = home() / "packages" / "local" / state
-    return _convert_once(checkpoint, package, checkpoint.resolve().name, progress=progress)
+def _variant_tag(variant: str | None) -> str:
+    return f"@{quote(variant, safe='')}" if variant else ""
+
+
+def _from_folder(folder: Path, variant: str | None, *, progress: bool) -> Path:
+    if is_described(folder):
+        return folder
+    if not is_file(folder / "config.json"):
+        raise not_a_package(folder)
+    files = [path for path in sorted(folder.iterdir()) if path.is_file()]
+    if is_export(folder):
+        if variant or not (_has_weights(path.name for path in files) and _converts(folder)):
+            return folder
+    refuse_variant(folder, variant)
+    package = home() / "packages" / "local" / short_hash(*map(file_identity, files))
+    return _convert_once(folder, package, folder.resolve().name, progress=progress)
+
+
+def _from_hub(
+    name: str, revision: str | None, variant: str | None, shelf: Path, *, progress: bool
+) -> Path:
+    from greenroom.pipeline.convert.hub import download  # slow to import, and seldom needed
+    from greenroom.pipeline.package import hub
+
+    files = hub.listing(name, revision)
+    if needed := hub.package_files(name, files, variant):
+        is_checkpoint_too = _has_weights(files) and not set(DESCRIPTIONS).intersection(files)
+        if (
+            variant
+            or not is_checkpoint_too
+            or not _converts(hub.fetch(name, revision, ["config.json"], progress=False))
+        ):
+            return hub.fetch(name, revision, needed, progress=progress)
+    if files:
+        refuse_variant(name, variant)
+    checkpoint = download(name, revision, progress=progress)
+    return _convert_once(checkpoint, shelf / checkpoint.name, name, progress=progress)
+
+
+def _has_weights(names: Iterable[str]) -> bool:
+    return any(fnmatch(name, "model*.safetensors") for name in names)
+
+
+def _converts(checkpoint: Path) -> bool:
+    """Where there is a choice we convert: exporters' graphs seldom suit the native back end."""
+    from greenroom.pipeline.convert import family_of
+
+    try:
+        family_of(read_mapping_if_present(checkpoint / "config.json"), checkpoint.name)
+    except ModelError:
+        return False
+    return True
 
 
 def _convert_once(checkpoint: Path, package: Path, source: str, *, progress: bool) -> Path:
@@ -87,7 +141,7 @@ def _convert_once(checkpoint: Path, package: Path, source: str, *, progress: boo
     from greenroom.pipeline.convert import convert
 
     partial = package.with_suffix(".partial")
-    with _writing_to(package.parent):
+    with writing_to(package.parent):
         package.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(package.with_suffix(".lock")):
             if find_manifest(package):  # another pull finished while we waited
@@ -100,15 +154,6 @@ def _convert_once(checkpoint: Path, package: Path, source: str, *, progress: boo
                 return partial.replace(package)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-
-
-@contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = f"{folder} (GREENROOM_HOME chooses the place)"
-        raise GreenroomError(f"cannot write to {where}: {one_line(error)}") from error
 
 
 def _flush(folder: Path) -> None:
