@@ -1,13 +1,16 @@
-// AppendKV. Grid (rows, head groups); a warp takes one head of q, k or v.
+// AppendKV. Grid (rows, head groups); a warp takes one head of k, v or q.
 #include "kv_cache.cuh"
 
 constexpr int WARPS = 4;
 
 KERNEL(WARPS * WARP) append_kv(Step step, Projections from, Cache cache, View out) {
-    const int row = blockIdx.x, head = blockIdx.y * WARPS + threadIdx.x / WARP, queries = cache.heads * GROUP;
-    if (is_idle(step, row)) return;
-    if (head < queries)
-        store_head<HEAD>(row_of(out, row) + head * HEAD, prepare_query(step, from, row, head));
-    else if (const int half = head - queries; half < 2 * cache.heads)
-        append_head(step, from, cache, row, half / 2, half % 2);
+    const int row = blockIdx.x, job = blockIdx.y * WARPS + threadIdx.x / WARP;
+    if (is_idle(step, row) || job >= cache.heads * (2 + GROUP)) return;
+    const Role role = Role(min(job / cache.heads, (int)QUERY));
+    const int head = job - role * cache.heads, position = record_of(step, row).position;
+    const HeadShare share = prepare_head(from, role, row, head, position);
+    if (role == QUERY)
+        store_head<HEAD>(row_of(out, row) + head * HEAD, share);
+    else
+        store_kv(cache, role, slot_of(cache, pages_of(step, row), head, position), share);
 }

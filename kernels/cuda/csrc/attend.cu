@@ -104,10 +104,13 @@ KERNEL(WARPS * WARP, 1) attend(Step step, Projections from, Cache cache, Attenti
     // The new key lies in the last run. Every set writes it, with the same bits, so none waits for another.
     const bool appends = from.k.data && split == splits - 1;
     for (int job = warp; job < SHARE + 2 * appends; job += WARPS) {
-        if (job < SHARE)
-            store_head<STRIDE>(queries[job], prepare_query(step, from, row, first_query + min(job, members - 1)));
+        const Role role = job < SHARE ? QUERY : Role(job - SHARE);
+        const int number = role == QUERY ? first_query + min(job, members - 1) : head;
+        const HeadShare share = prepare_head(from, role, row, number, position);
+        if (role == QUERY)
+            store_head<STRIDE>(queries[job], share);
         else
-            append_head(step, from, cache, row, head, job == SHARE);
+            store_kv(cache, role, slot_of(cache, pages, head, position), share);
     }
     __syncthreads();
     attend_to_run(queries, op.scale * LOG2_E, cache, pages, head, visible, split * run,

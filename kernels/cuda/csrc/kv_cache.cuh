@@ -41,8 +41,13 @@ struct HeadShare {
     float at[LANE_COLUMNS];
 };
 
-// One warp normalises and rotates the head at `x`.
-DEVICE HeadShare prepare_head(const float *x, Norm norm, Rotary rotary, int position) {
+enum Role { KEY, VALUE, QUERY };
+
+// One warp normalises and rotates one of the row's heads.
+DEVICE HeadShare prepare_head(const Projections &from, Role role, int row, int head_number, int position) {
+    const float *x = row_of(role == QUERY ? from.q : role == KEY ? from.k : from.v, row) + head_number * HEAD;
+    const Norm norm = role == QUERY ? from.q_norm : role == KEY ? from.k_norm : Norm{};
+    const Rotary rotary = role == VALUE ? Rotary{} : from.rotary;
     const int lane = threadIdx.x % WARP;
     const auto weighted = [&](int column) { return x[column] * (norm.weight ? norm.weight[column] : 1); };
     HeadShare head;
@@ -71,17 +76,8 @@ template <int WIDTH, class Number> DEVICE void store_head(Number *place, const H
         if (const int column = i * WARP + threadIdx.x % WARP; column < WIDTH) store(place + column, head.at[i]);
 }
 
-DEVICE HeadShare prepare_query(Step step, const Projections &from, int row, int head) {
-    return prepare_head(row_of(from.q, row) + head * HEAD, from.q_norm, from.rotary, record_of(step, row).position);
-}
-
-// One warp writes a head of the row's key, or of its value, into the row's page.
-DEVICE void append_head(Step step, const Projections &from, Cache cache, int row, int head, bool is_key) {
-    const int position = record_of(step, row).position;
-    const long long slot = slot_of(cache, pages_of(step, row), head, position);
-    const HeadShare share = is_key ? prepare_head(row_of(from.k, row) + head * HEAD, from.k_norm, from.rotary, position)
-                                   : prepare_head(row_of(from.v, row) + head * HEAD, Norm{}, Rotary{}, position);
-    store_head<STRIDE>(static_cast<Kv *>(is_key ? cache.keys : cache.values) + slot, share);
+DEVICE void store_kv(Cache cache, Role role, long long slot, const HeadShare &head) {
+    store_head<STRIDE>(static_cast<Kv *>(role == KEY ? cache.keys : cache.values) + slot, head);
 }
 
 // Zeros past the end of a head.
