@@ -9,7 +9,7 @@ import yaml
 from pydantic import ValidationError
 from tqdm.auto import tqdm
 
-from greenroom.pipeline.convert import idefics3, llama
+from greenroom.pipeline.convert import idefics3, llama, qwen, whisper
 from greenroom.pipeline.convert.checkpoint import Checkpoint
 from greenroom.pipeline.convert.writer import PackageWriter
 from greenroom.pipeline.errors import ModelError, one_line
@@ -19,7 +19,13 @@ from greenroom.pipeline.package.reader import read_package
 
 # A family writes its graphs, and returns its part of the manifest.
 Family = Callable[[dict[str, Any], PackageWriter], dict[str, Any]]
-FAMILIES: dict[str, Family] = {"llama": llama.convert, "idefics3": idefics3.convert}
+FAMILIES: dict[str, Family] = {
+    "llama": llama.convert,
+    "qwen2": qwen.convert_qwen2,
+    "qwen3": qwen.convert_qwen3,
+    "idefics3": idefics3.convert,
+    "whisper": whisper.convert,
+}
 
 COPIED_FILES = (
     "tokenizer.json",
@@ -29,13 +35,14 @@ COPIED_FILES = (
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "generation_config.json",
 )
 
 
 def family_of(config: dict[str, Any], source: str) -> Family:
     kind = str(config.get("model_type"))
     if kind not in FAMILIES:
-        known = " and ".join(FAMILIES)
+        known = ", ".join(FAMILIES)
         raise ModelError(f"{source} has the unsupported architecture {kind!r}; {known} convert")
     if "quantization_config" in config:
         raise ModelError(f"{source} is a quantised checkpoint, which is not supported")

@@ -10,7 +10,7 @@ from greenroom.pipeline.convert import COPIED_FILES, family_of
 from greenroom.pipeline.errors import GreenroomError, ModelError, UnavailableError, one_line
 from greenroom.pipeline.files import read_mapping
 
-_NEEDED = [*COPIED_FILES, "config.json", "generation_config.json", "model*.safetensors*"]
+_NEEDED = [*COPIED_FILES, "config.json", "model*.safetensors*"]
 
 
 def download(name: str, revision: str | None, *, progress: bool) -> Path:

@@ -28,9 +28,13 @@ class VisionConfig(Section):
         return self.image_size // self.patch_size
 
 
+class TextConfig(LlamaConfig):
+    model_type: Literal["llama"] = "llama"
+
+
 class Idefics3Config(Section):
     vision_config: VisionConfig
-    text_config: LlamaConfig
+    text_config: TextConfig
     image_token_id: int = 128257
     scale_factor: PositiveInt = 2
     tie_word_embeddings: bool = False
@@ -138,5 +142,4 @@ def _encoder_layer(vision: VisionConfig, graph: GraphWriter, x: str, layer: str)
 
 
 def _layer_norm(vision: VisionConfig, graph: GraphWriter, x: str, layer: str) -> str:
-    terms = [graph.weight(f"{layer}.{term}", (vision.hidden_size,)) for term in ("weight", "bias")]
-    return graph.op("LayerNormalization", x, *terms, epsilon=vision.layer_norm_eps)
+    return graph.layer_norm(x, layer, vision.hidden_size, vision.layer_norm_eps)

@@ -1,9 +1,8 @@
 """Llama: one decoder. Other families use it as their language model."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from onnx import TensorProto
 from pydantic import (
     AliasChoices,
     Field,
@@ -14,6 +13,7 @@ from pydantic import (
 )
 
 from greenroom.kernels.plan import Array
+from greenroom.pipeline.convert.attention import CachedAttention
 from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
 from greenroom.pipeline.package.manifest import Section, TokenIds
 
@@ -48,7 +48,8 @@ class Rope(Section):
 class LlamaConfig(Section):
     """The defaults are transformers', which leaves them out when it saves a nested config."""
 
-    model_type: Literal["llama"] = "llama"
+    norms_heads: ClassVar[bool] = False  # whether each head of Q and K has an RMS norm
+
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
     intermediate_size: PositiveInt = 11008
@@ -94,6 +95,9 @@ class LlamaConfig(Section):
     def padded_head_size(self) -> int:
         return self.head_size + -self.head_size % _HEAD_MULTIPLE
 
+    def window(self, layer: int) -> int | None:
+        return None
+
     def pad_heads(self, array: Array) -> Array:
         """Zeros after each half of each head, on the last axis. They change no result."""
         halves = array.reshape(-1, self.head_size // 2)
@@ -110,12 +114,13 @@ class DecoderWriter:
         self.config = config
         self.prefix = prefix
         self.graph = GraphWriter(package)
-        self.io: dict[str, Any] = {
-            "attention_mask_input": "attention_mask",
-            "logits_output": "logits",
-            "kv_inputs": [],
-            "kv_outputs": [],
-        }
+        self._cache = CachedAttention(
+            self.graph, config.num_attention_heads, config.kv_heads, config.padded_head_size
+        )
+
+    @property
+    def io(self) -> dict[str, Any]:
+        return {"logits_output": "logits", **self._cache.io}
 
     def token_table(self, graph: GraphWriter) -> str:
         shape = (self.config.vocab_size, self.config.hidden_size)
@@ -124,12 +129,12 @@ class DecoderWriter:
     def write(self, hidden: str, filename: str, *, tied: bool) -> dict[str, Any]:
         """Write all that follows the embeddings, and return the manifest's `model` and `tokens`."""
         config, graph = self.config, self.graph
-        shared = [*self._lengths(), *self._rotary_tables()]
+        rotary = self._rotary_tables()
         layers = graph.package.checkpoint.layers(f"{self.prefix}.layers", config.num_hidden_layers)
         for number, layer in enumerate(layers):
             graph.scope = layer
             normed = self._norm(hidden, f"{layer}.input_layernorm")
-            attended = self._attention(normed, f"{layer}.self_attn", number, shared)
+            attended = self._attention(normed, f"{layer}.self_attn", number, rotary)
             hidden = graph.op("Add", hidden, attended)
             normed = self._norm(hidden, f"{layer}.post_attention_layernorm")
             hidden = graph.op("Add", hidden, self._mlp(normed, f"{layer}.mlp"))
@@ -137,35 +142,16 @@ class DecoderWriter:
         graph.scope = "lm_head"
         hidden = self._norm(hidden, f"{self.prefix}.norm")
         if tied:
-            head = graph.op("Transpose", graph.widen(self.token_table(graph)), perm=[1, 0])
-            logits = graph.op("MatMul", hidden, head)
+            logits = graph.tied_head(hidden, self.token_table(graph))
         else:
             logits = graph.linear(hidden, "lm_head", config.hidden_size, config.vocab_size)
         graph.finish(logits, "logits", (*SEQUENCE, config.vocab_size))
         graph.save(filename)
-
-        attention = {
-            "type": "grouped_query_attention",
-            "num_attention_heads": config.num_attention_heads,
-            "num_kv_heads": config.kv_heads,
-            "head_dim": config.padded_head_size,
-        }
-        sizes = {
-            "max_sequence_length": config.max_position_embeddings,
-            "vocab_size": config.vocab_size,
-        }
+        context = config.max_position_embeddings
         return {
-            "model": sizes | {"attention": attention},
+            "model": self._cache.describe(context=context, vocab_size=config.vocab_size),
             "tokens": {"eos_token_id": config.eos_token_id},
         }
-
-    def _lengths(self) -> list[str]:
-        graph = self.graph
-        mask = graph.input("attention_mask", np.int64, ("batch", "total_sequence"))
-        lengths = graph.op("ReduceSum", mask, graph.ints([1]), keepdims=0)
-        last_positions = graph.op("Sub", lengths, graph.ints(1))
-        total = graph.op("Gather", graph.op("Shape", mask), graph.ints(1))
-        return [graph.op("Cast", value, to=TensorProto.INT32) for value in (last_positions, total)]
 
     def _rotary_tables(self) -> list[str]:
         config = self.config
@@ -180,37 +166,34 @@ class DecoderWriter:
         weight = self.graph.weight(f"{layer}.weight", (self.config.hidden_size,))
         return self.graph.op("RMSNormalization", x, weight, epsilon=self.config.rms_norm_eps)
 
-    def _attention(self, x: str, layer: str, number: int, shared: list[str]) -> str:
+    def _attention(self, x: str, layer: str, number: int, rotary: list[str]) -> str:
         config, graph = self.config, self.graph
         hidden, size, pad = config.hidden_size, config.head_size, config.pad_heads
         heads = {"q": config.num_attention_heads, "k": config.kv_heads, "v": config.kv_heads}
-        qkv = [
+        q, k, v = (
             graph.linear(x, f"{layer}.{name}_proj", hidden, count * size, edit_outputs=pad)
             for name, count in heads.items()
-        ]
-
-        def kv_shape(length: str) -> tuple[str | int, ...]:
-            return ("batch", config.kv_heads, length, config.padded_head_size)
-
-        halves = (f"{number}.key", f"{number}.value")
-        past = [
-            graph.input(f"past_key_values.{h}", "f4", kv_shape("past_sequence")) for h in halves
-        ]
-        present = [graph.output(f"present.{h}", kv_shape("kv_sequence")) for h in halves]
-        self.io["kv_inputs"] += past
-        self.io["kv_outputs"] += present
-        attended = graph.op(
-            "com.microsoft.GroupQueryAttention",
-            *qkv,
-            *past,
-            *shared,
-            outputs=["", *present],
-            num_heads=heads["q"],
-            kv_num_heads=config.kv_heads,
-            scale=size**-0.5,
-            do_rotary=1,
+        )
+        if config.norms_heads:
+            q = self._norm_heads(q, f"{layer}.q_norm", heads["q"])
+            k = self._norm_heads(k, f"{layer}.k_norm", heads["k"])
+        attended = self._cache.attend(
+            number, [q, k, v], *rotary, scale=size**-0.5, local_window_size=config.window(number)
         )
         return graph.linear(attended, f"{layer}.o_proj", heads["q"] * size, hidden, edit_inputs=pad)
+
+    def _norm_heads(self, x: str, layer: str, heads: int) -> str:
+        config, graph = self.config, self.graph
+        # Padding dilutes a head's mean square by this factor; the weight and epsilon undo that.
+        filled = config.head_size / config.padded_head_size
+        weight = graph.weight(
+            f"{layer}.weight",
+            (config.head_size,),
+            lambda w: config.pad_heads(w.astype(np.float32) * filled**0.5),
+        )
+        x = graph.op("Reshape", x, graph.ints([0, 0, heads, config.padded_head_size]))
+        x = graph.op("RMSNormalization", x, weight, epsilon=config.rms_norm_eps * filled)
+        return graph.op("Reshape", x, graph.ints([0, 0, heads * config.padded_head_size]))
 
     def _mlp(self, x: str, layer: str) -> str:
         graph, hidden, inner = self.graph, self.config.hidden_size, self.config.intermediate_size
@@ -221,7 +204,10 @@ class DecoderWriter:
 
 
 def convert(raw_config: dict[str, Any], package: PackageWriter) -> dict[str, Any]:
-    config = LlamaConfig.model_validate(raw_config)
+    return write_text_model(LlamaConfig.model_validate(raw_config), package)
+
+
+def write_text_model(config: LlamaConfig, package: PackageWriter) -> dict[str, Any]:
     decoder = DecoderWriter(config, package, "model")
     graph = decoder.graph
     tokens = graph.input("input_ids", np.int64, SEQUENCE)

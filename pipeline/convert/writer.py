@@ -120,6 +120,13 @@ class GraphWriter:
             y = self.op("Add", y, self.weight(f"{layer}.bias", (outputs,), edit_outputs))
         return y
 
+    def tied_head(self, x: str, token_table: str) -> str:
+        return self.op("MatMul", x, self.op("Transpose", self.widen(token_table), perm=[1, 0]))
+
+    def layer_norm(self, x: str, layer: str, width: int, epsilon: float) -> str:
+        terms = [self.weight(f"{layer}.{term}", (width,)) for term in ("weight", "bias")]
+        return self.op("LayerNormalization", x, *terms, epsilon=epsilon)
+
     def finish(self, value: str, name: str, shape: Shape) -> None:
         """Make the last node's result the graph's first output."""
         node = self._graph.node[-1]

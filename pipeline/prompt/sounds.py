@@ -48,7 +48,9 @@ class Sound:
     rate: int | None = None  # of an array
 
     @staticmethod
-    def of(source: AudioSource, number: int = 1) -> "Sound":
+    def of(source: "AudioSource | Sound", number: int = 1) -> "Sound":
+        if isinstance(source, Sound):
+            return source
         name = f"audio {number}"
         if isinstance(source, str | os.PathLike):
             return Sound(os.fspath(source), _file(Path(source)))
@@ -67,6 +69,10 @@ class Sound:
             return hashlib.sha256(f"{self.rate}:".encode() + self.content.tobytes()).digest()
         with self._open() as file:
             return hashlib.file_digest(file, "sha256").digest()
+
+    def check(self) -> None:
+        """Raise what its first block can tell is wrong with it."""
+        next(self.blocks(_RATES[0]))
 
     def seconds(self, rate: int) -> float | None:
         """The length, without decoding. A file's header may be off, or may not say."""
@@ -142,7 +148,7 @@ class Sound:
             return
         try:
             # By descriptor, so that the content decides the format and the file's name does not.
-            with open(os.open(self.content, os.O_RDONLY), "rb") as file:
+            with os.fdopen(os.open(self.content, os.O_RDONLY), "rb") as file:
                 yield file
         except OSError as error:
             raise InputError(f"cannot read {self.name}: {one_line(error)}") from error

@@ -3,14 +3,18 @@
 Run it with `make references`; name a file's stem to rewrite only that one.
 """
 
+import itertools
 import json
 import sys
 import tempfile
+import wave
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers import WhisperForConditionalGeneration as WhisperModel
 
 HERE = Path(__file__).resolve().parent
 PICTURES = HERE.parents[1] / "docs" / "pictures"
@@ -33,6 +37,8 @@ PICTURE_CASES = [
     ("two-low", "What does the first picture show?", ["invoice.png", "cat.png"], "low", 16),
     ("text-only", "Name a planet with rings.", [], "high", 16),
 ]
+CLIPS = ["english.wav", "spanish.wav"]  # from make_clips.py
+KEPT_FRAMES = [0, 1, 40, 111, 250, 500, 1500, 2998, 2999]
 
 
 def answer(model, inputs, max_tokens):
@@ -103,7 +109,70 @@ def tiny():
             logits = model(**inputs).logits[0, -1, conversions.KEPT_LOGITS].tolist()
             tokens = answer(model, inputs, conversions.ANSWER_TOKENS)["tokens"]
         cases.append({"name": name, "tokens": tokens, "logits": [round(x, 6) for x in logits]})
+    cases += [tiny_speech(*entry) for entry in conversions.SPEECH_CHECKPOINTS.items()]
     return {"source": SOURCE}, cases
+
+
+def tiny_speech(name, write_checkpoint):
+    """A bare greedy loop, since Whisper's own `generate` needs the real vocabulary."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = json.loads((write_checkpoint(Path(folder)) / "config.json").read_text())
+        model = WhisperModel.from_pretrained(folder, dtype=torch.float32)
+    prompt, features = conversions.speech_prompt_for(config)
+    tokens, logprobs = [], []
+    for _ in range(conversions.ANSWER_TOKENS):
+        ids = torch.tensor([prompt + tokens])
+        logits = model(torch.from_numpy(features), decoder_input_ids=ids).logits[0, -1]
+        tokens.append(logits.argmax().item())
+        logprobs.append(round(logits.log_softmax(0).max().item(), 6))
+    return {"name": name, "tokens": tokens, "logprobs": logprobs}
+
+
+def whisper(names=("openai/whisper-tiny", "openai/whisper-base")):
+    cases = []
+    for name in names:
+        processor = transformers.AutoProcessor.from_pretrained(name)
+        model = WhisperModel.from_pretrained(name, dtype=torch.float32)
+        for clip, timestamps in itertools.product(CLIPS, (False, True)):
+            samples, rate = read_clip(HERE / clip)
+            features = processor(samples, sampling_rate=rate, return_tensors="pt").input_features
+            sequence = (
+                model.generate(
+                    features,
+                    return_timestamps=timestamps,
+                    force_unique_generate_call=True,
+                    return_dict_in_generate=True,
+                )
+                .sequences[0]
+                .tolist()
+            )
+            prompt = 3 if timestamps else 4
+            case = {"model": name, "audio": clip, "timestamps": timestamps}
+            case |= {"input_ids": sequence[:prompt], "tokens": sequence[prompt:]}
+            case["language"] = processor.decode(sequence[1]).strip("<|>")
+            cases.append(case | {"text": processor.decode(sequence, skip_special_tokens=True)})
+    return {"source": f"{SOURCE}, language detected"}, cases
+
+
+def log_mel():
+    samples, rate = read_clip(HERE / "english.wav")
+    cases = []
+    for mels in (80, 128):
+        extractor = transformers.WhisperFeatureExtractor(feature_size=mels)
+        for label, audio in {
+            "once": samples,
+            "a full window": np.resize(samples, 30 * rate),
+        }.items():
+            [features] = extractor(audio, sampling_rate=rate).input_features
+            kept = features[:: mels // 8, KEPT_FRAMES].astype(float).round(5).tolist()
+            cases.append({"name": label, "mels": mels, "samples": len(audio), "features": kept})
+    return {"source": f"transformers {transformers.__version__}", "frames": KEPT_FRAMES}, cases
+
+
+def read_clip(path):
+    with wave.open(str(path)) as file:
+        pcm = np.frombuffer(file.readframes(file.getnframes()), "<i2")
+        return pcm / np.float32(32768), file.getframerate()
 
 
 def write(path, header, cases):
@@ -113,7 +182,13 @@ def write(path, header, cases):
 
 
 if __name__ == "__main__":
-    makers = {"tiny": tiny, "smollm2": smollm2, "smolvlm": smolvlm}
+    makers = {
+        "tiny": tiny,
+        "smollm2": smollm2,
+        "smolvlm": smolvlm,
+        "whisper": whisper,
+        "log_mel": log_mel,
+    }
     with torch.inference_mode():
         for stem in sys.argv[1:] or makers:
             write(HERE / f"{stem}.json", *makers[stem]())

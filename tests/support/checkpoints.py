@@ -1,10 +1,11 @@
 """Tiny Hugging Face checkpoints with seeded random weights. transformers loads them too."""
 
 import json
+from itertools import cycle
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 SPECIAL_TOKENS = [
     "<|endoftext|>",
@@ -54,6 +55,23 @@ VISION = {
     "image_size": 32,
     "patch_size": 8,
 }
+WHISPER = {
+    "model_type": "whisper",
+    "vocab_size": len(VOCABULARY),
+    "num_mel_bins": 20,
+    "d_model": 32,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 4,
+    "encoder_ffn_dim": 48,
+    "decoder_layers": 3,
+    "decoder_attention_heads": 2,
+    "decoder_ffn_dim": 40,
+    "max_source_positions": 50,
+    "max_target_positions": 64,
+    "tie_word_embeddings": True,
+    "decoder_start_token_id": TOKEN_IDS["<|im_start|>"],
+    **{key: LLAMA[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
+}
 
 LLAMA_TEMPLATE = (
     "{% for turn in messages %}"
@@ -75,6 +93,32 @@ def write_llama(folder, *, seed=0, dtype=ml_dtypes.bfloat16, **overrides):
     weights = _Weights(seed)
     _add_language_model(weights, config, "model", tied=config["tie_word_embeddings"])
     _write(folder, config, weights, dtype, LLAMA_TEMPLATE, eos="<|im_end|>")
+    return folder
+
+
+def write_qwen(folder, *, version, **overrides):
+    identity = {"architectures": [f"Qwen{version}ForCausalLM"], "model_type": f"qwen{version}"}
+    return write_llama(folder, **identity, **overrides)
+
+
+def write_whisper(folder, *, seed=0, dtype=np.float16, **overrides):
+    """Its window is one second, and its tokenizer has none of speech's control tokens."""
+    config = {"architectures": ["WhisperForConditionalGeneration"], **WHISPER, **overrides}
+    weights = _Weights(seed)
+    _add_speech_model(weights, config)
+    _write(folder, config, weights, dtype, None, eos="<|im_end|>")
+    return folder
+
+
+def split_into_shards(folder, count):
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    files = [f"model-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)]
+    shard_of = dict(zip(tensors, cycle(files)))
+    for file in files:
+        shard = {name: tensor for name, tensor in tensors.items() if shard_of[name] == file}
+        save_file(shard, folder / file, metadata={"format": "pt"})
+    _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": shard_of})
     return folder
 
 
@@ -143,16 +187,20 @@ def _add_language_model(weights, config, prefix, *, tied):
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     size = config.get("head_dim") or width // heads
     bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    qkv_bias = bias or config["model_type"] == "qwen2"
     # A tied table at full size would make every token predict itself.
     weights.normal(f"{prefix}.embed_tokens.weight", (config["vocab_size"], width), 0.2)
     for number in range(config["num_hidden_layers"]):
         layer = f"{prefix}.layers.{number}"
         weights.norm(f"{layer}.input_layernorm", width)
         # The gain sharpens attention: an even average would hide a wrong position or a lost key.
-        weights.linear(f"{layer}.self_attn.q_proj", width, heads * size, bias=bias, gain=2)
-        weights.linear(f"{layer}.self_attn.k_proj", width, kv_heads * size, bias=bias)
-        weights.linear(f"{layer}.self_attn.v_proj", width, kv_heads * size, bias=bias)
+        weights.linear(f"{layer}.self_attn.q_proj", width, heads * size, bias=qkv_bias, gain=2)
+        weights.linear(f"{layer}.self_attn.k_proj", width, kv_heads * size, bias=qkv_bias)
+        weights.linear(f"{layer}.self_attn.v_proj", width, kv_heads * size, bias=qkv_bias)
         weights.linear(f"{layer}.self_attn.o_proj", heads * size, width, bias=bias)
+        if config["model_type"] == "qwen3":
+            weights.norm(f"{layer}.self_attn.q_norm", size)
+            weights.norm(f"{layer}.self_attn.k_norm", size)
         weights.norm(f"{layer}.post_attention_layernorm", width)
         weights.linear(f"{layer}.mlp.gate_proj", width, inner, bias=mlp_bias)
         weights.linear(f"{layer}.mlp.up_proj", width, inner, bias=mlp_bias)
@@ -179,6 +227,34 @@ def _add_vision_model(weights, config, prefix):
         weights.linear(f"{layer}.mlp.fc1", width, inner, bias=True)
         weights.linear(f"{layer}.mlp.fc2", inner, width, bias=True)
     weights.norm(f"{prefix}.post_layernorm", width, bias=True)
+
+
+def _add_speech_model(weights, config):
+    width = config["d_model"]
+    for name, channels in (("conv1", config["num_mel_bins"]), ("conv2", width)):
+        weights.normal(f"model.encoder.{name}.weight", (width, channels, 3), channels**-0.5)
+        weights.normal(f"model.encoder.{name}.bias", width, 0.2)
+    weights.normal("model.decoder.embed_tokens.weight", (config["vocab_size"], width), 0.2)
+    if not config["tie_word_embeddings"]:
+        weights.linear("proj_out", width, config["vocab_size"], gain=2)
+    stacks = {
+        "encoder": (config["max_source_positions"], ["self_attn"]),
+        "decoder": (config["max_target_positions"], ["self_attn", "encoder_attn"]),
+    }
+    for stack, (positions, attentions) in stacks.items():
+        inner = config[f"{stack}_ffn_dim"]
+        weights.normal(f"model.{stack}.embed_positions.weight", (positions, width))
+        for number in range(config[f"{stack}_layers"]):
+            layer = f"model.{stack}.layers.{number}"
+            for attention in (f"{layer}.{name}" for name in attentions):
+                weights.norm(f"{attention}_layer_norm", width, bias=True)
+                weights.linear(f"{attention}.k_proj", width, width, gain=2)
+                for name in ("q", "v", "out"):
+                    weights.linear(f"{attention}.{name}_proj", width, width, bias=True)
+            weights.norm(f"{layer}.final_layer_norm", width, bias=True)
+            weights.linear(f"{layer}.fc1", width, inner, bias=True)
+            weights.linear(f"{layer}.fc2", inner, width, bias=True)
+        weights.norm(f"model.{stack}.layer_norm", width, bias=True)
 
 
 def _write(folder, config, weights, dtype, template, *, eos):

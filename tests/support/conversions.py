@@ -4,7 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from support.checkpoints import TOKEN_IDS, write_idefics3, write_llama
+from support.checkpoints import (
+    TOKEN_IDS,
+    split_into_shards,
+    write_idefics3,
+    write_llama,
+    write_qwen,
+    write_whisper,
+)
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -13,6 +20,8 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_qwen2, _qwen3 = partial(write_qwen, version=2), partial(write_qwen, version=3, head_dim=32)
+_WINDOW = {"use_sliding_window": True, "sliding_window": 20}
 CHECKPOINTS = {
     "llama": write_llama,
     "llama-float16": partial(write_llama, dtype=np.float16),
@@ -26,6 +35,15 @@ CHECKPOINTS = {
     "llama-rope-parameters": partial(
         write_llama, rope_parameters={"rope_type": "default", "rope_theta": 500.0}
     ),
+    "qwen2": _qwen2,
+    "qwen2-unused-window": partial(_qwen2, sliding_window=20, max_window_layers=1),
+    "qwen2-window": partial(_qwen2, **_WINDOW, max_window_layers=1),
+    "qwen3": _qwen3,
+    "qwen3-tied-sharded": lambda path: split_into_shards(_qwen3(path, tie_word_embeddings=True), 3),
+    "qwen3-head-10": partial(_qwen3, head_dim=10, rms_norm_eps=0.1, attention_bias=True),
+    "qwen3-layer-types": partial(
+        _qwen3, **_WINDOW, layer_types=["sliding_attention", "full_attention"]
+    ),
     "idefics3": write_idefics3,
     "idefics3-tied": partial(write_idefics3, tie_word_embeddings=True),
     "idefics3-text-tied": partial(write_idefics3, text={"tie_word_embeddings": True}),
@@ -33,8 +51,21 @@ CHECKPOINTS = {
         write_idefics3, vision={"hidden_act": "gelu", "image_size": 48}, scale_factor=3
     ),
 }
+SPEECH_CHECKPOINTS = {
+    "whisper": write_whisper,
+    "whisper-untied-sharded": lambda path: split_into_shards(
+        write_whisper(path, tie_word_embeddings=False), 2
+    ),
+}
 ANSWER_TOKENS = 8
 KEPT_LOGITS = slice(0, 256, 16)  # of the prompt's last position
+
+
+def speech_prompt_for(config):
+    """Token ids, and a window of features."""
+    random = np.random.RandomState(0)
+    shape = (1, config["num_mel_bins"], 2 * config["max_source_positions"])
+    return random.randint(0, 256, 5).tolist(), random.uniform(-1, 1, shape).astype(np.float32)
 
 
 def prompt_for(config):

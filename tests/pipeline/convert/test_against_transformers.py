@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+import greenroom
 from greenroom.pipeline.convert import convert
 from support import conversions, plain_ort
 from support.seam import Sequence, open_decoder
@@ -38,7 +39,26 @@ def test_plain_onnx_runtime_gives_its_logits_and_tokens(tmp_path, name):
     assert tokens == EXPECTED[name]["tokens"]
 
 
-@pytest.mark.parametrize("name", [name for name in conversions.CHECKPOINTS if "llama" in name])
+@pytest.mark.parametrize(
+    "name", [name for name in conversions.CHECKPOINTS if "idefics" not in name]
+)
 def test_native_gives_its_logits(tmp_path, name):
     package, input_ids, _ = converted(name, tmp_path)
     assert_last_logits(Sequence(open_decoder(package, "native")).feed(input_ids, [50, 1]), name)
+
+
+@pytest.mark.parametrize("name", conversions.SPEECH_CHECKPOINTS)
+def test_whisper_gives_its_tokens_and_their_logprobs(tmp_path, name):
+    checkpoint = conversions.SPEECH_CHECKPOINTS[name](tmp_path)
+    config = json.loads((checkpoint / "config.json").read_text())
+    input_ids, features = conversions.speech_prompt_for(config)
+    with greenroom.load(checkpoint, in_process=True, precision="f32", prefill_chunk=3) as pipe:
+        result = pipe.generate(
+            input_ids=input_ids,
+            tensors={"encoder.input_features": features},
+            max_tokens=conversions.ANSWER_TOKENS,
+            logprobs=0,
+        )
+    assert result.tokens == EXPECTED[name]["tokens"]
+    logprobs = [entry["logprob"] for entry in result.logprobs]
+    np.testing.assert_allclose(logprobs, EXPECTED[name]["logprobs"], rtol=0, atol=1e-4)

@@ -98,7 +98,7 @@ def test_without_a_generation_config_it_is_greedy_and_stops_where_the_config_say
 @pytest.mark.parametrize(
     ("changes", "problem"),
     [
-        ({"model_type": "mamba"}, "unsupported architecture 'mamba'; llama and idefics3"),
+        ({"model_type": "mamba"}, "unsupported architecture 'mamba'; llama, qwen2"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_act": "relu"}, "hidden_act: Input should be 'silu'"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type: Input should be"),
