@@ -14,6 +14,7 @@ from greenroom.pipeline.errors import (
 if TYPE_CHECKING:
     from greenroom.pipe import Pipeline, load
     from greenroom.pipeline.results import Piece, Result
+    from greenroom.pipeline.speech.transcript import Segment, Transcript, TranscriptPiece
 
 __all__ = [
     "GreenroomError",
@@ -23,6 +24,9 @@ __all__ = [
     "Piece",
     "Pipeline",
     "Result",
+    "Segment",
+    "Transcript",
+    "TranscriptPiece",
     "UnavailableError",
     "load",
 ]
@@ -33,6 +37,9 @@ _LAZY = {
     "Pipeline": "pipe",
     "Piece": "pipeline.results",
     "Result": "pipeline.results",
+    "Segment": "pipeline.speech.transcript",
+    "Transcript": "pipeline.speech.transcript",
+    "TranscriptPiece": "pipeline.speech.transcript",
 }
 
 

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from greenroom.actors.driver import Driver
 from greenroom.actors.replica import LocalReplica, Replica
+from greenroom.actors.transcriber import Transcriber
 from greenroom.pipeline.decode.scheduler import check_length
 from greenroom.pipeline.errors import GreenroomError, InputError
 from greenroom.pipeline.options import Backend, Device, EngineOptions, Precision
@@ -20,11 +21,13 @@ from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.package.store import locate
 from greenroom.pipeline.prompt.builder import PromptBuilder
+from greenroom.pipeline.prompt.sounds import AudioSource, Sound
 from greenroom.pipeline.request import Conversation, RequestOptions, build_request
 from greenroom.pipeline.results import Piece, Result
+from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
 
 T = TypeVar("T")
-Delivery = Piece | BaseException | None  # None ends a stream
+Delivery = T | BaseException | None  # None ends a stream
 
 
 def load(
@@ -85,6 +88,7 @@ class Pipeline:
             replicas = _start_replicas(spec, options, stack)
             self._loop = _start_event_loop(stack)
             self._driver = Driver(spec, replicas, options)
+            self._transcriber = Transcriber(self._driver)
             stack.callback(lambda: self._submit(self._shut_down()).result())
             self._submit(self._driver.open()).result()
             self._resources = stack.pop_all()
@@ -158,29 +162,62 @@ class Pipeline:
         **options: Unpack[RequestOptions],
     ) -> Generator[Piece]:
         """The answer as it comes. Closing the stream cancels the request."""
-        inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
-        request = self._start(prompt, {**options, "n": n}, inbox.put)
-        try:
-            while piece := _opened(inbox.get()):
-                yield piece
-        finally:
-            request.cancel()
+        return self._relay(self._driver.stream(prompt, {**options, "n": n}))
 
-    async def astream(
+    def astream(
         self,
         prompt: Conversation | None = None,
         *,
         n: int | None = None,
         **options: Unpack[RequestOptions],
     ) -> AsyncGenerator[Piece]:
-        inbox: asyncio.Queue[Delivery] = asyncio.Queue()
+        return self._arelay(self._driver.stream(prompt, {**options, "n": n}))
+
+    def transcribe(
+        self, audio: AudioSource, *, language: str | None = None, timestamps: bool = False
+    ) -> Transcript:
+        """What is said in a recording of any length. Without a `language`, it is detected.
+
+        `timestamps` divides a short recording into timed segments, as a long one always is.
+        """
+        pieces = self.stream_transcript(audio, language=language, timestamps=timestamps)
+        [result] = [piece.result for piece in pieces if piece.result]
+        return result
+
+    async def atranscribe(
+        self, audio: AudioSource, *, language: str | None = None, timestamps: bool = False
+    ) -> Transcript:
+        pieces = self._transcriber.stream(audio, language=language, timestamps=timestamps)
+        [result] = [piece.result async for piece in self._arelay(pieces) if piece.result]
+        return result
+
+    def stream_transcript(
+        self, audio: AudioSource | Sound, *, language: str | None = None, timestamps: bool = False
+    ) -> Generator[TranscriptPiece]:
+        """The segments as they come. Closing the stream ends the work."""
+        pieces = self._transcriber.stream(audio, language=language, timestamps=timestamps)
+        return self._relay(pieces)
+
+    def _relay(self, pieces: AsyncGenerator[T]) -> Generator[T]:
+        """From the driver's event loop to the caller's thread."""
+        inbox: queue.SimpleQueue[Delivery[T]] = queue.SimpleQueue()
+        request = self._start(pieces, inbox.put)
+        try:
+            while piece := _opened(inbox.get()):
+                yield piece
+        finally:
+            request.cancel()
+
+    async def _arelay(self, pieces: AsyncGenerator[T]) -> AsyncGenerator[T]:
+        """From the driver's event loop to the caller's."""
+        inbox: asyncio.Queue[Delivery[T]] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
-        def deliver(delivery: Delivery) -> None:
+        def deliver(delivery: Delivery[T]) -> None:
             with suppress(RuntimeError):  # the caller's loop has closed
                 loop.call_soon_threadsafe(inbox.put_nowait, delivery)
 
-        request = self._start(prompt, {**options, "n": n}, deliver)
+        request = self._start(pieces, deliver)
         try:
             while piece := _opened(await inbox.get()):
                 yield piece
@@ -188,13 +225,10 @@ class Pipeline:
             request.cancel()
 
     def _start(
-        self,
-        prompt: Conversation | None,
-        options: Mapping[str, Any],
-        deliver: Callable[[Delivery], None],
+        self, pieces: AsyncGenerator[T], deliver: Callable[[Delivery[T]], None]
     ) -> Future[None]:
         async def pump() -> None:
-            async with aclosing(self._driver.stream(prompt, options)) as pieces:
+            async with aclosing(pieces):
                 async for piece in pieces:
                     deliver(piece)
 
@@ -246,7 +280,7 @@ def _start_event_loop(stack: ExitStack) -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _opened(delivery: Delivery) -> Piece | None:
+def _opened(delivery: Delivery[T]) -> T | None:
     if isinstance(delivery, BaseException):
         raise delivery
     return delivery

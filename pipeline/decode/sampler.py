@@ -10,6 +10,7 @@ from greenroom.kernels.host_draw import draw_on_host
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.seams import Picker
 from greenroom.pipeline.decode.grammar import Constraint
+from greenroom.pipeline.decode.rules import TokenRules
 from greenroom.pipeline.decode.settings import Sampling
 
 
@@ -37,6 +38,7 @@ class Sampler:
         self.last_logprob: TokenLogprob | None = None
         self._position = len(prompt)
         self._banned = banned
+        self._rules = TokenRules.of(settings)
         self._biased = np.array(list(settings.logit_bias), np.intp)
         self._biases = np.array(list(settings.logit_bias.values()), np.float32)
 
@@ -49,7 +51,7 @@ class Sampler:
         is_filtered = settings.temperature and (
             settings.top_k or settings.top_p < 1 or settings.min_p
         )
-        self._is_adjusted = self._has_penalties or settings.logit_bias or constraint
+        self._is_adjusted = self._has_penalties or settings.logit_bias or constraint or self._rules
         is_plain = not (is_filtered or self._is_adjusted) and settings.logprobs is None
         self.picker: Picker | None = None if is_plain else self.pick
 
@@ -72,6 +74,8 @@ class Sampler:
         self._position += 1
         if self.constraint:
             self.constraint.accept(token)
+        if self._rules:
+            self._rules.accept(token)
         if self._has_penalties:
             if (found := self._seen == token).any():
                 self._counts[found.argmax()] += 1
@@ -94,6 +98,8 @@ class Sampler:
             logits[self._biased] += self._biases
         if self.constraint:
             self.constraint.mask(logits)
+        if self._rules:
+            self._rules.mask(logits)
         return logits
 
 

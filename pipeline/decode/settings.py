@@ -23,3 +23,9 @@ class Sampling(BaseModel):
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     stop_tokens: list[NonNegativeInt] = Field(default=[], max_length=1024)
     grammar: str | None = None  # in llguidance's form
+
+    # These come from a model's own configuration, never from a caller. See `TokenRules`.
+    suppressed_tokens: list[NonNegativeInt] = []
+    suppressed_openings: list[NonNegativeInt] = []  # may not be an answer's first token
+    first_timestamp: int | None = None  # the token of time zero; None asks for no timestamps
+    latest_opening: int | None = None  # the last timestamp that an answer may begin with

@@ -1,0 +1,125 @@
+"""`greenroom transcribe`."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast, get_args
+
+import typer
+
+from greenroom.cli.display import printable
+from greenroom.cli.flags import ENGINE, Model, with_groups
+from greenroom.pipeline.errors import InputError, one_line
+from greenroom.pipeline.speech import subtitles
+
+if TYPE_CHECKING:
+    from greenroom.pipeline.speech.transcript import TranscriptPiece
+
+Format = Literal["text", "json", "srt", "vtt"]
+
+
+def _option(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, show_default=False)
+
+
+@with_groups(engine=ENGINE)
+def transcribe(
+    model: Model,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Audio or video, of any length.")],
+    language: Annotated[str | None, _option("A code such as en or de. Default: detect it.")] = None,
+    form: Annotated[
+        Format | None, _option("Default: as --output ends, or text.", "--format")
+    ] = None,
+    output: Annotated[Path | None, _option("Write to this new file.")] = None,
+    timestamps: Annotated[bool | None, _option("Time each segment. On for srt and vtt.")] = None,
+    *,
+    engine: dict[str, Any],
+) -> None:
+    """Write down what is said in a recording."""
+    from greenroom.pipe import Pipeline, open_package
+    from greenroom.pipeline.options import EngineOptions
+    from greenroom.pipeline.prompt.sounds import Sound
+    from greenroom.pipeline.speech.model import SpeechModel
+
+    form = form or _format_of(output)
+    if timestamps is False and form in ("srt", "vtt"):
+        raise InputError(f"{form} needs timestamps, so leave out --no-timestamps")
+    timestamps = bool(timestamps) or form in ("srt", "vtt")
+    options = EngineOptions.resolve(**engine)
+    sound = Sound.of(file)
+    sound.check()  # a mistake should have to wait neither for a download nor for Ray
+    with _writer(output) as write:
+        spec = open_package(model, options)
+        SpeechModel(spec).checked_language(language)
+        with Pipeline(spec, options) as pipe:
+            pieces = pipe.stream_transcript(sound, language=language, timestamps=timestamps)
+            for text in _render(_with_progress(pieces), form, timestamps=timestamps):
+                write(text)
+
+
+def _format_of(output: Path | None) -> Format:
+    suffix = output.suffix.lower().removeprefix(".") if output else ""
+    return cast(Format, suffix) if suffix in get_args(Format) else "text"
+
+
+def _render(
+    pieces: Iterable["TranscriptPiece"], form: Format, *, timestamps: bool
+) -> Iterator[str]:
+    if form == "json":
+        yield from (json.dumps(asdict(piece.result)) + "\n" for piece in pieces if piece.result)
+        return
+    if form == "vtt":
+        yield subtitles.VTT_HEADER
+    spoken = (segment for piece in pieces for segment in piece.segments if subtitles.line(segment))
+    for number, segment in enumerate(spoken, 1):
+        if form == "text":
+            yield (subtitles.timed_line if timestamps else subtitles.line)(segment) + "\n"
+        else:
+            yield (
+                subtitles.srt_cue(segment, number) if form == "srt" else subtitles.vtt_cue(segment)
+            )
+
+
+def _with_progress(pieces: Iterable["TranscriptPiece"]) -> Iterator["TranscriptPiece"]:
+    from tqdm import tqdm
+
+    # disable=None: only on a terminal
+    with tqdm(desc="Transcribing", unit="s", leave=False, disable=None) as bar:
+        for piece in pieces:
+            bar.clear()
+            yield piece
+            heard, total = piece.progress
+            bar.n, bar.total = round(heard), total and round(max(heard, total))
+            bar.refresh()
+    if result := piece.result:
+        heard_as = f"language {result.language}" if result.segments else "no speech"
+        print(f"[{result.duration:.1f} s of audio, {heard_as}]", file=sys.stderr)
+
+
+@contextmanager
+def _writer(output: Path | None) -> Iterator[Callable[[str], None]]:
+    """A file keeps what was written before a failure, unless that is nothing."""
+    if output is None:
+        yield lambda text: print(printable(text), end="", flush=True)
+        return
+
+    def write(text: str) -> None:
+        try:
+            with output.open("a", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            raise InputError(f"cannot write {output}: {one_line(error)}") from error
+
+    try:
+        output.touch(exist_ok=False)
+    except OSError as error:
+        raise InputError(f"cannot create {output}: {one_line(error)}") from error
+    try:
+        yield write
+    except BaseException:
+        if output.exists() and not output.stat().st_size:
+            output.unlink()
+        raise

@@ -1,0 +1,1 @@
+"""Transcription, short of running the model: features, windows, segments and subtitles."""

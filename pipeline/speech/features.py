@@ -1,0 +1,48 @@
+"""The log-mel spectrogram that a speech encoder takes."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from pydantic import Field
+
+from greenroom.kernels.plan import Array
+from greenroom.pipeline.package.manifest import Section
+from greenroom.pipeline.prompt.mel import mel_filters
+
+_LEAST_POWER = 1e-10
+_RANGE = 8  # in powers of ten below the loudest bin
+
+
+class LogMel(Section):
+    """The keys are those of `preprocessor_config.json`."""
+
+    feature_size: int = Field(default=80, ge=1, le=1024)
+    sampling_rate: int = Field(default=16000, ge=1000, le=192_000)
+    n_fft: int = Field(default=400, ge=2, le=8192)
+    hop_length: int = Field(default=160, ge=32, le=8192)
+    chunk_length: int = Field(default=30, ge=2, le=120)  # a window's seconds
+
+    @property
+    def window_samples(self) -> int:
+        return self.chunk_length * self.sampling_rate
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (1, self.feature_size, self.window_samples // self.hop_length)
+
+    def of(self, samples: Array) -> Array:
+        """Of one window, which silence fills up."""
+        window = np.pad(samples, (0, self.window_samples - len(samples)))
+        centred = np.pad(window, self.n_fft // 2, mode="reflect")
+        frames = sliding_window_view(centred, self.n_fft)[:: self.hop_length][: self.shape[-1]]
+        periodic_hann = np.hanning(self.n_fft + 1)[:-1]
+        power = np.abs(np.fft.rfft(frames * periodic_hann)) ** 2
+        levels = np.log10((power @ self._filters).clip(min=_LEAST_POWER))
+        levels = levels.clip(min=levels.max() - _RANGE)
+        return np.ascontiguousarray((levels.T[np.newaxis] + 4) / 4, np.float32)
+
+    @cached_property
+    def _filters(self) -> Array:
+        sizes = (self.feature_size, self.n_fft, self.sampling_rate)
+        return mel_filters(*sizes, scale="slaney", equal_area=True)

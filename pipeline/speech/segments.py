@@ -1,0 +1,69 @@
+"""From a model's answer about a window to segments, and to the place where it left off."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from greenroom.pipeline.speech.silence import Loudness
+from greenroom.pipeline.speech.transcript import Segment
+from greenroom.pipeline.speech.windows import Window
+
+# All in seconds.
+_OVERSHOOT = 1.0  # a span that ends further past the window is a guess
+_SHORTEST_WORD = 0.25
+_OVERLOOKED_SPEECH = 1.5  # less could be the end of the last span, timed too early
+_LEAST_PROGRESS = 0.5
+
+
+@dataclass(frozen=True)
+class Reading:
+    segments: list[Segment]
+    seconds: float  # how much of the window they account for
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    """An answer with timestamps is spans of `start text end`; one without is only text."""
+
+    first_timestamp: int
+    seconds_per_timestamp: float
+    decode: Callable[[list[int]], str]
+
+    def read(self, window: Window, tokens: list[int], *, has_ended: bool) -> Reading | None:
+        """None if the answer was cut off before it finished a span."""
+        spans, rest = self._split(tokens, latest_end=window.seconds + _OVERSHOOT)
+        if not spans:
+            whole = self._segment(window, rest)
+            return Reading([whole] if whole.text else [], window.seconds) if has_ended else None
+
+        segments = [self._segment(window, span) for span in spans]
+        end, loudness = self._time(spans[-1][-1]), Loudness(window.samples, window.rate)
+        if has_ended and len(rest) == 1:
+            segments[-1] = replace(segments[-1], tokens=spans[-1] + rest)
+            has_more = loudness.loud_seconds(since=end) >= _OVERLOOKED_SPEECH
+        else:
+            has_more = loudness.audible_seconds(since=end) >= _SHORTEST_WORD
+        resume_at = min(max(end, _LEAST_PROGRESS), window.seconds)
+        return Reading(segments, resume_at if has_more else window.seconds)
+
+    def _split(self, tokens: list[int], latest_end: float) -> tuple[list[list[int]], list[int]]:
+        """The finished spans, and the tokens after them."""
+        spans, start = [], 0
+        if tokens[0] < self.first_timestamp:
+            return [], tokens
+        for index, token in enumerate(tokens):
+            if index > start and token >= self.first_timestamp:
+                if self._time(token) > latest_end:
+                    break
+                spans.append(tokens[start : index + 1])
+                start = index + 1
+        return spans, tokens[start:]
+
+    def _segment(self, window: Window, tokens: list[int]) -> Segment:
+        first = self.first_timestamp
+        start = self._time(tokens[0]) if tokens[0] >= first else 0
+        end = self._time(tokens[-1]) if tokens[-1] >= first else window.seconds
+        start, end = (round(window.start + min(time, window.seconds), 3) for time in (start, end))
+        return Segment(start, end, self.decode([t for t in tokens if t < first]), tokens)
+
+    def _time(self, timestamp: int) -> float:
+        return (timestamp - self.first_timestamp) * self.seconds_per_timestamp
