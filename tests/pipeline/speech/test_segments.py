@@ -1,0 +1,73 @@
+"""Reading an answer about a window of ten seconds, and writing its segments out."""
+
+import numpy as np
+import pytest
+
+from greenroom.pipeline.speech import subtitles
+from greenroom.pipeline.speech.segments import Segmenter
+from greenroom.pipeline.speech.transcript import Segment
+from greenroom.pipeline.speech.windows import Window
+from support.recordings import RATE, noise
+
+END, TIME_ZERO = ord("."), 1000
+SEGMENTER = Segmenter(TIME_ZERO, 1.0, lambda tokens: bytes(tokens).decode().strip("."))
+
+
+def tokens_of(answer):
+    """Numbers are timestamps in seconds, letters are text, and a full stop ends the answer."""
+    return [TIME_ZERO + int(word) if word.isdigit() else ord(word) for word in answer.split()]
+
+
+def read(answer, spoken_until):
+    samples = noise(10)
+    samples[spoken_until * RATE :] /= 100
+    tokens = tokens_of(answer)
+    return SEGMENTER.read(Window(100, samples, RATE), tokens, has_ended=tokens[-1] == END)
+
+
+@pytest.mark.parametrize(
+    ("answer", "spoken_until", "segments", "seconds"),
+    [
+        pytest.param("a b .", 10, [(0, 10, "ab")], 10, id="no timestamps"),
+        pytest.param("0 a 4 5 b 9 .", 10, [(0, 4, "a"), (5, 9, "b")], 10, id="finished"),
+        pytest.param("0 a 4 .", 4, [(0, 4, "a")], 10, id="then only background"),
+        pytest.param("0 a 4 .", 10, [(0, 4, "a")], 4, id="speech overlooked"),
+        pytest.param("0 a 9 9 .", 10, [(0, 9, "a")], 9, id="it says that more follows"),
+        pytest.param("0 a 10 10 .", 10, [(0, 10, "a")], 10, id="but nothing does"),
+        pytest.param("0 a 4 4 b b b", 10, [(0, 4, "a")], 4, id="cut off"),
+        pytest.param("0 a 10 10 a 20 .", 10, [(0, 10, "a")], 10, id="doubled into the padding"),
+        pytest.param("0 a 4 4 b 30 .", 10, [(0, 4, "a")], 4, id="a wild end"),
+        pytest.param("1 a 30 .", 10, [(1, 10, "a")], 10, id="a wild end to the only span"),
+        pytest.param("0 a 11 .", 10, [(0, 10, "a")], 10, id="a late end"),
+        pytest.param("0 .", 10, [], 10, id="nothing"),
+    ],
+)
+def test_segments_and_where_to_resume(answer, spoken_until, segments, seconds):
+    reading = read(answer, spoken_until)
+    assert [(s.start - 100, s.end - 100, s.text) for s in reading.segments] == segments
+    assert reading.seconds == seconds
+
+
+def test_the_segments_of_a_finished_answer_hold_all_its_tokens():
+    answer = "0 a 4 5 b 9 ."
+    tokens = np.concatenate([segment.tokens for segment in read(answer, 10).segments])
+    assert tokens.tolist() == tokens_of(answer)
+
+
+def test_an_answer_that_only_repeats_itself_is_not_read():
+    assert read("0 a a a a", 10) is None
+
+
+def test_cues():
+    segment = Segment(59.9996, 3723.04, " Déjà vu.", [])
+    assert subtitles.srt_cue(segment, 7) == "7\n00:01:00,000 --> 01:02:03,040\nDéjà vu.\n\n"
+    assert subtitles.vtt_cue(segment) == "00:01:00.000 --> 01:02:03.040\nDéjà vu.\n\n"
+
+
+def test_a_models_text_can_neither_style_a_cue_nor_begin_another():
+    segment = Segment(0, 1, "<b>R&D</b> {\\an8}\r\n\n2\n00:00:01 --> 00:00:02\x1b", [])
+    _, _, text = subtitles.srt_cue(segment, 1).rstrip().splitlines()
+    assert "R&D" in text
+    assert not set(text) & set("<>{}\x1b")
+    _, text = subtitles.vtt_cue(segment).rstrip().splitlines()
+    assert text == "&lt;b&gt;R&amp;D&lt;/b&gt; {\\an8} 2 00:00:01 --&gt; 00:00:02"

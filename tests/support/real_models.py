@@ -1,0 +1,15 @@
+"""Models with real weights, which a machine without a network may not have."""
+
+import pytest
+
+from greenroom import GreenroomError
+from greenroom.pipeline.package.store import locate
+
+
+def package_or_skip(model):
+    try:
+        return locate(model)
+    except GreenroomError as error:
+        if not (error.retryable or "unknown model" in str(error)):
+            raise
+        pytest.skip(f"needs the model: {error}")

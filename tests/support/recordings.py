@@ -1,0 +1,34 @@
+"""The spoken clips in tests/reference/, and recordings made from them."""
+
+import wave
+from pathlib import Path
+
+import av
+import numpy as np
+
+REFERENCES = Path(__file__).parents[1] / "reference"
+RATE = 16000
+
+
+def clip(name="english.wav"):
+    with wave.open(str(REFERENCES / name)) as file:
+        return np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(32768)
+
+
+def silence(seconds):
+    return np.zeros(round(seconds * RATE), np.float32)
+
+
+def noise(seconds, level=0.1):
+    return np.random.default_rng(0).normal(0, level, round(seconds * RATE)).astype(np.float32)
+
+
+def write(path, samples, codec="pcm_s16le", rate=RATE, layout="mono"):
+    """In the container that the path's ending names. Every channel gets the samples."""
+    channels = np.tile(samples, (len(av.AudioLayout(layout).channels), 1))
+    frame = av.AudioFrame.from_ndarray(channels, format="fltp", layout=layout)
+    frame.sample_rate, frame.pts = RATE, 0
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path
