@@ -151,8 +151,7 @@ class PromptBuilder:
 
     def _modality(self, endpoint: str) -> str | None:
         """That of an encoder's input, or of an input that an encoder would feed."""
-        source = self._spec.edges.get(endpoint, endpoint)
-        return self._spec.components[owner(source)].modality
+        return self._spec.components[owner(endpoint)].modality or self._spec.modality_of(endpoint)
 
 
 def _expand(text: str, marker: str, attached: list[Attachment]) -> str:

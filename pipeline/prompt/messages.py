@@ -49,7 +49,7 @@ def _fill(messages: list[Message], modality: str, sources: Sequence[Any]) -> Non
     slots = [part for part in _parts(messages, modality) if part.get(modality) is None]
     if sources and not slots:
         last = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
-        content = last.get("content") or ""
+        content = last.get("content", "")
         parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
         slots = [{"type": modality} for _ in sources]
         last["content"] = slots + parts
@@ -66,16 +66,16 @@ def _parts(messages: list[Message], modality: str) -> list[Message]:
 
 
 def _checked(message: object, number: int) -> Message:
-    """A copy. Content that is a string, null or absent stays so, as templates tell them apart."""
+    """A copy without its nulls, as transformers makes it. Content keeps its form."""
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise InputError(f"message {number} needs a role, one of {', '.join(_ROLES)}")
-    content = message.get("content")
-    if content is None or isinstance(content, str):
-        return dict(message)
+    copy = {key: value for key, value in message.items() if value is not None}
+    if isinstance(content := copy.get("content", ""), str):
+        return copy
     if not _is_list(content) or not all(map(_is_part, content)):
         parts = 'parts such as {"type": "text", "text": ...}, of type text, image or audio'
         raise InputError(f"the content of message {number} must be a string, or a list of {parts}")
-    return {**message, "content": [dict(part) for part in content]}
+    return copy | {"content": [dict(part) for part in content]}
 
 
 def _is_list(value: object) -> bool:

@@ -1,7 +1,6 @@
 """A model's chat template, rendered as transformers renders it, in a sandbox."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -17,10 +16,8 @@ from greenroom.pipeline.files import is_file, read_text
 from greenroom.pipeline.package.graph import file_within
 from greenroom.pipeline.prompt.messages import Message
 from greenroom.pipeline.prompt.settings import read_settings
-from greenroom.pipeline.prompt.tokenizer import GUARD
 
 _PROBE = "greenroom-probe"
-_ESCAPED_GUARD = json.dumps(GUARD).strip('"')
 
 
 class _GenerationTag(ext.Extension):
@@ -39,9 +36,7 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter would escape HTML and sort the keys."""
-    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
-    # An escaped guard would reach the model as text.
-    return re.sub(r"\\(?:u....|.)", lambda e: GUARD if e[0] == _ESCAPED_GUARD else e[0], text)
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 class ChatTemplate:
@@ -95,8 +90,8 @@ class ChatTemplate:
         try:
             return self._render(messages, tools)
         except InputError:
-            # Clients send null beside tool calls, and many templates can only add strings.
-            filled = [m | {"content": m.get("content") or ""} for m in messages]
+            # A turn of tool calls has no content, and many templates can only add strings.
+            filled = [{"content": ""} | m for m in messages]
             if filled == messages:
                 raise
             return self._render(filled, tools)

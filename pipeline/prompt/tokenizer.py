@@ -15,7 +15,8 @@ from greenroom.pipeline.errors import InputError, ModelError, one_line
 from greenroom.pipeline.files import read_text
 
 MAX_TOKENIZER_BYTES = 256 << 20
-GUARD = "\ufdd0"
+_GUARD = "\ufdd0"
+_ESCAPED_GUARD = r"\ufdd0"  # as it comes out of a template that prints a dict, or ASCII JSON
 
 
 class Tokenizer:
@@ -44,20 +45,22 @@ class Tokenizer:
             return [self.guard(item) for item in value]
         if not isinstance(value, str):
             return value
-        if GUARD in value:
+        if _GUARD in value:
             raise InputError("the text holds U+FDD0, which Unicode reserves for internal use")
-        value = self._pattern.sub(lambda token: GUARD.join(token[0]), value)
+        value = self._pattern.sub(lambda token: _GUARD.join(token[0]), value)
+        value = value.replace(_ESCAPED_GUARD, _GUARD.join(_ESCAPED_GUARD))
         # The start of a special token could be completed by whatever the template puts next.
         body = value.rstrip()
-        return body + GUARD + value[len(body) :] if body.endswith(self._prefixes) else value
+        return body + _GUARD + value[len(body) :] if body.endswith(self._prefixes) else value
 
     def encode_guarded(self, text: str, *, with_bos: bool = False) -> list[int]:
-        plain, parts = text.replace(GUARD, ""), self._pattern.split(text)
+        text = text.replace(_ESCAPED_GUARD, _GUARD)
+        plain, parts = text.replace(_GUARD, ""), self._pattern.split(text)
         if parts[1::2] == self._pattern.findall(plain):
             return self.encode(plain, as_text=False, with_bos=with_bos)
-        ids = self.encode(parts[0].replace(GUARD, ""), with_bos=with_bos)
+        ids = self.encode(parts[0].replace(_GUARD, ""), with_bos=with_bos)
         for token, words in zip(parts[1::2], parts[2::2], strict=True):
-            ids += [self._special[token], *self.encode(words.replace(GUARD, ""))]
+            ids += [self._special[token], *self.encode(words.replace(_GUARD, ""))]
         return ids
 
     def encode(self, text: str, *, as_text: bool = True, with_bos: bool = False) -> list[int]:

@@ -75,6 +75,12 @@ def test_templates_write_json_plainly_and_cannot_reach_python():
         ChatTemplate("{{ messages.__class__.__mro__ }}", {}).render([])
 
 
+def test_absent_content_is_empty_for_a_template_that_needs_some():
+    template = ChatTemplate("{% for m in messages %}{{ m.role + m.content }}{% endfor %}", {})
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant"}]
+    assert template.render(messages) == "user?assistant"
+
+
 @pytest.mark.parametrize(
     ("prompt", "cause"),
     [
