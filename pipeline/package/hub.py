@@ -1,7 +1,8 @@
 """Downloading a Hugging Face repository that is a package already."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import nullcontext
+from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import errors, list_repo_files, snapshot_download
@@ -11,7 +12,8 @@ from greenroom.pipeline.errors import ModelError, UnavailableError, one_line
 from greenroom.pipeline.package.reader import DESCRIPTIONS
 from greenroom.pipeline.package.variants import choose, refuse_variant, variants
 
-_SETTINGS = (".json", ".jinja", ".yaml", ".yml")
+_SETTINGS = (".json", ".jinja")
+_CHECKPOINTS = ("*.safetensors", "*.gguf", "*.h5", "*.msgpack", "*.pt", "*.pth", "*pytorch_model*")
 
 
 def listing(name: str, revision: str | None) -> list[str]:
@@ -22,17 +24,23 @@ def listing(name: str, revision: str | None) -> list[str]:
         return []
 
 
+def has_weights(files: Iterable[str]) -> bool:
+    return any(fnmatch(file, "model*.safetensors") for file in files)
+
+
 def package_files(name: str, files: Collection[str], variant: str | None) -> list[str]:
     """Those that running it needs; none if the repository is not a package."""
-    settings = [file for file in files if file.endswith(_SETTINGS) and "/" not in file]
     if any(description in files for description in DESCRIPTIONS):
         refuse_variant(name, variant)
-        return [*settings, *(file for file in files if ".onnx" in file or file.endswith(".data"))]
+        # A graph's weight files may have any name, so we can only leave out what is surely not one.
+        return [file for file in files if not any(fnmatch(file, other) for other in _CHECKPOINTS)]
     if "config.json" in files and variants(files):
+        settings = [file for file in files if file.endswith(_SETTINGS) and "/" not in file]
         # Weight files continue their graph's name: model.onnx_data, model.onnx_data_1 and so on.
         graphs = tuple(choose(files, variant).values())
         return [*settings, *(file for file in files if file.startswith(graphs))]
-    if inner := [file.rpartition("/")[0] for file in files if Path(file).name in DESCRIPTIONS]:
+    inner = [file.rpartition("/")[0] for file in files if Path(file).name in DESCRIPTIONS]
+    if inner and not has_weights(files):
         raise ModelError(f"{name} has its packages in folders; download one of: {', '.join(inner)}")
     return []
 

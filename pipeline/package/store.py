@@ -9,9 +9,7 @@ packages/local/<hash of a checkpoint folder's files>/
 import os
 import re
 import shutil
-from collections.abc import Iterable
 from contextlib import suppress
-from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import quote
 
@@ -91,7 +89,7 @@ def _from_folder(folder: Path, variant: str | None, *, progress: bool) -> Path:
         raise not_a_package(folder)
     files = [path for path in sorted(folder.iterdir()) if path.is_file()]
     if is_export(folder):
-        if variant or not (_has_weights(path.name for path in files) and _converts(folder)):
+        if variant or not (any(folder.glob("model*.safetensors")) and _converts(folder)):
             return folder
     refuse_variant(folder, variant)
     package = home() / "packages" / "local" / short_hash(*map(file_identity, files))
@@ -106,7 +104,7 @@ def _from_hub(
 
     files = hub.listing(name, revision)
     if needed := hub.package_files(name, files, variant):
-        is_checkpoint_too = _has_weights(files) and not set(DESCRIPTIONS).intersection(files)
+        is_checkpoint_too = hub.has_weights(files) and not set(DESCRIPTIONS).intersection(files)
         if (
             variant
             or not is_checkpoint_too
@@ -117,10 +115,6 @@ def _from_hub(
         refuse_variant(name, variant)
     checkpoint = download(name, revision, progress=progress)
     return _convert_once(checkpoint, shelf / checkpoint.name, name, progress=progress)
-
-
-def _has_weights(names: Iterable[str]) -> bool:
-    return any(fnmatch(name, "model*.safetensors") for name in names)
 
 
 def _converts(checkpoint: Path) -> bool:

@@ -12,6 +12,10 @@ _ROTARY_TABLES = {"GroupQueryAttention": (7,), "RotaryEmbedding": (1, 2), "MRota
 _MOVES = {"Cast", "Expand", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"}
 _MOVES |= {"Transpose", "Unsqueeze"}
 _COUNTS_ON = {"Add", "Range"}
+# The operators that hand out features row by row.
+_PICKS_ROWS = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Slice"}
+# The input that says where each of these writes. Its others may hold another modality's merge.
+_SELECTORS = {"Where": 0, "ScatterElements": 1, "ScatterND": 1}
 
 
 def position_limits(graph: Graph, positions: str | None, caches: Iterable[str]) -> Iterator[int]:
@@ -35,20 +39,22 @@ def position_limits(graph: Graph, positions: str | None, caches: Iterable[str]) 
 
 
 def placeholder_of(graph: Graph, token_input: str, features: str) -> int | None:
-    """The token id whose comparison is the first to meet `features`, if there is just one."""
+    """The token id whose places take the rows of `features`, if the graph shows just one."""
     constants = _constants(graph)
     ids, carriers = {token_input}, {features}
     compared: dict[str, set[int]] = {}
     for node in graph.all_nodes():
         if node.op_type in ("Shape", "Size"):
             continue
-        tokens = {token for name in node.input for token in compared.get(name, ())}
+        selector = _SELECTORS.get(node.op_type)
+        deciding = node.input if selector is None else node.input[selector : selector + 1]
+        tokens = {token for name in deciding for token in compared.get(name, ())}
         if node.op_type == "Equal" and ids.intersection(node.input):
             operands = (graph.array(constants[name]) for name in node.input if name in constants)
             tokens |= {int(operand.item()) for operand in operands if operand.size == 1}
         if carriers.intersection(node.input):
             if tokens:
-                return tokens.pop() if len(tokens) == 1 else None
+                return tokens.pop() if len(tokens) == 1 and node.op_type in _PICKS_ROWS else None
             carriers.update(node.output)
         elif node.op_type in _MOVES and ids.intersection(node.input[:1]):
             ids.update(node.output)

@@ -15,7 +15,10 @@ from greenroom.pipeline import convert
 from greenroom.pipeline.convert import hub
 from greenroom.pipeline.convert.writer import GraphWriter
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError, UnavailableError
+from greenroom.pipeline.package import hub as package_hub
+from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.package.store import export, locate
+from support import layouts
 from support.checkpoints import write_llama
 
 KILLED_PULL = """
@@ -54,18 +57,25 @@ def conversions(monkeypatch):
 def fake_hub(tmp_path, checkpoint, monkeypatch):
     state = SimpleNamespace(commits={None: "aaa", "v2": "bbb"}, error=None, fetched=set())
 
-    def snapshot_download(name, revision, allow_patterns):
+    def list_repo_files(name, revision):
         if state.error:
             raise state.error
+        return [str(f.relative_to(checkpoint)) for f in checkpoint.rglob("*") if f.is_file()]
+
+    def snapshot_download(name, revision, allow_patterns):
+        files = list_repo_files(name, revision)
         snapshot = tmp_path / "snapshots" / state.commits[revision]
         snapshot.mkdir(parents=True, exist_ok=True)
-        for file in checkpoint.iterdir():
-            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
-                state.fetched.add(file.name)
-                shutil.copy(file, snapshot)
+        for file in files:
+            if any(fnmatch(file, pattern) for pattern in allow_patterns):
+                state.fetched.add(file)
+                (snapshot / file).parent.mkdir(exist_ok=True)
+                shutil.copy(checkpoint / file, snapshot / file)
         return str(snapshot)
 
     monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(package_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(package_hub, "list_repo_files", list_repo_files)
     return state
 
 
@@ -142,6 +152,54 @@ def test_an_unsupported_model_is_refused_before_its_weights_come(fake_hub, check
     assert fake_hub.fetched == {"config.json"}
 
 
+def add_export(folder):
+    for name in ("model", "model_q4", "model_q4f16"):
+        layouts.save(folder / f"onnx/{name}.onnx", layouts.decoder())
+        (folder / f"onnx/{name}.onnx_data_1").touch()
+
+
+def test_only_the_chosen_variant_is_downloaded_and_only_once(fake_hub, checkpoint):
+    add_export(checkpoint)
+    package = locate("owner/toy", variant="q4")
+    large = {file for file in fake_hub.fetched if not file.endswith((".json", ".jinja"))}
+    assert large == {"onnx/model_q4.onnx", "onnx/model_q4.onnx_data_1"}
+    assert read_package(package, "q4").decoder.path == package / "onnx/model_q4.onnx"
+    with pytest.raises(InputError, match="there are: fp32, q4, q4f16"):
+        locate("owner/toy", variant="q5")
+    fake_hub.error = AssertionError("it went to the Hub")
+    assert locate("owner/toy", variant="q4") == package
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.parametrize(("kind", "graph"), [("llama", "model.onnx"), ("mamba", "onnx/model.onnx")])
+def test_a_checkpoint_that_converts_comes_before_its_export(
+    fake_hub, checkpoint, is_local, kind, graph
+):
+    add_export(write_llama(checkpoint, model_type=kind))
+    package = locate(checkpoint if is_local else "owner/toy")
+    assert read_package(package).decoder.path == package / graph
+
+
+def test_a_repository_with_a_manifest_is_run_as_it_is(fake_hub, checkpoint, tiny_llama):
+    shutil.copytree(tiny_llama, checkpoint, dirs_exist_ok=True)
+    assert read_package(locate("owner/toy")).folder.parent.name == "snapshots"
+    assert "model.safetensors" not in fake_hub.fetched
+
+
+def test_a_checkpoint_has_no_variants(fake_hub, checkpoint):
+    for model in (checkpoint, "owner/toy"):
+        with pytest.raises(InputError, match="comes in one form only"):
+            locate(model, variant="q4")
+
+
+def test_a_repository_with_its_packages_in_folders(fake_hub, checkpoint):
+    (checkpoint / "model.safetensors").unlink()
+    (checkpoint / "cpu").mkdir()
+    (checkpoint / "cpu/genai_config.json").touch()
+    with pytest.raises(ModelError, match="download one of: cpu"):
+        locate("owner/toy")
+
+
 def refusal(status):
     error = OSError("refused")
     error.response = SimpleNamespace(status_code=status)
@@ -173,7 +231,7 @@ def test_neither_a_folder_nor_a_name(fake_hub, name):
 def test_a_file_or_a_folder_that_is_no_model(checkpoint, tmp_path):
     with pytest.raises(ModelError, match="give its folder"):
         locate(checkpoint / "config.json")
-    with pytest.raises(ModelError, match=r"neither inference_metadata\.yaml nor config\.json"):
+    with pytest.raises(ModelError, match=r"no inference_metadata\.yaml, genai_config\.json or"):
         locate(tmp_path)
 
 
