@@ -21,10 +21,11 @@ def why_unavailable() -> str | None:
     try:
         gpus = _gpus()
         cupy().cuda.nvrtc.getVersion()
+        cupy().cuda.runtime.memGetInfo()  # fails on a card that is taken, or after a crash
     except ModuleNotFoundError:
         return f"CuPy is not installed: {INSTALL_HINT}"
     except (ImportError, RuntimeError, OSError) as error:
-        return f"CuPy cannot start CUDA: {' '.join(str(error).split())[:300]}"
+        return f"CUDA does not work: {' '.join(str(error).split())[:300]}"
     if not gpus:
         return "no GPU is visible"
     if (gpus[0]["major"], gpus[0]["minor"]) < MIN_CAPABILITY:

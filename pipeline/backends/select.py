@@ -125,6 +125,8 @@ def _choose(
     if on_cuda:
         gc.collect()  # a declined executor is a cycle, and ONNX Runtime needs its memory
         try:
+            if declined and probe.why_unavailable():
+                raise NoCudaError(declined)  # a kernel that faults takes the context with it
             return Opened(ort(True), declined)
         except NoCudaError as reason:
             do_without_cuda(str(reason))

@@ -102,6 +102,8 @@ class Runtime:
         return [self._gpu.properties][device]
 
     def memGetInfo(self):
+        if not self._gpu.chip.is_running:
+            raise RuntimeError("cudaErrorIllegalAddress")
         return self._gpu.free_bytes(), self._gpu.properties["totalGlobalMem"]
 
     def deviceSynchronize(self):
