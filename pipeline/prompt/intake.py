@@ -1,6 +1,7 @@
 """From pictures or sounds to their text in the prompt, and to the inputs of their encoder."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.pipeline.errors import InputError, ModelError
-from greenroom.pipeline.package.spec import PipelineSpec, Tensors
+from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors
 from greenroom.pipeline.prompt import tensors
 from greenroom.pipeline.prompt.pictures import Picture
 from greenroom.pipeline.prompt.preprocessor import Preprocessor, preprocess
@@ -16,6 +17,8 @@ from greenroom.pipeline.prompt.processors import choice
 from greenroom.pipeline.prompt.processors.base import Layout, Markup, Processor, Resolution
 from greenroom.pipeline.prompt.sounds import Sound
 from greenroom.pipeline.prompt.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _REMEMBERED_LAYOUTS = 1024
 
@@ -25,12 +28,19 @@ class _Modality:
     noun: str
     sense: str
     open: Callable[[Any, int], Picture | Sound]
-    processor: Callable[[Path], Processor[Any]]
+    processor: Callable[[Path, Component], Processor[Any]]
 
 
 _MODALITIES = {
-    "image": _Modality("images", "vision", Picture.of, choice.image_processor),
-    "audio": _Modality("audio", "audio", Sound.of, choice.audio_processor),
+    "image": _Modality(
+        "images",
+        "vision",
+        Picture.of,
+        lambda folder, encoder: choice.image_processor(folder).suited_to(encoder),
+    ),
+    "audio": _Modality(
+        "audio", "audio", Sound.of, lambda folder, _: choice.audio_processor(folder)
+    ),
 }
 
 
@@ -79,7 +89,7 @@ class Intake:
 
     def _own_processor(self, placeholder: str) -> Processor[Any]:
         try:
-            processor = self._modality.processor(self._spec.folder)
+            processor = self._modality.processor(self._spec.folder, self.encoder)
             if (theirs := processor.markup.placeholder) == placeholder:
                 return processor
             cause = f"its placeholder is {placeholder}, and its processor's is {theirs}"
@@ -112,6 +122,15 @@ class Intake:
             if len(self._layouts) >= _REMEMBERED_LAYOUTS:
                 self._layouts.clear()
             layout = self._layouts[digest] = processor.measure(item, resolution)
+        # Some exporters write a config that allows larger pictures than their decoder can hold.
+        tokens = layout.text.count(self.markup.placeholder)
+        if (
+            tokens >= self._spec.context
+            and isinstance(item, Picture)
+            and resolution == Resolution()
+        ):
+            logger.warning("%s is seen at low detail: %d tokens would not fit", item.name, tokens)
+            return self._by_package(item, Resolution(detail="low"))
 
         def feeds() -> Iterator[Tensors]:
             for feed in processor.prepare(item, resolution):

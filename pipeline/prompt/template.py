@@ -13,9 +13,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from greenroom.pipeline.errors import InputError, ModelError, one_line
 from greenroom.pipeline.files import is_file, read_text
+from greenroom.pipeline.package.completion import read_settings
 from greenroom.pipeline.package.graph import file_within
 from greenroom.pipeline.prompt.messages import Message
-from greenroom.pipeline.prompt.settings import read_settings
 
 _PROBE = "greenroom-probe"
 

@@ -2,10 +2,13 @@
 
 import shutil
 
+import numpy as np
 import onnx
 import yaml
 
 from support import media
+
+MOST_PATCHES_ACROSS = 62  # in Gemma 4's table of positions
 
 _SQUARE = """(float[b, 3, 16, 24] pixel_values) => (float[n, 64] features)
     <int64[2] rows = {-1, 64}> { features = Reshape(pixel_values, rows) }"""
@@ -13,7 +16,7 @@ _VISION = {
     "gemma3": _SQUARE,
     "gemma3n": _SQUARE,
     "gemma4": """(float[b, p, 48] pixel_values, int64[b, p, 2] pixel_position_ids)
-        => (float[n, 64] features)
+        => (float[n, 64] features, float[b, p, 2, 1] placed)
         <int64 zero = {0}, int64[1] flat = {-1}, int64[2] cells = {-1, 432},
          int64[1] start = {0}, int64[1] width = {64}> {
             x = Gather<axis = 2>(pixel_position_ids, zero)
@@ -22,6 +25,8 @@ _VISION = {
             real = Compress<axis = 1>(pixel_values, is_real)
             rows = Reshape(real, cells)
             features = Slice(rows, start, width, flat)
+            places = Clip(pixel_position_ids, zero)
+            placed = Gather(position_table, places)
         }""",
     "qwen": """(float[p, 96] pixel_values, int64[b, 3] image_grid_thw) => (float[n, 64] features)
         <int64[2] cells = {-1, 384}, int64[1] start = {0}, int64[1] width = {64},
@@ -59,7 +64,11 @@ def write_package(tiny_vlm, folder, family, template=None):
     """The decoder and the embedding are `tiny_vlm`'s. Returns `folder`."""
     shutil.copytree(tiny_vlm, folder)
     media.furnish(folder, family, template or media.parts_template(family))
-    onnx.save(_model(_VISION[family]), folder / "vision_encoder.onnx")
+    vision = _model(_VISION[family])
+    if family == "gemma4":
+        table = np.zeros((MOST_PATCHES_ACROSS, 1), np.float32)
+        vision.graph.initializer.append(onnx.numpy_helper.from_array(table, "position_table"))
+    onnx.save(vision, folder / "vision_encoder.onnx")
     manifest = yaml.safe_load((folder / "inference_metadata.yaml").read_text())
     pipeline = manifest["pipeline"]
     pipeline["dataflow"][0]["from"] = "vision_encoder.features"

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, Protocol, TypeVar
+from typing import Annotated, ClassVar, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.package.spec import Tensors
+from greenroom.pipeline.package.spec import Component, Tensors
 from greenroom.pipeline.prompt.pictures import Picture
 from greenroom.pipeline.prompt.sounds import Sound
 
@@ -72,6 +72,10 @@ class ImageProcessor(BaseModel):
     do_normalize: bool = True
     image_mean: float | tuple[float, float, float] = 0.5
     image_std: Positive | tuple[Positive, Positive, Positive] = 0.5
+
+    def suited_to(self, encoder: Component) -> Self:
+        """With any limits that the encoder's graph has and the config does not state."""
+        return self
 
     def measure(self, picture: Picture, resolution: Resolution) -> Layout:
         return self.layout(picture.decode().size, resolution)

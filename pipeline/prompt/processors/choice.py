@@ -7,6 +7,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from greenroom.pipeline.errors import ModelError, one_line
+from greenroom.pipeline.package.completion import read_settings
 from greenroom.pipeline.prompt.processors import genai
 from greenroom.pipeline.prompt.processors.base import AudioProcessor, ImageProcessor
 from greenroom.pipeline.prompt.processors.gemma import Gemma3nSquare, Gemma3Square, Gemma4Patches
@@ -14,7 +15,6 @@ from greenroom.pipeline.prompt.processors.gemma_audio import Gemma3nMel, Gemma4M
 from greenroom.pipeline.prompt.processors.genai import Config
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
 from greenroom.pipeline.prompt.processors.qwen import QwenPatches
-from greenroom.pipeline.prompt.settings import read_settings
 
 _IMAGE_PROCESSORS: dict[str, type[ImageProcessor]] = {
     "Gemma3ImageProcessor": Gemma3Square,

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 from PIL import Image
 from pydantic import AliasPath, Field
 
-from greenroom.pipeline.package.spec import Tensors
+from greenroom.pipeline.package.graph import Graph
+from greenroom.pipeline.package.spec import Component, Tensors
+from greenroom.pipeline.package.tracing import position_limits
 from greenroom.pipeline.prompt.processors.base import (
     Factor,
     ImageProcessor,
@@ -58,6 +60,14 @@ class Gemma4Patches(ImageProcessor):
     pooling_kernel_size: Factor = 3
     max_soft_tokens: TokenCount = 280
     do_normalize: bool = False
+    position_embedding_size: int = Field(default=10_240, ge=1)  # the most patches along a side
+
+    def suited_to(self, encoder: Component) -> Self:
+        # The encoder raises the padding's -1 to 0, and looks the result up in its tables.
+        graph = Graph(encoder.path)
+        raised = [node.output[0] for node in graph.nodes("Clip") if not any(node.input[2:])]
+        tables = [rows for name in raised for rows in position_limits(graph, name, ())]
+        return self.model_copy(update={"position_embedding_size": min(tables)}) if tables else self
 
     def layout(self, size: Size, resolution: Resolution) -> Layout:
         return Layout(self.markup.spell(math.prod(self._tokens(size, self._budget(resolution)))))
@@ -92,8 +102,9 @@ class Gemma4Patches(ImageProcessor):
     def _tokens(self, size: Size, budget: int) -> Size:
         """How many the picture takes, across and down."""
         scale = math.sqrt(budget * self._cell**2 / math.prod(size))
-        columns, rows = (math.floor(scale * side / self._cell) for side in size)
-        if columns and rows:
-            return columns, rows
-        length = min(max(size) // min(size), budget)  # too thin: it becomes one line of tokens
-        return (length, 1) if size[0] > size[1] else (1, length)
+        short, long = sorted(math.floor(scale * side / self._cell) for side in size)
+        if not short:  # too thin: it becomes one line of tokens
+            short, long = 1, min(max(size) // min(size), budget)
+        if long > (longest := max(1, self.position_embedding_size // self.pooling_kernel_size)):
+            short, long = max(1, longest * min(size) // max(size)), longest
+        return (long, short) if size[0] > size[1] else (short, long)

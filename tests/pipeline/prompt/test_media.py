@@ -16,7 +16,7 @@ from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.request import build_request
 from support import media
 from support.media import AUDIO, IMAGE, picture, sound
-from support.media_packages import write_package
+from support.media_packages import MOST_PATCHES_ACROSS, write_package
 from support.pipelines import stats
 
 REFERENCE = json.loads((Path(__file__).parents[2] / "reference" / "media.json").read_text())
@@ -83,6 +83,26 @@ def test_a_model_without_a_template_takes_media_before_plain_text(tiny_vlm, tmp_
     (folder / "tokenizer_config.json").unlink()
     ids = prompt_for(folder, "ok", images=[picture(16, 16)]).input_ids
     assert ids == [IMAGE + 1, *[IMAGE] * 4, IMAGE + 2, *b"ok"]
+
+
+@pytest.mark.parametrize(("size", "last"), [((400, 100), [59, 14]), ((2, 4000), [2, 59])])
+def test_a_picture_shrinks_to_its_encoders_table_of_positions(packages, size, last):
+    [image] = prompt_for(packages["gemma4"], images=[picture(*size)]).media
+    places = next(image.feeds())["pixel_position_ids"][0]
+    assert places.max(axis=0).tolist() == last
+    assert places.max() < MOST_PATCHES_ACROSS
+
+
+def test_a_picture_that_alone_would_fill_the_context_is_seen_at_low_detail(
+    tiny_vlm, tmp_path, caplog
+):
+    folder = write_package(tiny_vlm, tmp_path / "package", "qwen")
+    config = media.PROCESSORS["qwen"]["image_processor"] | {"max_pixels": 10**6}
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": config}))
+    images = [picture(256, 256)]
+    assert prompt_for(folder, images=images).input_ids.count(IMAGE) == 256
+    assert "image 1 is seen at low detail: 1024 tokens" in caplog.text
+    assert prompt_for(folder, images=images, max_pixels=10**6).input_ids.count(IMAGE) == 1024
 
 
 def test_positions_are_transformers_for_files_and_for_tensors(packages):
