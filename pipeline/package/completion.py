@@ -37,6 +37,9 @@ def read_as(schema: type[Schema], folder: Path, name: str) -> Schema:
 
 def complete(spec: PipelineSpec, graphs: Mapping[str, Graph]) -> PipelineSpec:
     """Where a reader's spec and a graph disagree, the graph wins."""
+    for path in filter(is_file, spec.folder.iterdir()):
+        if path.suffix in (".json", ".jinja"):  # the template and processors open these later
+            file_within(spec.folder, path.name)
     if spec.tokenizer is None and is_file(spec.folder / "tokenizer.json"):
         spec = replace(spec, tokenizer=file_within(spec.folder, "tokenizer.json"))
     limits = position_limits(graphs[spec.decoder_name], spec.io.positions, spec.io.kv)

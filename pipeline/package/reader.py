@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -50,8 +51,12 @@ def read_package(folder: Path, variant: str | None = None) -> PipelineSpec:
         raise ModelError(problem if str(source) in problem else f"{source}: {problem}") from None
 
 
+def has_graphs(folder: Path) -> bool:
+    return any(chain(folder.glob("*.onnx"), folder.glob("*/*.onnx")))
+
+
 def not_a_package(folder: Path) -> ModelError:
-    problem = f"{folder} has no {manifest.FILE_NAMES[0]}, {from_genai.FILE_NAME} or config.json"
-    if any(next(folder.glob(pattern), None) for pattern in ("*.onnx", "*/*.onnx")):
-        problem += " for its graphs; `greenroom inspect --draft` writes a first manifest"
-    return ModelError(problem)
+    problem = f"{folder} has no {manifest.FILE_NAMES[0]}"
+    if has_graphs(folder):
+        return ModelError(f"{problem} for its graphs; `greenroom inspect --draft` writes one")
+    return ModelError(f"{problem}, {from_genai.FILE_NAME} or config.json")

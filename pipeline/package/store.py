@@ -24,9 +24,11 @@ from greenroom.pipeline.files import (
     writing_to,
 )
 from greenroom.pipeline.package.fingerprint import file_identity, short_hash
+from greenroom.pipeline.package.graph import file_within
 from greenroom.pipeline.package.reader import (
     DESCRIPTIONS,
     find_manifest,
+    has_graphs,
     is_described,
     is_export,
     not_a_package,
@@ -69,8 +71,12 @@ def export(package: Path, destination: Path) -> Path:
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} already exists")
     partial = destination.absolute().with_name(f".{destination.name}.{os.getpid()}.partial")
+
+    def copy(source: str, target: str) -> object:
+        return shutil.copyfile(file_within(package, os.path.relpath(source, package)), target)
+
     try:
-        shutil.copytree(package, partial)
+        shutil.copytree(package, partial, copy_function=copy)
         return partial.replace(destination)
     except OSError as error:
         raise InputError(f"cannot write {destination}: {one_line(error)}") from error
@@ -85,13 +91,13 @@ def _variant_tag(variant: str | None) -> str:
 def _from_folder(folder: Path, variant: str | None, *, progress: bool) -> Path:
     if is_described(folder):
         return folder
-    if not is_file(folder / "config.json"):
+    has_weights = any(folder.glob("model*.safetensors"))
+    if is_export(folder) and (variant or not (has_weights and _converts(folder))):
+        return folder
+    if not is_file(folder / "config.json") or (has_graphs(folder) and not has_weights):
         raise not_a_package(folder)
-    files = [path for path in sorted(folder.iterdir()) if path.is_file()]
-    if is_export(folder):
-        if variant or not (any(folder.glob("model*.safetensors")) and _converts(folder)):
-            return folder
     refuse_variant(folder, variant)
+    files = [path for path in sorted(folder.iterdir()) if path.is_file()]
     package = home() / "packages" / "local" / short_hash(*map(file_identity, files))
     return _convert_once(folder, package, folder.resolve().name, progress=progress)
 

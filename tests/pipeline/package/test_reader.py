@@ -239,9 +239,27 @@ def test_a_weight_in_a_wrong_place(package, key, value, problem):
     assert_refused(package, problem)
 
 
-def test_a_link_that_leaves_the_package(package):
-    (package / "weights.data").symlink_to((package / "weights.data").rename(package.parent / "w"))
-    assert_refused(package, "outside itself: 'weights.data'")
+@pytest.mark.parametrize("name", ["weights.data", "preprocessor_config.json", MANIFEST])
+def test_a_link_that_leaves_the_package(package, name):
+    (package / name).symlink_to((package / name).rename(package.parent / "elsewhere"))
+    assert_refused(package, f"outside itself: '{name}'")
+
+
+def test_a_function_may_not_name_a_file_outside_either(package):
+    tensor = onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, data_location="EXTERNAL")
+    tensor.external_data.add(key="location", value="../elsewhere")
+    model = onnx.load(package / "embedding.onnx", load_external_data=False)
+    model.functions.add().node.append(onnx.helper.make_node("Constant", [], ["c"], value=tensor))
+    (package / "embedding.onnx").write_bytes(model.SerializeToString())
+    assert_refused(package, "outside itself: '../elsewhere'")
+
+
+def test_the_links_of_the_hugging_face_cache_are_followed(package, tmp_path):
+    snapshot, blobs = tmp_path / "snapshots" / "commit", package.rename(tmp_path / "blobs")
+    snapshot.mkdir(parents=True)
+    for blob in blobs.iterdir():
+        (snapshot / blob.name).symlink_to(f"../../blobs/{blob.name}")
+    assert snapshot / "weights.data" in read_package(snapshot).files
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_place(package, tiny_vlm, monkeypatch):

@@ -239,3 +239,12 @@ def test_export_copies_a_package_and_overwrites_nothing(tiny_llama, tmp_path):
     assert_whole(export(tiny_llama, tmp_path / "new" / "mine"), tiny_llama)
     with pytest.raises(InputError, match="already exists"):
         export(tiny_llama, tmp_path / "new" / "mine")
+
+
+def test_export_follows_no_link_out_of_the_package(tiny_llama, tmp_path):
+    package = shutil.copytree(tiny_llama, tmp_path / "package")
+    (tmp_path / "private").touch()
+    (package / "notes").symlink_to(tmp_path / "private")
+    with pytest.raises(ModelError, match="outside itself: 'notes'"):
+        export(package, tmp_path / "copy")
+    assert not (tmp_path / "copy").exists()
