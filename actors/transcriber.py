@@ -10,12 +10,17 @@ from greenroom.actors.driver import Driver
 from greenroom.pipeline.prompt.sounds import AudioSource, Sound
 from greenroom.pipeline.request import Request
 from greenroom.pipeline.results import Result
-from greenroom.pipeline.speech.model import SpeechModel, is_doubtful
+from greenroom.pipeline.speech.model import Impression, SpeechModel, confidence
 from greenroom.pipeline.speech.segments import Reading, Segmenter
 from greenroom.pipeline.speech.transcript import Segment, Transcript, TranscriptPiece
 from greenroom.pipeline.speech.windows import Window, Windows
 
 logger = logging.getLogger(__name__)
+
+# Given noise, a model still writes words, so its belief that nobody speaks has the last say:
+# a slight one where the sound is steady, and a firm one where its words are guesses.
+_SLIGHT_BELIEF, _FIRM_BELIEF = 0.3, 0.6
+_GUESSING = 0.4  # clear speech gets a confidence of about 0.8
 
 
 class Transcriber:
@@ -51,17 +56,27 @@ class Transcriber:
         result = Transcript.of(segments, language, duration=round(windows.position, 3))
         yield TranscriptPiece(segments=[], progress=(windows.position, total), result=result)
 
-    async def _listen(self, window: Window, language: str | None) -> tuple[Reading | None, str]:
-        model, probed = self._model, None
-        if language is None:
-            probed = await self._ask(model.probe(window))
-            language = model.language(probed)
-        answer = await self._ask(model.transcription(window, language))
-        if is_doubtful(answer):
-            if model.is_invented(answer, probed or await self._ask(model.probe(window))):
-                return Reading([], window.seconds), language
+    async def _listen(
+        self, window: Window, language: str | None
+    ) -> tuple[Reading | None, str | None]:
+        """What it says, if that can be read, and in which language."""
+        nothing, impression = (Reading([], window.seconds), language), None
+        if language is None or window.loudness.is_steady:
+            impression = await self._probe(window)
+            if window.loudness.is_steady and impression.no_speech > _SLIGHT_BELIEF:
+                return nothing
+            language = language or impression.language
+
+        answer = await self._ask(self._model.transcription(window, language))
+        if confidence(answer) < _GUESSING:
+            impression = impression or await self._probe(window)
+            if impression.no_speech > _FIRM_BELIEF:
+                return nothing
         has_ended = answer.finish_reason == "stop"
         return self._segmenter.read(window, answer.tokens, has_ended=has_ended), language
+
+    async def _probe(self, window: Window) -> Impression:
+        return self._model.impression(await self._ask(self._model.probe(window)))
 
     async def _ask(self, request: Request) -> Result:
         async with aclosing(self._driver.serve(lambda: request)) as pieces:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, suppress
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from greenroom.actors.driver import Driver
 from greenroom.actors.replica import LocalReplica, Replica
@@ -27,7 +27,7 @@ from greenroom.pipeline.results import Piece, Result
 from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
 
 T = TypeVar("T")
-Delivery = T | BaseException | None  # None ends a stream
+Delivery: TypeAlias = T | BaseException | None  # None ends a stream
 
 
 def load(

@@ -39,11 +39,11 @@ def _to_mels(hertz: Array, scale: MelScale) -> Array:
     if scale == "htk":
         return np.asarray(2595 * np.log10(1 + hertz / 700))
     above = _KNEE_MEL + np.log(np.maximum(hertz / _KNEE_HZ, 1)) / _LOG_STEP
-    return np.where(hertz < _KNEE_HZ, hertz * _KNEE_MEL / _KNEE_HZ, above)
+    return np.asarray(np.where(hertz < _KNEE_HZ, hertz * _KNEE_MEL / _KNEE_HZ, above))
 
 
 def _to_hertz(mels: Array, scale: MelScale) -> Array:
     if scale == "htk":
         return np.asarray(700 * (10 ** (mels / 2595) - 1))
     above = _KNEE_HZ * np.exp((mels - _KNEE_MEL) * _LOG_STEP)
-    return np.where(mels < _KNEE_MEL, mels * _KNEE_HZ / _KNEE_MEL, above)
+    return np.asarray(np.where(mels < _KNEE_MEL, mels * _KNEE_HZ / _KNEE_MEL, above))

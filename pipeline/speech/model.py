@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -30,8 +31,6 @@ _GENERATION_CONFIG = "generation_config.json"
 _OVERRIDING_BIAS = 100
 # Faster than speech in any script, so an answer that needs more is repeating itself.
 _MAX_TOKENS_PER_SECOND, _SPARE_TOKENS = 30, 16
-# Probabilities. Clear speech gets a confidence of about 0.8.
-_DOUBTING, _GUESSING, _SURELY_NO_SPEECH = 0.6, 0.37, 0.85
 
 
 class ControlTokens(Section):
@@ -39,7 +38,9 @@ class ControlTokens(Section):
 
     decoder_start_token_id: NonNegativeInt
     no_timestamps_token_id: PositiveInt
-    lang_to_id: dict[str, NonNegativeInt] = Field(default_factory=dict)  # none: it knows only English
+    lang_to_id: dict[str, NonNegativeInt] = Field(
+        default_factory=dict
+    )  # none: it knows only English
     task_to_id: dict[str, NonNegativeInt] = Field(default_factory=dict)
     suppress_tokens: list[NonNegativeInt] = Field(default_factory=list)
     begin_suppress_tokens: list[NonNegativeInt] = Field(default_factory=list)
@@ -57,6 +58,14 @@ class ControlTokens(Section):
     def highest(self) -> int:
         named = (*self.lang_to_id.values(), *self.task_to_id.values(), self.decoder_start_token_id)
         return max(self.first_timestamp, *named, *self.suppress_tokens, *self.begin_suppress_tokens)
+
+
+@dataclass(frozen=True)
+class Impression:
+    """What a model makes of a window before it writes a word."""
+
+    language: str
+    no_speech: float  # a probability
 
 
 class SpeechModel:
@@ -99,16 +108,12 @@ class SpeechModel:
         )
         return self._request(window, [self.tokens.decoder_start_token_id], sampling)
 
-    def language(self, probed: Result) -> str:
-        return next(code for code, token in self._languages.items() if token in probed.tokens)
-
-    def is_invented(self, answer: Result, probed: Result) -> bool:
-        """Given noise, a model still answers, but it believes more in silence than in its words."""
-        [first] = probed.logprobs or ()
+    def impression(self, probed: Result) -> Impression:
+        first = (probed.logprobs or [])[0]
         likeliest = dict(zip(first["top_tokens"], first["top_logprobs"], strict=True))
+        languages = (code for code, token in self._languages.items() if token == first["token"])
         no_speech = math.exp(likeliest.get(self.tokens.no_speech, -math.inf))
-        confidence = _confidence(answer)
-        return no_speech > (confidence if confidence < _GUESSING else _SURELY_NO_SPEECH)
+        return Impression(next(languages, "en"), no_speech)
 
     def segmenter(self, tokenizer: Tokenizer) -> Segmenter:
         # A timestamp counts the encoder's positions, each of which covers two frames.
@@ -150,12 +155,7 @@ class SpeechModel:
         return Request(Prompt(input_ids, [media]), [sampling], stop=[], keep_special_tokens=False)
 
 
-def is_doubtful(answer: Result) -> bool:
-    """Only then is it worth asking whether it was invented."""
-    return _confidence(answer) < _DOUBTING
-
-
-def _confidence(answer: Result) -> float:
+def confidence(answer: Result) -> float:
     """The geometric mean of its tokens' probabilities."""
     return math.exp(fmean(entry["logprob"] for entry in answer.logprobs or ()))
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from greenroom.pipeline.speech.silence import Loudness
 from greenroom.pipeline.speech.transcript import Segment
 from greenroom.pipeline.speech.windows import Window
 
@@ -36,12 +35,12 @@ class Segmenter:
             return Reading([whole] if whole.text else [], window.seconds) if has_ended else None
 
         segments = [self._segment(window, span) for span in spans]
-        end, loudness = self._time(spans[-1][-1]), Loudness(window.samples, window.rate)
+        end = self._time(spans[-1][-1])
         if has_ended and len(rest) == 1:
             segments[-1] = replace(segments[-1], tokens=spans[-1] + rest)
-            has_more = loudness.loud_seconds(since=end) >= _OVERLOOKED_SPEECH
+            has_more = window.loudness.loud_seconds(since=end) >= _OVERLOOKED_SPEECH
         else:
-            has_more = loudness.audible_seconds(since=end) >= _SHORTEST_WORD
+            has_more = window.loudness.audible_seconds(since=end) >= _SHORTEST_WORD
         resume_at = min(max(end, _LEAST_PROGRESS), window.seconds)
         return Reading(segments, resume_at if has_more else window.seconds)
 

@@ -9,6 +9,8 @@ _FRAME_SECONDS = 0.02
 _SILENT_DB = -65  # below full scale
 _FLOOR_DB = -90
 _LOUD_WITHIN_DB = 15  # of the loudest frames
+_STEADY_WITHIN_DB = 12  # clear speech spans 30 or more
+_SYLLABLE_FRAMES = 5
 _PAUSE_FRAMES = 25  # longer than the gap inside a word
 
 
@@ -27,6 +29,15 @@ class Loudness:
     @property
     def first_sound(self) -> int:
         return int(self._audible[0]) if self._audible.size else self._length
+
+    @property
+    def is_steady(self) -> bool:
+        """Hiss and hum are, and so is a voice that they drown."""
+        audible = self._decibels[self._decibels > _SILENT_DB]
+        if len(audible) <= _SYLLABLE_FRAMES:
+            return True
+        levels = sliding_window_view(audible, _SYLLABLE_FRAMES).mean(axis=1)
+        return bool(levels.max() - np.percentile(levels, 5) < _STEADY_WITHIN_DB)
 
     def audible_seconds(self, *, since: float) -> float:
         return self._seconds_above(_SILENT_DB, since)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -25,6 +26,10 @@ class Window:
     @property
     def seconds(self) -> float:
         return len(self.samples) / self.rate
+
+    @cached_property
+    def loudness(self) -> Loudness:
+        return Loudness(self.samples, self.rate)
 
 
 class Windows:

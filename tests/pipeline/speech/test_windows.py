@@ -68,3 +68,8 @@ def test_it_reads_only_a_window_ahead():
     seconds = iter([noise(1)] * 600)
     Windows(seconds, RATE, 30 * RATE).peek()
     assert len(list(seconds)) == 600 - 31
+
+
+def test_noise_is_steady_even_between_silences_but_not_with_a_word_in_it():
+    assert windows_of(silence(0.51), noise(9), silence(1)).peek().loudness.is_steady
+    assert not windows_of(noise(20, 0.01), noise(0.3), noise(9, 0.01)).peek().loudness.is_steady
