@@ -74,14 +74,13 @@ class Intake:
         # So that media whose features are cached need not even be decoded.
         self._layouts: dict[bytes, Layout] = {}
         self._processor: Processor[Any] | None = None
+        self.markup = Markup(placeholder, placeholder)
         try:
             self._processor = self._own_processor(placeholder)
+            self.markup = self._processor.markup
         except (InputError, ModelError):
             if preprocessor is None:
                 raise
-        self.markup = (
-            self._processor.markup if self._processor else Markup(placeholder, placeholder)
-        )
 
     def attach(self, sources: Sequence[Any], resolution: Resolution) -> list[Attachment]:
         items = (self._modality.open(source, number) for number, source in enumerate(sources, 1))
@@ -124,11 +123,8 @@ class Intake:
             layout = self._layouts[digest] = processor.measure(item, resolution)
         # Some exporters write a config that allows larger pictures than their decoder can hold.
         tokens = layout.text.count(self.markup.placeholder)
-        if (
-            tokens >= self._spec.context
-            and isinstance(item, Picture)
-            and resolution == Resolution()
-        ):
+        is_default = isinstance(item, Picture) and resolution == Resolution()
+        if is_default and tokens >= self._spec.context:
             logger.warning("%s is seen at low detail: %d tokens would not fit", item.name, tokens)
             return self._by_package(item, Resolution(detail="low"))
 
