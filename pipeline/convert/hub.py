@@ -10,7 +10,9 @@ from greenroom.pipeline.convert import COPIED_FILES, family_of
 from greenroom.pipeline.errors import GreenroomError, ModelError, UnavailableError, one_line
 from greenroom.pipeline.files import read_mapping
 
-_NEEDED = [*COPIED_FILES, "config.json", "model*.safetensors*"]
+# Not `model.*`: some repositories keep a second copy of the weights, as `model.fp32-*`.
+_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+_NEEDED = [*COPIED_FILES, "config.json", *_WEIGHTS]
 
 
 def download(name: str, revision: str | None, *, progress: bool) -> Path:

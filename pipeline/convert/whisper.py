@@ -49,7 +49,7 @@ class WhisperConfig(Section):
     @property
     def cross_shape(self) -> tuple[str | int, ...]:
         """Head-major, which MultiHeadAttention reads in place at every step."""
-        return (1, self.decoder_attention_heads, self.max_source_positions, self.head_size)
+        return ("batch", self.decoder_attention_heads, self.max_source_positions, self.head_size)
 
 
 class _Stack:
@@ -111,7 +111,7 @@ def convert(raw_config: dict[str, Any], package: PackageWriter) -> dict[str, Any
 def _write_encoder(config: WhisperConfig, stack: _Stack) -> list[str]:
     """Returns its outputs."""
     graph, width, length = stack.graph, config.d_model, config.max_source_positions
-    x = graph.input("input_features", np.float32, (1, config.num_mel_bins, 2 * length))
+    x = graph.input("input_features", np.float32, ("batch", config.num_mel_bins, 2 * length))
     for name, channels, stride in (("conv1", config.num_mel_bins, 1), ("conv2", width, 2)):
         kernel = graph.weight(f"{_ENCODER}.{name}.weight", (width, channels, 3))
         bias = graph.weight(f"{_ENCODER}.{name}.bias", (width,))

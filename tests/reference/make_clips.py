@@ -9,13 +9,16 @@ import av
 
 RATE = 16000
 CLIPS = {
-    "english": ("en-us", "The train leaves at seven in the morning. Please bring your ticket."),
+    "english": (
+        "en-us",
+        "Good morning, and welcome to the program. Today we will learn a new language.",
+    ),
     "spanish": ("es", "Buenos días, ¿cómo está usted?"),
 }
 
 if __name__ == "__main__":
     for name, (voice, text) in CLIPS.items():
-        spoken = subprocess.check_output(["espeak-ng", "--stdout", "-s", "145", "-v", voice, text])
+        spoken = subprocess.check_output(["espeak-ng", "--stdout", "-s", "150", "-v", voice, text])
         resampler = av.AudioResampler("s16", "mono", RATE)
         path = Path(__file__).with_name(f"{name}.wav")
         with av.open(io.BytesIO(spoken)) as source, wave.open(str(path), "wb") as clip:

@@ -1,0 +1,180 @@
+"""Whisper on real weights, against transformers' answers. Downloads 440 MB once."""
+
+import asyncio
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import greenroom
+from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.speech.model import SpeechModel
+from support.real_models import package_or_skip
+from support.recordings import RATE, REFERENCES, clip, noise, silence, write
+
+TINY, BASE = "openai/whisper-tiny", "openai/whisper-base"
+CASES = json.loads((REFERENCES / "whisper.json").read_text(encoding="utf-8"))["cases"]
+ENGLISH = REFERENCES / "english.wav"
+
+
+def load(model, **options):
+    return greenroom.load(package_or_skip(model), in_process=True, device="cpu", **options)
+
+
+def words(text):
+    return re.findall(r"\w+", text.lower())
+
+
+SPOKEN = words(CASES[0]["text"])
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    with load(TINY) as pipe:
+        yield pipe
+
+
+@pytest.mark.parametrize("model", [TINY, BASE])
+async def test_f32_gives_transformers_languages_and_tokens(model):
+    cases = [case for case in CASES if case["model"] == model]
+    with load(model, precision="f32") as pipe:
+        results = await asyncio.gather(
+            *(pipe.atranscribe(REFERENCES / c["audio"], timestamps=c["timestamps"]) for c in cases)
+        )
+    expected = [(case["language"], case["tokens"], case["text"]) for case in cases]
+    assert [(result.language, result.tokens, result.text) for result in results] == expected
+
+
+def test_a_given_language_is_not_second_guessed(tiny):
+    result = tiny.transcribe(REFERENCES / "spanish.wav", language="EN")
+    assert result.language == "en"
+    assert result.tokens != CASES[2]["tokens"]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "rate", "layout"),
+    [
+        ("8k.wav", "pcm_s16le", 8000, "mono"),
+        ("48k.flac", "flac", 48000, "stereo"),
+        ("a.mp3", "mp3", 44100, "stereo"),
+        ("a.m4a", "aac", 44100, "mono"),
+        ("a.opus", "libopus", 48000, "mono"),
+    ],
+)
+def test_every_format_gives_the_words_of_the_clean_file(tiny, tmp_path, name, codec, rate, layout):
+    result = tiny.transcribe(write(tmp_path / name, clip(), codec, rate, layout))
+    assert (result.language, words(result.text)) == ("en", SPOKEN)
+    assert result.duration == pytest.approx(len(clip()) / RATE, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("samples", "options"),
+    [
+        pytest.param(silence(100), {}, id="silence"),
+        pytest.param(silence(0.1), {"timestamps": True}, id="0.1 s of silence"),
+        pytest.param(clip()[3000:4600], {}, id="0.1 s of a word"),
+        pytest.param(noise(5, level=0.002), {}, id="hiss"),
+        pytest.param(noise(20), {"language": "en", "timestamps": True}, id="loud noise"),
+    ],
+)
+def test_no_words_are_invented(tiny, samples, options):
+    result = tiny.transcribe(samples, **options)
+    assert (result.text, result.segments, result.language) == ("", [], options.get("language"))
+    assert result.duration == len(samples) / RATE
+
+
+def test_a_long_recording_loses_and_doubles_no_word(tiny, tmp_path):
+    pauses = [0.4, 0.1, 0, 0.8, 0.2, 0.3, 1.5, 0, 0.6, 0.1, 0.1, 36, 2.5, 0]
+    parts = [np.concatenate([clip(), silence(pause)]) for pause in pauses]
+    starts = np.cumsum([0, *map(len, parts[:-1])]) / RATE
+    assert all(any(s + 0.5 < mark < s + 4 for s in starts) for mark in (30, 60))  # across the marks
+
+    *pieces, last = tiny.stream_transcript(write(tmp_path / "long.wav", np.concatenate(parts)))
+    segments = last.result.segments
+    # Tiny may mishear a robot's word, but one lost or doubled would shift all that follow.
+    pairs = zip(words(last.result.text), SPOKEN * len(pauses), strict=True)
+    assert sum(heard != spoken for heard, spoken in pairs) <= 2
+    assert [segment for piece in pieces for segment in piece.segments] == segments
+    assert all(a.start < a.end <= b.start for a, b in pairwise(segments))
+    openings = [segment.start for segment in segments if words(segment.text)[0] == "good"]
+    assert all(np.abs(starts - opening).min() < 2 for opening in openings)
+
+
+def test_a_window_that_overflows_the_context_is_heard_in_parts():
+    twice = np.concatenate([clip(), silence(0.6), clip(), silence(1.2)])
+    with load(TINY, max_context=30) as pipe:
+        assert words(pipe.transcribe(twice).text) == SPOKEN * 2
+
+
+def test_a_model_that_cannot_transcribe_says_so(tiny_llama):
+    with (
+        greenroom.load(tiny_llama, in_process=True) as pipe,
+        pytest.raises(greenroom.InputError, match="cannot transcribe: no audio encoder"),
+    ):
+        pipe.transcribe(ENGLISH)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "problem"),
+    [
+        ("generation_config.json", None, "needs .* generation_config.json"),
+        ("generation_config.json", {"no_timestamps_token_id": None}, "no_timestamps_token_id"),
+        ("generation_config.json", {"suppress_tokens": [60000]}, "outside the vocabulary"),
+        ("preprocessor_config.json", {"feature_size": 128}, r"features of \[1, 128, 3000\]"),
+    ],
+)
+def test_a_package_that_does_not_add_up_is_refused(tmp_path, name, changes, problem):
+    package = shutil.copytree(package_or_skip(TINY), tmp_path / "package", copy_function=os.link)
+    content = json.loads((package / name).read_text())
+    (package / name).unlink()
+    if changes:
+        (package / name).write_text(json.dumps(content | changes))
+    with pytest.raises(greenroom.ModelError, match=problem):
+        SpeechModel(read_package(package))
+
+
+def command(*arguments):
+    line = [sys.executable, "-P", "-m", "greenroom", "transcribe", package_or_skip(TINY)]
+    line += [*arguments, "--in-process", "--device", "cpu", "--precision", "f32"]
+    return subprocess.run(line, capture_output=True, encoding="utf-8", check=False)
+
+
+def test_the_command_prints_text_and_json():
+    untimed, timed = CASES[:2]
+    assert command(ENGLISH).stdout == untimed["text"].strip() + "\n"
+    result = json.loads(command(ENGLISH, "--format", "json", "--timestamps").stdout)
+    assert (result["language"], result["tokens"]) == ("en", timed["tokens"])
+    assert [(s["start"], s["end"]) for s in result["segments"]] == [(0, 3), (3, 5)]
+
+
+def test_the_command_writes_subtitles_but_never_over_a_file(tmp_path):
+    output = tmp_path / "talk.srt"
+    assert command(ENGLISH, "--output", output).stdout == ""
+    refused = command(REFERENCES / "spanish.wav", "--output", output)
+    assert (refused.returncode, "File exists" in refused.stderr) == (2, True)
+    assert output.read_text().endswith(
+        "\n\n2\n00:00:03,000 --> 00:00:05,000\nToday we will learn a new language.\n\n"
+    )
+    vtt = command(ENGLISH, "--format", "vtt").stdout
+    assert vtt.startswith("WEBVTT\n\n00:00:00.000 --> 00:00:03.000\nGood morning")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ([REFERENCES / "whisper.json"], "whisper.json is not audio in a known format"),
+        ([ENGLISH, "--language", "elvish"], "this model has no 'elvish'; it has af am"),
+        ([ENGLISH, "--no-timestamps"], "vtt needs timestamps"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_no_file(tmp_path, arguments, problem):
+    finished = command(*arguments, "--output", tmp_path / "talk.vtt")
+    [line] = finished.stderr.splitlines()
+    assert (finished.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert problem in line
