@@ -86,8 +86,9 @@ def _render(
 def _with_progress(pieces: Iterable["TranscriptPiece"]) -> Iterator["TranscriptPiece"]:
     from tqdm import tqdm
 
+    layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} s, {remaining} left"
     # disable=None: only on a terminal
-    with tqdm(desc="Transcribing", unit="s", leave=False, disable=None) as bar:
+    with tqdm(desc="Transcribing", bar_format=layout, leave=False, disable=None) as bar:
         for piece in pieces:
             bar.clear()
             yield piece

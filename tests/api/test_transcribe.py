@@ -15,6 +15,7 @@ import pytest
 import greenroom
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.speech.model import SpeechModel
+from support.checkpoints import TOKEN_IDS, write_whisper
 from support.real_models import package_or_skip
 from support.recordings import RATE, REFERENCES, clip, noise, silence, write
 
@@ -110,6 +111,23 @@ def test_a_window_that_overflows_the_context_is_heard_in_parts():
     twice = np.concatenate([clip(), silence(0.6), clip(), silence(1.2)])
     with load(TINY, max_context=30) as pipe:
         assert words(pipe.transcribe(twice).text) == SPOKEN * 2
+
+
+def test_a_model_that_never_stops_talking_still_gets_to_the_end(tmp_path):
+    """Random weights, a window of four seconds, and no languages, as in the `.en` models."""
+    checkpoint = write_whisper(tmp_path, max_source_positions=200)
+    controls = {
+        "decoder_start_token_id": TOKEN_IDS["<|im_start|>"],
+        "no_timestamps_token_id": TOKEN_IDS["<image>"],
+        "suppress_tokens": [TOKEN_IDS["<|im_end|>"]],
+    }
+    (checkpoint / "generation_config.json").write_text(json.dumps(controls))
+    (checkpoint / "preprocessor_config.json").write_text('{"feature_size": 20, "chunk_length": 4}')
+    with greenroom.load(checkpoint, in_process=True) as pipe:
+        result = pipe.transcribe(clip()[: 4 * RATE])
+    assert (result.language, result.duration) == ("en", 4)
+    assert all(a.start <= a.end <= b.start <= 4 for a, b in pairwise(result.segments))
+    assert len(result.segments) > 1
 
 
 def test_a_model_that_cannot_transcribe_says_so(tiny_llama):
