@@ -20,7 +20,7 @@ lint: $(INSTALLED) tree
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	cd build/tree && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p greenroom
-	cd build/tree && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/tree && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache
 
 format: $(INSTALLED)
 	$(BIN)/ruff format
@@ -52,8 +52,9 @@ gpu-check: tree
 # Rewrites the expected tokens in tests/reference/, from transformers in an environment of its own.
 references:
 	test -d .reference || $(PYTHON) -m venv .reference
-	.reference/bin/pip install --quiet torch==2.13.0 transformers pillow
+	.reference/bin/pip install --quiet torch==2.13.0 transformers pillow ml-dtypes
 	.reference/bin/python tests/reference/make_cases.py
+	.reference/bin/python tests/reference/media.py
 
 # --compile: without bytecode Ray takes more than twice as long to start.
 $(INSTALLED): pyproject.toml setup.py $(C_SOURCES)

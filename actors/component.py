@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 from greenroom.actors import wire
+from greenroom.actors.notices import with_warnings
 from greenroom.pipeline.backends.seams import ComponentSession
 from greenroom.pipeline.backends.select import open_session
+from greenroom.pipeline.decode.inputs import routed_outputs
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 
@@ -24,10 +26,9 @@ class ComponentActor:
 
     async def open(self, _: bytes) -> bytes:
         """Apart from the constructor, so that a failure reaches the caller as itself."""
-        arguments = self._spec, self._component, self._options
-        opened = await asyncio.wrap_future(self._thread.submit(open_session, *arguments))
-        self._session = opened.component
-        return wire.pack({**asdict(self._session.engine), "declined": opened.declined})
+        return await asyncio.wrap_future(
+            self._thread.submit(with_warnings, self._open, self._options)
+        )
 
     async def run(self, message: bytes, *parcels: bytes) -> tuple[int, bytes]:
         """The size of the outputs, which the driver reads, and the outputs, which it passes on."""
@@ -41,10 +42,14 @@ class ComponentActor:
         self._thread.shutdown(cancel_futures=True)
         return wire.pack({})
 
+    def _open(self) -> wire.Message:
+        self._session = open_session(self._spec, self._component, self._options).component
+        return asdict(self._session.engine)
+
     def _run(self, message: bytes, parcels: tuple[bytes, ...]) -> bytes:
         component, tokens = self._component, wire.unpack(message)["tokens"]
         self._runs += 1
         outputs = self._session.run(
-            self._spec.feeds(component, tokens, wire.unpack_tensors(parcels))
+            self._spec.feeds(component, tokens, wire.unpack_tensors(self._spec, parcels))
         )
-        return wire.pack({component.endpoint(port): array for port, array in outputs.items()})
+        return wire.pack(routed_outputs(self._spec, component, outputs))

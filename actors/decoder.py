@@ -1,11 +1,13 @@
 """The decoder's actor. It owns messages and lifetime; the loop runs on a thread of its own."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from dataclasses import asdict
 
 from greenroom.actors import wire
+from greenroom.actors.notices import with_warnings
 from greenroom.pipeline.backends.select import open_decoder, open_session
 from greenroom.pipeline.decode.grammar import Constraints
 from greenroom.pipeline.decode.inputs import LocalSource, SequenceInputs, routed_rows
@@ -19,6 +21,8 @@ from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.fingerprint import short_hash, weights_fingerprint
 from greenroom.pipeline.package.spec import PipelineSpec
 
+logger = logging.getLogger(__name__)
+
 
 class DecoderActor:
     _thread: LoopThread
@@ -29,7 +33,7 @@ class DecoderActor:
         self._constraints = Constraints(spec)
 
     async def open(self, _: bytes) -> bytes:
-        return wire.pack(await asyncio.to_thread(self._open))
+        return await asyncio.to_thread(with_warnings, self._open, self._options)
 
     async def generate(self, message: bytes, *parcels: bytes) -> AsyncIterator[bytes]:
         """Streams updates. Closing or cancelling the stream frees the request's pages."""
@@ -54,7 +58,7 @@ class DecoderActor:
     async def supply(self, message: bytes, *parcels: bytes) -> bytes:
         """The routed inputs of a request's latest token."""
         request_id = wire.unpack(message)["id"]
-        rows = routed_rows(self._spec, wire.unpack_tensors(parcels), 1)
+        rows = routed_rows(self._spec, wire.unpack_tensors(self._spec, parcels), 1)
         self._thread.submit(lambda loop: loop.supply(request_id, rows))
         return wire.pack({})
 
@@ -73,14 +77,14 @@ class DecoderActor:
         spec, options = self._spec, self._options
         opened = open_decoder(spec, options)
         decoder = opened.component
+        if opened.declined:
+            logger.warning("%s runs on ort: %s", spec.decoder_name, opened.declined)
         source = None if decoder.embeds_tokens else self._open_source()
         loop = DecodeLoop(decoder, source, share_prefixes=options.cache)
         self._thread = LoopThread(loop)
         precisions = [options.for_component(name).precision for name in spec.components]
         return {
             **asdict(decoder.engine),
-            "declined": opened.declined,
-            "why_eager": decoder.why_eager,
             "context": decoder.limits.context,
             "max_length": loop.scheduler.max_length,
             "routes_steps": options.route_steps and source is not None,
@@ -105,7 +109,12 @@ class DecoderActor:
         return (
             Sequence(request["id"], tokens, len(tokens), request["content_hashes"]),
             Sampler(settings, tokens, list(spec.placeholders.values()), constraint),
-            SequenceInputs(spec, wire.unpack_tensors(parcels), len(tokens)),
+            SequenceInputs(
+                spec,
+                wire.unpack_tensors(self._spec, parcels),
+                len(tokens),
+                request.get("positions"),
+            ),
         )
 
 

@@ -14,12 +14,14 @@ from greenroom.actors.answer import Answer
 from greenroom.actors.encodings import CACHE_BYTES, Encodings
 from greenroom.actors.replica import Parcel, Replica
 from greenroom.actors.streams import merge
+from greenroom.pipeline.decode.inputs import components_to_run
 from greenroom.pipeline.decode.loop import Update
 from greenroom.pipeline.decode.scheduler import MAX_QUEUED, check_length
 from greenroom.pipeline.errors import OverloadedError
 from greenroom.pipeline.options import EngineOptions
-from greenroom.pipeline.package.spec import Component, PipelineSpec, owner
+from greenroom.pipeline.package.spec import Component, PipelineSpec
 from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
+from greenroom.pipeline.prompt.preprocessor import Preprocessor
 from greenroom.pipeline.request import Conversation, Request, build_request
 from greenroom.pipeline.results import Piece
 
@@ -36,26 +38,26 @@ class Driver:
     _decoder: wire.Message
 
     def __init__(
-        self, spec: PipelineSpec, replicas: Mapping[str, Replica], options: EngineOptions
+        self,
+        spec: PipelineSpec,
+        replicas: Mapping[str, Replica],
+        options: EngineOptions,
+        preprocessor: Preprocessor | None = None,
     ) -> None:
         self.replicas = replicas
         self.spec = spec
         self._encodings = Encodings(replicas, CACHE_BYTES if options.cache else 0)
-        self._expects_capture = options.capture
+        self._preprocessor = preprocessor
         self._requests = 0
 
     async def open(self) -> None:
-        self.builder, *descriptions = await asyncio.gather(  # type: ignore[assignment]
-            asyncio.to_thread(PromptBuilder, self.spec),
-            *(replica.call("open", {}) for replica in self.replicas.values()),
+        self.builder, descriptions = await asyncio.gather(
+            asyncio.to_thread(PromptBuilder, self.spec, self._preprocessor),
+            asyncio.gather(*(replica.call("open", {}) for replica in self.replicas.values())),
         )
-        opened: dict[str, Any] = dict(zip(self.replicas, descriptions, strict=True))
-        self._decoder = opened[self.spec.decoder_name]
-        if reason := self._decoder["declined"]:
-            logger.warning("%s runs on ort: %s", self.spec.decoder_name, reason)
-        elif self._expects_capture and self._decoder["backend"] == "native":
-            if reason := self._decoder["why_eager"]:
-                logger.warning("decode steps run eagerly: %s", reason)
+        self._decoder = dict(zip(self.replicas, descriptions, strict=True))[self.spec.decoder_name]
+        for warning in (line for opened in descriptions for line in opened["warnings"]):
+            logger.warning("%s", warning)
 
     async def close(self) -> None:
         await asyncio.gather(*(replica.close() for replica in self.replicas.values()))
@@ -80,7 +82,7 @@ class Driver:
             async with aclosing(self._encode(prompt, known)) as progress:
                 async for piece in progress:
                     yield piece
-            await self._run(self._prompt_components(prompt), prompt.input_ids, known)
+            await self._run(components_to_run(self.spec, prompt), prompt.input_ids, known)
 
             answers = [
                 self._answer(request, i, known, arrival) for i in range(len(request.choices))
@@ -102,20 +104,6 @@ class Driver:
                     done += 1
                     yield Piece(progress=(done, total))
 
-    def _prompt_components(self, prompt: Prompt) -> list[Component]:
-        """Those still to run: not the media's encoders, nor any whose modality is absent."""
-        spec = self.spec
-        encoded = {media.encoder.name for media in prompt.media}
-        present = {
-            spec.components[name].modality for name in {*encoded, *map(owner, prompt.tensors)}
-        }
-        return [
-            component
-            for component in spec.order
-            if component.name not in (*encoded, spec.decoder_name)
-            and component.modality in (None, *present)
-        ]
-
     async def _run(
         self, components: Iterable[Component], tokens: list[int], known: Parcels
     ) -> None:
@@ -136,6 +124,7 @@ class Driver:
             "id": secrets.randbits(63),
             "tokens": request.prompt.input_ids,
             "content_hashes": request.prompt.content_hashes(),
+            "positions": request.prompt.positions,
             "sampling": request.choices[index].model_dump(),
         }
         inputs = self._pick(

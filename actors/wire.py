@@ -1,5 +1,6 @@
 """Messages between the driver and the actors: msgpack, with tensors bit for bit."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgpack
@@ -7,7 +8,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from greenroom.kernels.plan import Array
-from greenroom.pipeline.package.spec import Tensors
+from greenroom.pipeline.decode.inputs import join_parts
+from greenroom.pipeline.package.spec import PipelineSpec, Tensors
 
 Message = dict[str, Any]
 
@@ -25,13 +27,8 @@ def unpack(data: bytes) -> Message:
     return message
 
 
-def unpack_tensors(parcels: tuple[bytes, ...]) -> Tensors:
-    """Tensors of one name, such as the features of several tiles, join along their first axis."""
-    found: dict[str, list[Array]] = {}
-    for parcel in parcels:
-        for name, array in unpack(parcel).items():
-            found.setdefault(name, []).append(array)
-    return {name: np.concatenate(a) if len(a) > 1 else a[0] for name, a in found.items()}
+def unpack_tensors(spec: PipelineSpec, parcels: Iterable[bytes]) -> Tensors:
+    return join_parts(spec, map(unpack, parcels))
 
 
 def _pack_tensor(value: object) -> msgpack.ExtType:

@@ -21,6 +21,7 @@ from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.package.store import locate
 from greenroom.pipeline.prompt.builder import PromptBuilder
+from greenroom.pipeline.prompt.preprocessor import Preprocessor
 from greenroom.pipeline.prompt.sounds import AudioSource, Sound
 from greenroom.pipeline.request import Conversation, RequestOptions, build_request
 from greenroom.pipeline.results import Piece, Result
@@ -42,24 +43,29 @@ def load(
     threads: int | None = None,
     address: str | None = None,
     revision: str | None = None,
+    variant: str | None = None,
     max_context: int | None = None,
     kv_pages: int | None = None,
     prefill_chunk: int | None = None,
     cache: bool | None = None,
     config: str | os.PathLike[str] | None = None,
+    preprocessor: Preprocessor | None = None,
 ) -> "Pipeline":
     """Start a model, given its Hugging Face name or its folder, pulling it if need be.
 
     An option left at None takes its value from the `config` file, or else its default.
     """
-    given = {name: value for name, value in locals().items() if name not in ("model", "config")}
+    given = {name: value for name, value in locals().items() if name in EngineOptions.model_fields}
     options = EngineOptions.resolve(config, **given)
-    return Pipeline(open_package(model, options), options)
+    if preprocessor is not None and not callable(preprocessor):
+        raise InputError("preprocessor must be a function")
+    return Pipeline(open_package(model, options), options, preprocessor)
 
 
 def open_package(model: str | os.PathLike[str], options: EngineOptions) -> PipelineSpec:
     shows_progress = sys.stderr is not None and sys.stderr.isatty()
-    spec = read_package(locate(model, options.revision, progress=shows_progress))
+    folder = locate(model, options.revision, variant=options.variant, progress=shows_progress)
+    spec = read_package(folder, options.variant)
     if unknown := sorted(options.components.keys() - spec.components.keys()):
         known = ", ".join(spec.components)
         raise InputError(f"the config names the component {unknown[0]!r}; there are: {known}")
@@ -81,13 +87,15 @@ def check_request(
 class Pipeline:
     """A running model, from `load`. Any threads and event loops may call it at once."""
 
-    def __init__(self, spec: PipelineSpec, options: EngineOptions) -> None:
+    def __init__(
+        self, spec: PipelineSpec, options: EngineOptions, preprocessor: Preprocessor | None = None
+    ) -> None:
         self._lock = threading.Lock()
         self._is_closed = False
         with ExitStack() as stack:
             replicas = _start_replicas(spec, options, stack)
             self._loop = _start_event_loop(stack)
-            self._driver = Driver(spec, replicas, options)
+            self._driver = Driver(spec, replicas, options, preprocessor)
             self._transcriber = Transcriber(self._driver)
             stack.callback(lambda: self._submit(self._shut_down()).result())
             self._submit(self._driver.open()).result()

@@ -7,7 +7,7 @@ import ray
 from greenroom.actors.ray_replica import RayReplica
 from greenroom.actors.replica import actor_class
 from greenroom.pipeline.errors import InputError, UnavailableError
-from greenroom.pipeline.options import ComponentOptions, EngineOptions
+from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 
 SCHEDULING_SECONDS = 120
@@ -15,7 +15,7 @@ _CONCURRENT_CALLS = 4096  # past the queue's limit, so that the queue is what re
 
 
 def gpu_shares(spec: PipelineSpec, options: EngineOptions, gpus: float) -> dict[str, float]:
-    """By default a pipeline takes one GPU: half for the decoder, half for its encoders."""
+    """By default a pipeline takes one GPU: a quarter for its encoders, the rest for the decoder."""
     if options.device == "cuda" and not gpus:
         raise InputError("--device cuda needs a GPU, and Ray has none")
     shares = dict.fromkeys(spec.components, 0.0)
@@ -23,8 +23,8 @@ def gpu_shares(spec: PipelineSpec, options: EngineOptions, gpus: float) -> dict[
         return shares
     if gpus and (options.device == "cuda" or find_spec("cupy")):
         encoders = [c.name for c in spec.order if not c.every_step]
-        shares |= {name: 50 // len(encoders) / 100 for name in encoders}
-        shares[spec.decoder_name] = 0.5 if encoders else 1.0
+        shares |= {name: 25 // len(encoders) / 100 for name in encoders}
+        shares[spec.decoder_name] = 0.75 if encoders else 1.0
     shares |= {
         n: own.gpu_share for n, own in options.components.items() if own.gpu_share is not None
     }
@@ -38,7 +38,7 @@ def start_actors(spec: PipelineSpec, options: EngineOptions) -> dict[str, RayRep
     shares = gpu_shares(spec, options, ray.cluster_resources().get("GPU", 0))
     replicas = {}
     for name, share in shares.items():
-        own = options.components.get(name, ComponentOptions())
+        own = options.own(name)
         placed = options.components | {name: own.model_copy(update={"gpu_share": share})}
         actor = ray.remote(actor_class(spec, name)).options(
             num_cpus=0,  # the actors take turns on few cores; at one each, some would never start

@@ -26,9 +26,7 @@ class ComponentOptions(BaseModel):
     precision: Precision | None = None
     threads: int | None = Field(default=None, ge=1, le=1024)
     gpu_share: float | None = Field(default=None, ge=0, le=1)  # 0 keeps the component on the CPU
-    memory_gib: float | None = Field(
-        default=None, gt=0, le=1 << 20
-    )  # a decoder's weights and KV pool
+    memory_gib: float | None = Field(default=None, gt=0, le=1 << 20)  # for weights and KV
     accelerator_type: str | None = Field(default=None, min_length=1)
 
 
@@ -44,6 +42,7 @@ class EngineOptions(BaseModel):
     threads: int | None = Field(default=None, ge=1, le=1024)
     address: str | None = None
     revision: str | None = None
+    variant: str | None = None
     max_context: int | None = Field(default=None, ge=2)
     kv_pages: int | None = Field(default=None, ge=1, le=1 << 22)
     prefill_chunk: int = Field(default=256, ge=1, le=8192)

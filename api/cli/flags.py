@@ -10,6 +10,8 @@ import typer
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
+_VARIANT = "Which of an export's quantised files, such as q4. Default: the most exact."
+Variant = Annotated[str | None, typer.Option(help=_VARIANT)]
 
 # name: (type, help). A bool has both --name and --no-name, unless only one of them makes sense.
 Group = dict[str, tuple[Any, str]]
@@ -24,6 +26,7 @@ ENGINE: Group = {
     "threads": (int, "Threads for each component. Default: the physical cores."),
     "address": (str, "Join the Ray at HOST:PORT, or 'auto'."),
     "revision": (str, "A branch, tag or commit of the model."),
+    "variant": (str, _VARIANT),
     "max_context": (int, "Allow fewer tokens in a sequence than the model does."),
     "kv_pages": (int, "The size of the KV pool, in pages of 32 tokens."),
     "prefill_chunk": (int, "Prompt tokens in one step. Default: 256."),

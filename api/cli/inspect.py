@@ -1,6 +1,9 @@
 """`greenroom inspect`."""
 
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from greenroom.cli.display import printable
 from greenroom.cli.flags import ENGINE, Model, with_groups
@@ -12,11 +15,22 @@ if TYPE_CHECKING:
 
 
 @with_groups(engine=ENGINE)
-def inspect(model: Model, *, engine: dict[str, Any]) -> None:
+def inspect(
+    model: Model,
+    draft: Annotated[
+        bool, typer.Option("--draft", help="Write a first manifest for a folder of graphs.")
+    ] = False,
+    *,
+    engine: dict[str, Any],
+) -> None:
     """Show a model's components and edges, and what would run each on this machine."""
     from greenroom.pipe import open_package
     from greenroom.pipeline.options import EngineOptions
+    from greenroom.pipeline.package.draft import write_draft
 
+    if draft:
+        print(write_draft(Path(model)))
+        return
     options = EngineOptions.resolve(**engine)
     spec = open_package(model, options)
     print(f"{spec.folder}\ncontext of {spec.context} tokens, vocabulary of {spec.vocab_size}")

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from greenroom.cli import chat, doctor, inspect, pull, run
+from greenroom.cli import chat, doctor, inspect, pull, run, transcribe, verify
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError
 
 app = typer.Typer(
@@ -16,8 +16,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run.run, chat.chat, pull.pull, inspect.inspect, doctor.doctor):
-    app.command()(command)
+app.command()(run.run)
+app.command()(chat.chat)
+app.command()(transcribe.transcribe)
+app.command()(pull.pull)
+app.command()(inspect.inspect)
+app.command()(verify.verify)
+app.command()(doctor.doctor)
 
 
 def main() -> None:

@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from greenroom.cli.flags import Model, Revision
+from greenroom.cli.flags import Model, Revision, Variant
 
 
 def pull(
     model: Model,
     revision: Revision = None,
+    variant: Variant = None,
     output: Annotated[
         Path | None, typer.Option(help="Also copy the package to this folder.")
     ] = None,
@@ -19,6 +20,6 @@ def pull(
     from greenroom.pipeline.package.reader import read_package
     from greenroom.pipeline.package.store import export, locate
 
-    package = locate(model, revision, refresh=True, progress=True)
-    read_package(package)
+    package = locate(model, revision, variant=variant, refresh=True, progress=True)
+    read_package(package, variant)
     print(export(package, output) if output else package)

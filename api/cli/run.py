@@ -24,6 +24,7 @@ def run(
     model: Model,
     prompt: Annotated[str | None, typer.Argument(show_default=False)] = None,
     image: Annotated[list[Path] | None, typer.Option(help="A picture. May be repeated.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="A sound. May be repeated.")] = None,
     input_ids: Annotated[str | None, typer.Option(help="Token ids for a prompt: 3,7")] = None,
     tensors: Annotated[Path | None, typer.Option(help="An .npz keyed component.input.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result.")] = False,
@@ -45,8 +46,9 @@ def run(
 
     answer |= {
         "images": image,
+        "audio": audio,
         "input_ids": _integers(input_ids, "--input-ids"),
-        "tensors": _read_tensors(tensors) if tensors else None,
+        "tensors": read_tensors(tensors) if tensors else None,
         "n": n,
         "logprobs": logprobs,
         "logit_bias": dict(pair.partition("=")[::2] for pair in logit_bias or ()),
@@ -77,7 +79,7 @@ def _integers(text: str | None, flag: str) -> list[int] | None:
         raise InputError(f"{flag} takes integers with commas between them") from None
 
 
-def _read_tensors(path: Path) -> dict[str, Any]:
+def read_tensors(path: Path) -> dict[str, Any]:
     import numpy as np
 
     try:

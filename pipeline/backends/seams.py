@@ -82,7 +82,9 @@ class PipelineDecoderComponent(ABC):
     engine: Engine
     limits: Limits
     page_count: int
-    use_kv: bool
+    use_kv: bool  # if not, every chunk must start at the sequence's first token
+    # Pages hold all of a sequence's state, so it can start from, or go back to, any position.
+    resumes_from_pages = True
     sliding_window: int | None  # the widest of the layers'; None if any layer sees everything
     sink_tokens: int
     # It holds the every-step components, so generated tokens need no `extras`.

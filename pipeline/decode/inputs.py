@@ -1,12 +1,37 @@
 """The tensors that reach the decoder beside its token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.seams import ComponentSession
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.package.spec import PipelineSpec, Tensors
+from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors, owner
+from greenroom.pipeline.prompt.builder import Prompt
+
+
+def routed_outputs(spec: PipelineSpec, component: Component, outputs: Tensors) -> Tensors:
+    """Those of a component's outputs that an edge takes, by endpoint."""
+    named = {component.endpoint(port): array for port, array in outputs.items()}
+    return {name: named[name] for name in named.keys() & spec.edges.values()}
+
+
+def join_parts(spec: PipelineSpec, parts: Iterable[Tensors]) -> Tensors:
+    """An encoder's outputs for several tiles or clips join along their first symbolic axis."""
+    found: dict[str, list[Array]] = {}
+    for name, array in (item for part in parts for item in part.items()):
+        found.setdefault(name, []).append(array)
+
+    def join(name: str, arrays: list[Array]) -> Array:
+        port = spec.port(name, output=True)
+        shape = port.shape or () if port else ()
+        try:
+            return np.concatenate(arrays, axis=shape.index(None) if None in shape else 0)
+        except ValueError:
+            raise InputError(f"{name} differs in shape between this request's media") from None
+
+    return {name: join(name, a) if len(a) > 1 else a[0] for name, a in found.items()}
 
 
 def routed_rows(spec: PipelineSpec, known: Tensors, count: int) -> Tensors:
@@ -20,26 +45,52 @@ def routed_rows(spec: PipelineSpec, known: Tensors, count: int) -> Tensors:
     return rows
 
 
-class SequenceInputs:
-    """Held until the request ends, so that any part of the sequence can be computed again."""
+def components_to_run(spec: PipelineSpec, prompt: Prompt) -> list[Component]:
+    """Those between a prompt's encoded media and the decoder, less any whose modality is absent."""
+    encoded = {media.encoder.name for media in prompt.media}
+    present = {spec.components[name].modality for name in {*encoded, *map(owner, prompt.tensors)}}
+    skipped = {*encoded, spec.decoder_name}
+    return [c for c in spec.order if c.name not in skipped and c.modality in (None, *present)]
 
-    def __init__(self, spec: PipelineSpec, known: Tensors, prompt_len: int) -> None:
-        self.held = {endpoint: spec.resolve(endpoint, known) for endpoint in spec.held_inputs}
+
+class SequenceInputs:
+    """Held until the request ends, so that any part of the sequence can be computed again.
+
+    `positions` is the prompt's, as [axes, tokens], where they are not simply counted.
+    """
+
+    def __init__(
+        self, spec: PipelineSpec, known: Tensors, prompt_len: int, positions: Array | None = None
+    ) -> None:
         decoder = spec.decoder
+        self.held = {endpoint: spec.resolve(endpoint, known) for endpoint in spec.held_inputs}
+        self.generated: list[Tensors] = []  # stays empty if the decoder embeds tokens itself
         self._fixed = {
             p: self.held[e] for p in decoder.inputs if (e := decoder.endpoint(p)) in self.held
         }
         self._prompt = routed_rows(spec, known, prompt_len)
         self._prompt_len = prompt_len
-        self.generated: list[Tensors] = []  # stays empty if the decoder embeds tokens itself
+        self._positions = positions
+        self._positions_port = spec.io.positions
 
     def extras(self, start: int, end: int) -> Tensors:
-        if end <= self._prompt_len:
-            return self._fixed | {port: rows[:, start:end] for port, rows in self._prompt.items()}
-        steps = self.generated[start - self._prompt_len : end - self._prompt_len]
-        if len(steps) <= 1:
-            return self._fixed | (steps[0] if steps else {})
-        return self._fixed | {p: np.concatenate([s[p] for s in steps], axis=1) for p in steps[0]}
+        length = self._prompt_len
+        parts = self.generated[max(0, start - length) : max(0, end - length)]
+        if start < length:
+            parts.insert(0, {port: rows[:, start:end] for port, rows in self._prompt.items()})
+        extras = self._fixed | (parts[0] if parts else {})
+        if len(parts) > 1:
+            extras |= {p: np.concatenate([part[p] for part in parts], axis=1) for p in parts[0]}
+        if self._positions is not None and self._positions_port:
+            extras[self._positions_port] = _continued(self._positions, start, end)[:, None]
+        return extras
+
+
+def _continued(positions: Array, start: int, end: int) -> Array:
+    """After the prompt, every axis counts on from the largest position on any of them."""
+    axes, length = positions.shape
+    after = np.arange(max(start, length), end) - length + positions.max() + 1
+    return np.hstack([positions[:, start:end], np.tile(after, (axes, 1))])
 
 
 class LocalSource:
@@ -55,5 +106,5 @@ class LocalSource:
             outputs = self._sessions[component.name].run(
                 self._spec.feeds(component, [token], known)
             )
-            known |= {component.endpoint(port): array for port, array in outputs.items()}
+            known |= routed_outputs(self._spec, component, outputs)
         return routed_rows(self._spec, known, 1)

@@ -57,8 +57,15 @@ class DecodeLoop:
         self.jobs: dict[int, Job] = {}
         self._source = source
         limits = decoder.limits
-        window = decoder.sliding_window, decoder.sink_tokens
-        policy = Policy(limits.context, limits.batch, limits.chunk, share_prefixes, *window)
+        policy = Policy(
+            limits.context,
+            limits.batch,
+            limits.chunk,
+            share_prefixes=share_prefixes and decoder.resumes_from_pages,
+            resumes=decoder.resumes_from_pages,
+            window=decoder.sliding_window,
+            sinks=decoder.sink_tokens,
+        )
         self.scheduler = Scheduler(PagePool(decoder.page_count), policy, decoder.rewind)
 
     def add(self, job: Job) -> None:
@@ -81,8 +88,10 @@ class DecodeLoop:
     def turn(self) -> bool:
         """False if there is nothing to do until the next add, cancel or supply."""
         running_before = len(self.scheduler.running)
-        if batch := self.scheduler.next_decode():
-            self._step([(self.jobs[sequence.id], 1) for sequence in batch], is_decode=True)
+        if batch := [(self.jobs[sequence.id], 1) for sequence in self.scheduler.next_decode()]:
+            # A failed step is repeated, which would advance recurrent state twice in a batch.
+            for work in [batch] if self.decoder.resumes_from_pages else ([one] for one in batch):
+                self._step(work, is_decode=True)
         if prefill := self.scheduler.next_prefill():
             self._step([(self.jobs[prefill[0].id], prefill[1])], is_decode=False)
         return bool(batch or prefill) or len(self.scheduler.running) != running_before
@@ -119,7 +128,7 @@ class DecodeLoop:
 
     def _chunk(self, job: Job, count: int) -> Chunk:
         sequence = job.sequence
-        start, end = sequence.computed, sequence.computed + count
+        start, end = sequence.computed if self.decoder.use_kv else 0, sequence.computed + count
         return Chunk(
             sequence=sequence.id,
             input_tokens=sequence.tokens[start:end],

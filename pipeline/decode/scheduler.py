@@ -55,6 +55,7 @@ class Policy:
     batch: int
     chunk: int
     share_prefixes: bool = True
+    resumes: bool = True  # a sequence can go on from any position whose pages it has
     window: int | None = None
     sinks: int = 0
 
@@ -134,7 +135,8 @@ class Scheduler:
             kept -= kept % PAGE_TOKENS
         hidden = self._hidden_pages(kept)
         needed = (sequence.pages[i] for i in range(pages_for(kept)) if i not in hidden)
-        self._truncate(sequence, 0 if FREED in needed else kept)
+        is_lost = FREED in needed or (kept < sequence.computed and not self.policy.resumes)
+        self._truncate(sequence, 0 if is_lost else kept)
 
     def _hidden_pages(self, position: int) -> range:
         if self.policy.window is None:

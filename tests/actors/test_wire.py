@@ -4,6 +4,8 @@ import ray
 from onnx import TensorProto, helper
 
 from greenroom.actors import wire
+from greenroom.pipeline.package.reader import read_package
+from support import toy_graphs
 
 NUMERIC = [code for code in helper.get_all_tensor_dtypes() if code != TensorProto.STRING]
 
@@ -50,9 +52,10 @@ def test_strings_and_foreign_byte_orders_keep_their_values():
     }
 
 
-def test_parts_join_in_order():
-    parts = tuple(wire.pack({"x": np.full((2, 1), n)}) for n in (3, 1))
-    assert wire.unpack_tensors(parts)["x"].ravel().tolist() == [3, 3, 1, 1]
+def test_parts_join_in_order_along_their_symbolic_axis(tmp_path):
+    spec, name = read_package(toy_graphs.cross_attending(tmp_path / "p")), "encoder.cross_out"
+    parts = [wire.pack({name: np.full((1, 1, n, 1), n)}) for n in (3, 1)]
+    assert wire.unpack_tensors(spec, parts)[name].tolist() == [[[[3], [3], [3], [1]]]]
 
 
 def test_other_objects_are_refused():

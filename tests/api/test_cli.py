@@ -11,6 +11,8 @@ import pytest
 import greenroom
 from greenroom.cli.doctor import clashes
 from greenroom.cli.main import main
+from greenroom.kernels.capture import CaptureError
+from greenroom.kernels.cpu.target import CpuExecutor
 from support import plain_ort
 from support.checkpoints import TOKEN_IDS, write_llama
 from support.pipelines import PICTURES
@@ -114,6 +116,38 @@ def test_inspect_shows_back_ends_reasons_and_edges(cli, tiny_vlm):
     assert "native on cpu" in embedding
     assert "captured" in decoder
     assert "embedding.inputs_embeds -> decoder.inputs_embeds" in edges
+
+
+def test_verify_passes_a_sound_back_end_and_checks_expected_tokens(cli, tiny_vlm, tmp_path):
+    tokens = plain_ort.greedy(tiny_vlm, [1, 2], 5)
+    (cases := tmp_path / "cases.json").write_text(
+        json.dumps({"input_ids": [1, 2], "tokens": tokens})
+    )
+    code, out, _ = cli("verify", tiny_vlm, "--expected", cases, "--steps", 8, *LOCAL)
+    assert code == 0
+    assert all(
+        line in out for line in ("8 of 8", "captured_steps   7", "changed  no", "1 of 1 cases")
+    )
+
+    cases.write_text(
+        json.dumps({"cases": [{"name": "x", "input_ids": [1, 2], "tokens": tokens[::-1]}]})
+    )
+    code, out, _ = cli("verify", tiny_vlm, "--expected", cases, *LOCAL)
+    assert (code, "MISMATCH: case 'x'" in out) == (1, True)
+
+
+def test_verify_fails_wrong_logits_and_a_capture_that_does_not_work(cli, tiny_llama, monkeypatch):
+    def refuse(*_):
+        raise CaptureError("no")
+
+    assert cli("verify", tiny_llama, "--device", "cpu")[0] == 0
+    monkeypatch.setattr(CpuExecutor, "capture", refuse)
+    code, out, _ = cli("verify", tiny_llama, *LOCAL)
+    assert (code, out.splitlines()[-1]) == (1, "MISMATCH: native captured nothing")
+
+    monkeypatch.setattr(CpuExecutor, "_rotary", lambda *_: ())
+    code, out, _ = cli("verify", tiny_llama, "--no-capture", *LOCAL)
+    assert (code, "KL divergence is above" in out) == (1, True)
 
 
 def test_doctor_names_the_kernels_and_clashing_wheels(cli):

@@ -174,13 +174,13 @@ def test_answers_obey_a_regex_or_a_grammar(pipe, constraint):
             {"tensors": {"vision_encoder.pixel_values": np.zeros((1, 3))}},
             r"float32\[\?, 3, 32, 32\]",
         ),
-        ({**PICTURED, "prompt": None, "input_ids": [IMAGE] * 9}, "NaN|cannot run"),
+        ({**PICTURED, "prompt": None, "input_ids": [IMAGE] * 9}, "9 image placeholders for 8 rows"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_a_bad_request_is_refused_and_no_other_notices(pipe, tiny_vlm, options, cause):
     good = asyncio.create_task(pipe.agenerate(input_ids=[1, 2], max_tokens=30))
-    with pytest.raises(GreenroomError if "NaN" in cause else InputError, match=cause):
+    with pytest.raises(InputError, match=cause):
         await pipe.agenerate(**{"prompt": "a"} | options)
     assert (await good).tokens == plain_ort.greedy(tiny_vlm, [1, 2], 30)
 

@@ -7,21 +7,15 @@ from pathlib import Path
 import pytest
 
 import greenroom
-from greenroom.pipeline.package.store import locate
 from support.pipelines import PICTURES, stats
+from support.real_models import package_or_skip
 
 REFERENCES = Path(__file__).parents[1] / "reference"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def load(model, **options):
-    try:
-        folder = locate(model)
-    except greenroom.GreenroomError as error:
-        if not (error.retryable or "unknown model" in str(error)):
-            raise
-        pytest.skip(f"needs the model: {error}")
-    return greenroom.load(folder, in_process=True, device="cpu", **options)
+    return greenroom.load(package_or_skip(model), in_process=True, device="cpu", **options)
 
 
 @pytest.mark.parametrize("backend", ["native", "ort"])

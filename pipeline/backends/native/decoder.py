@@ -134,12 +134,13 @@ class NativeDecoder(PipelineDecoderComponent):
     def _fill_pages_and_extras(self, first: int, chunk: Chunk) -> None:
         count = len(chunk.input_tokens)
         end = chunk.past_len + count
-        # The kernels trust the records, so this is the last place to stop a wild write.
+        # The kernels trust the records, so this is the last place to stop a wild access.
         pages = chunk.pages[: -(-end // ops.PAGE_TOKENS)]
-        written = pages[chunk.past_len // ops.PAGE_TOKENS :]
+        oldest = max(0, chunk.past_len - self.sliding_window + 1) if self.sliding_window else 0
+        sinks = pages[: -(-self.sink_tokens // ops.PAGE_TOKENS)]
         if end > min(self.limits.context, len(pages) * ops.PAGE_TOKENS):
             raise ValueError(f"position {end - 1} is past the context or the chunk's pages")
-        if min(written) < 0 or max(pages) >= self.page_count:
+        if min([*sinks, *pages[oldest // ops.PAGE_TOKENS :]]) < 0 or max(pages) >= self.page_count:
             raise ValueError("a chunk's pages are not in the pool")
 
         self._fields["pages"][first, : len(pages)] = pages

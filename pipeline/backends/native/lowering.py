@@ -110,6 +110,8 @@ class DecoderPlan:
 def lower_decoder(spec: PipelineSpec, *, with_embedding: bool) -> DecoderPlan:
     """With `with_embedding`, the every-step components join the plan if they can be lowered."""
     decoder, io = spec.decoder, spec.io
+    if spec.position_axes > 1:
+        raise DeclinedError(f"its input {io.positions!r} has positions on several axes")
     if spec.vocab_size > MAX_EXACT_INTEGER:
         raise DeclinedError(f"vocabularies go up to {MAX_EXACT_INTEGER:,} tokens")
     tokens, positions = (PerToken.new((), np.dtype(np.int64)) for _ in range(2))

@@ -2,12 +2,13 @@
 
 A graph wants each sequence's KV in one piece, so that is what a running sequence has. The page
 pool mirrors it, and a sequence that starts from pages (a cache hit, a rewind) is rebuilt from them.
-On CUDA both stay on the device.
+On CUDA both stay on the device. Pages cannot hold recurrent state, so a sequence that has any
+is computed again from its start instead.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -19,6 +20,7 @@ from greenroom.kernels.draw import Draw
 from greenroom.kernels.host_draw import draw_on_host
 from greenroom.kernels.plan import PAGE_TOKENS, Array
 from greenroom.pipeline.backends.ort.cuda import CudaSettings
+from greenroom.pipeline.backends.ort.feeds import Feeds
 from greenroom.pipeline.backends.ort.memory import CudaMemory, HostMemory, Kv
 from greenroom.pipeline.backends.ort.session import Binding, OrtSession
 from greenroom.pipeline.backends.seams import (
@@ -40,6 +42,7 @@ class _Running:
     binding: Binding
     kv: dict[str, Kv]  # by input port; empty until read from the pages
     length: int
+    carried: dict[str, Any] = field(default_factory=dict)  # state and cross-KV, as OrtValues
 
 
 class OrtDecoder(PipelineDecoderComponent):
@@ -50,10 +53,10 @@ class OrtDecoder(PipelineDecoderComponent):
     ) -> None:
         graph, io = Graph(spec.decoder.path), spec.io
         self._spec = spec
-        self._routed = spec.per_token_inputs(spec.decoder)
         edited = bool(io.window) and _feed_positions_to_attention(graph, io.positions)
         self._ports = graph.inputs
-        self._positions = io.positions or (_ADDED_POSITIONS if edited else None)
+        positions = io.positions or (_ADDED_POSITIONS if edited else None)
+        self._feeds = Feeds(spec, self._ports, positions)
         self._session = OrtSession(graph, threads=threads, edited=edited, cuda=cuda)
         self._outputs = graph.outputs
         attends_on_cpu = not cuda or any("Attention" in name for name in self._session.left_on_cpu)
@@ -69,11 +72,13 @@ class OrtDecoder(PipelineDecoderComponent):
 
         self.engine = self._session.engine
         self.limits = limits
-        self.use_kv = bool(io.kv)
+        self.use_kv = bool(io.kv or io.state)
+        self.resumes_from_pages = bool(io.kv) and not (io.state or io.first_call)
         graph_window = widest_window(graph.windows()) if is_all_attention else None
         self.sliding_window, self.sink_tokens = io.window or graph_window, io.sinks
         self.page_count = self._count_pages(graph)
-        self._pool = {past: self._new_kv(past, self.page_count * PAGE_TOKENS) for past in io.kv}
+        slots = PAGE_TOKENS * (self.page_count if self.resumes_from_pages else 1)
+        self._pool = {past: self._new_kv(past, slots) for past in io.kv}
 
         self._running: dict[int, _Running] = {}
         self._results: list[tuple[Array, Draw]] = []
@@ -84,6 +89,8 @@ class OrtDecoder(PipelineDecoderComponent):
         for chunk in chunks:
             state = self._running.pop(chunk.sequence, None)  # a failed run leaves it unusable
             if state is None or state.length != chunk.past_len:
+                if chunk.past_len and not self.resumes_from_pages:
+                    raise ValueError("this model's state cannot be rebuilt from pages")
                 state = _Running(
                     self._session.new_binding(self._memory.ort_device), {}, chunk.past_len
                 )
@@ -119,7 +126,7 @@ class OrtDecoder(PipelineDecoderComponent):
 
     def rewind(self, sequence: int, length: int) -> None:
         state = self._running.get(sequence)
-        if length == 0:
+        if length == 0 or (state and length < state.length and not self.resumes_from_pages):
             self._running.pop(sequence, None)
         elif state and length < state.length:
             state.length, state.kv = length, state.kv if self._in_place else {}
@@ -171,19 +178,12 @@ class OrtDecoder(PipelineDecoderComponent):
         return {past: self._gather(past, pool, slots) for past, pool in self._pool.items()}
 
     def _parts(self, chunk: Chunk) -> list[Chunk]:
-        """A graph that knows nothing of the window must take tokens singly once it is full."""
+        """Some graphs take one token a call. So must one that knows nothing of a full window."""
         io, count = self._spec.io, len(chunk.input_tokens)
-        if not io.window or chunk.past_len + count <= io.window + io.sinks:
+        is_full = io.window and chunk.past_len + count > io.window + io.sinks
+        if not (is_full or self._feeds.takes_one_token):
             return [chunk]
-        return [
-            replace(
-                chunk,
-                input_tokens=chunk.input_tokens[i : i + 1],
-                past_len=chunk.past_len + i,
-                extras=chunk.extras | {p: chunk.extras[p][:, i : i + 1] for p in self._routed},
-            )
-            for i in range(count)
-        ]
+        return [self._feeds.single_token(chunk, index) for index in range(count)]
 
     def _advance(self, state: _Running, chunk: Chunk) -> Matrix:
         io, binding = self._spec.io, state.binding
@@ -192,24 +192,21 @@ class OrtDecoder(PipelineDecoderComponent):
         total = seen + len(positions)
         self._bind_kv(state, chunk, total)
 
-        generated = [
-            (self._spec.decoder.token_input, chunk.input_tokens),
-            (self._positions, positions),
-            (io.mask, np.ones(total)),
-        ]
-        for port, values in generated:
-            if port:
-                binding.input(port, np.asarray(values, self._ports[port].dtype)[None])
-        for port, array in chunk.extras.items():
+        for port, array in self._feeds.for_chunk(chunk, total).items():
             binding.input(port, array)
+        for port, value in state.carried.items():
+            binding.carry(port, value)
 
-        presents = [] if self._in_place else list(io.kv.values())
+        fetched = io.outputs - set(io.kv.values()) if self._in_place else io.outputs
         self._memory.wait()
-        outputs = self._session.run_bound(binding, [io.logits, *presents])
+        outputs = self._session.run_bound(binding, list(fetched))
+        carried = {**io.state, **({} if chunk.past_len else io.first_call)}
+        state.carried |= {port: outputs[name] for port, name in carried.items()}
         if not self._in_place:
             state.kv = {past: self._adopt_kv(past, outputs[name]) for past, name in io.kv.items()}
         state.length += len(positions)
-        self._unmirrored.append((_slots(chunk.pages, positions), dict(state.kv), seen))
+        if self.resumes_from_pages:
+            self._unmirrored.append((_slots(chunk.pages, positions), dict(state.kv), seen))
         logits, width = outputs[io.logits], self._spec.vocab_size
         shape = (math.prod(logits.shape()) // width, width)
         return self._memory.adopt(logits, self._outputs[io.logits].dtype, shape)

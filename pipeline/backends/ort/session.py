@@ -109,6 +109,11 @@ class Binding:
         array = np.require(array, requirements=("C", "A"))
         self.native.bind_input(name, "cpu", *self._hold(name, array, array.shape))
 
+    def carry(self, name: str, value: Any) -> None:
+        """An earlier run's output, from wherever it is."""
+        self._held[name] = value
+        self.native.bind_ortvalue_input(name, ort.OrtValue(value))
+
     def past(self, name: str, kv: Kv) -> None:
         self.native.bind_input(name, self._device, *self._hold(name, kv.matrix, kv.shape))
 

@@ -1,0 +1,1 @@
+"""Checking a back end against plain ONNX Runtime."""
