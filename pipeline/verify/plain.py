@@ -41,7 +41,7 @@ class PlainDecoder:
             io.logits_to_keep: 1,
         }
         feeds = {}
-        for name in values.keys() & decoder.inputs.keys():
+        for name in filter(None, values):
             port, array = decoder.inputs[name], np.asarray(values[name])
             shape = [n or 1 for n in port.shape or ()]
             shape[-1:] = array.shape[-1:] or shape[-1:]
