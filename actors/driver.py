@@ -60,6 +60,7 @@ class Driver:
             logger.warning("%s", warning)
 
     async def close(self) -> None:
+        self._encodings.clear()
         await asyncio.gather(*(replica.close() for replica in self.replicas.values()))
 
     def stream(

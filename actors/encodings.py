@@ -56,6 +56,10 @@ class Encodings:
             if not flight.waiters:
                 self._flights.pop(media.digest).task.cancel()
 
+    def clear(self) -> None:
+        self._cache.clear()
+        self.cached_bytes = 0
+
     def _start(self, media: Media) -> _Flight:
         parts = [asyncio.Future[Parcel]() for _ in range(media.parts)]
         return _Flight(asyncio.create_task(self._run(media, parts)), parts)

@@ -73,3 +73,4 @@ class LocalReplica:
 
     async def close(self) -> None:
         await self.call("close", {})
+        del self._actor  # and with it the weights, though the caller may keep the pipeline

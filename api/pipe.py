@@ -92,6 +92,7 @@ class Pipeline:
     ) -> None:
         self._lock = threading.Lock()
         self._is_closed = False
+        self._process = os.getpid()
         with ExitStack() as stack:
             replicas = _start_replicas(spec, options, stack)
             self._loop = _start_event_loop(stack)
@@ -110,6 +111,8 @@ class Pipeline:
 
     def close(self) -> None:
         """Stop the actors, and the embedded Ray if no other pipeline uses it."""
+        if os.getpid() != self._process:
+            return
         with self._lock:
             self._is_closed, resources = True, self._resources.pop_all()
         atexit.unregister(self.close)
@@ -244,6 +247,8 @@ class Pipeline:
             closed = GreenroomError("the pipeline was closed")
             deliver(closed if request.cancelled() else request.exception())
 
+        if os.getpid() != self._process:  # a fork has none of the threads, so it would hang
+            raise GreenroomError("a pipeline cannot be used after a fork; load one in the child")
         with self._lock:
             if self._is_closed:
                 raise GreenroomError("the pipeline is closed")

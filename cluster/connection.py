@@ -3,6 +3,7 @@
 import logging
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +15,10 @@ import ray
 
 from greenroom.cluster.guard import guarded_ray
 from greenroom.pipeline.errors import InputError, UnavailableError, one_line
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 60
 
 _lock = threading.Lock()
 _ours = ExitStack()  # undoes the connection, if we made it
@@ -71,7 +76,7 @@ def _joined(address: str) -> Iterator[None]:
 def _embedded(options: dict[str, Any]) -> Iterator[None]:
     """Ray's processes die with the thread that started them, so that is a thread of their own."""
     started: Future[None] = Future()
-    stop = threading.Event()
+    stop, stopped = threading.Event(), threading.Event()
 
     def keep() -> None:
         processes: list[psutil.Process] = []
@@ -87,15 +92,20 @@ def _embedded(options: dict[str, Any]) -> Iterator[None]:
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
+        stopped.set()
 
-    keeper = threading.Thread(target=keep, name="greenroom-ray", daemon=True)
-    keeper.start()
+    threading.Thread(target=keep, name="greenroom-ray", daemon=True).start()
     try:
         started.result()
         yield
     finally:
         stop.set()
-        keeper.join()
+        if not started.done():
+            logger.warning("stopping Ray, once it has started")
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not stopped.is_set() and time.monotonic() < deadline:
+            with suppress(KeyboardInterrupt):  # a second Ctrl-C would leave Ray's agents behind
+                stopped.wait(1)
 
 
 def _ray_processes() -> list[psutil.Process]:

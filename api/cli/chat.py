@@ -2,13 +2,14 @@
 
 import shlex
 import sys
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import greenroom
 from greenroom.cli.display import print_summary, show
 from greenroom.cli.flags import ANSWER, ENGINE, Model, with_groups
 from greenroom.pipeline.errors import InputError
@@ -32,32 +33,56 @@ def chat(
     engine: dict[str, Any],
 ) -> None:
     """Hold a conversation, with pictures."""
+    from greenroom.pipe import Pipeline, check_request, open_package
+    from greenroom.pipeline.options import EngineOptions
+
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing)
 
-    with greenroom.load(model, **engine) as pipe:
-        conversation = Conversation(pipe, system, answer)
-        if is_interactive := sys.stdin.isatty():
-            print(HELP, file=sys.stderr)
-        while True:
-            try:
-                line = input("> " if is_interactive else "").strip()
-            except EOFError:
-                return
+    options = EngineOptions.resolve(**engine)
+    spec = open_package(model, options)
+    check = partial(check_request, spec, options, "Hello")
+    check(answer)
+    with Pipeline(spec, options) as pipe:
+        had_mistakes = _converse(Conversation(pipe, system, answer, check))
+    raise typer.Exit(2 if had_mistakes and not sys.stdin.isatty() else 0)
+
+
+def _converse(conversation: "Conversation") -> bool:
+    """Until the input ends. Tells whether any line was refused."""
+    had_mistakes = False
+    if is_interactive := sys.stdin.isatty():
+        print(HELP, file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if is_interactive else "").strip()
             if line in ("/exit", "/quit"):
-                return
-            try:
-                conversation.handle(line)
-            except InputError as error:
-                print(f"greenroom: {error}", file=sys.stderr)
-            except KeyboardInterrupt:
-                print("[stopped]", file=sys.stderr)
+                return had_mistakes
+            conversation.handle(line)
+        except EOFError:
+            return had_mistakes
+        except InputError as error:
+            print(f"greenroom: {error}", file=sys.stderr)
+            had_mistakes = True
+        except KeyboardInterrupt:
+            if not is_interactive:
+                raise
+            print("\n[stopped; Ctrl-D leaves]", file=sys.stderr)
 
 
 class Conversation:
-    def __init__(self, pipe: "Pipeline", system: str | None, options: dict[str, Any]) -> None:
+    """`check` raises what would be wrong with a request that had those options."""
+
+    def __init__(
+        self,
+        pipe: "Pipeline",
+        system: str | None,
+        options: dict[str, Any],
+        check: Callable[[dict[str, Any]], None],
+    ) -> None:
         self._pipe = pipe
         self._options = options
+        self._check = check
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, Any]] = []
         self._pictures: list[dict[str, Any]] = []
@@ -86,6 +111,7 @@ class Conversation:
                 [name] = shlex.split(name)
         picture = Picture.of(name, 1)
         picture.decode()
+        self._check(self._options | {"images": [picture.content]})
         # Its bytes, not its path: the conversation should not change when the file does.
         self._pictures.append({"type": "image", "image": picture.content})
 
@@ -95,6 +121,6 @@ class Conversation:
         with closing(self._pipe.stream(messages, **self._options)) as pieces:
             [result] = show(pieces)
         print_summary(result)
-        # The template puts back the space that the model's answer starts with.
         self._pictures = []
+        # The template puts back the space that the model's answer starts with.
         self._turns += [question, {"role": "assistant", "content": result.text.strip()}]

@@ -30,15 +30,18 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("greenroom: %(message)s"))
     logging.getLogger("greenroom").addHandler(handler)
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM)
-    )  # leave by way of `with`
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # leave by way of each `with` block
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="greenroom", standalone_mode=False) or 0)
     except typer.TyperException as error:
         _fail(error.format_message(), 2)
     except GreenroomError as error:
         _fail(str(error), 2 if isinstance(error, InputError | ModelError) else 1)
+    except OSError as error:  # such as a full disk behind standard output
+        _fail(str(error), 1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:

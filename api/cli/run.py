@@ -1,6 +1,7 @@
 """`greenroom run`."""
 
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,7 +23,9 @@ def _answer_option(text: str, *names: str) -> Any:
 @with_groups(answer=ANSWER, engine=ENGINE)
 def run(
     model: Model,
-    prompt: Annotated[str | None, typer.Argument(show_default=False)] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="- reads standard input.", show_default=False)
+    ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="A picture. May be repeated.")] = None,
     audio: Annotated[list[Path] | None, typer.Option(help="A sound. May be repeated.")] = None,
     input_ids: Annotated[str | None, typer.Option(help="Token ids for a prompt: 3,7")] = None,
@@ -44,6 +47,7 @@ def run(
     from greenroom.pipeline.files import read_mapping, read_text
     from greenroom.pipeline.options import EngineOptions
 
+    prompt = _read_prompt() if prompt == "-" else prompt
     answer |= {
         "images": image,
         "audio": audio,
@@ -70,6 +74,15 @@ def run(
             if not streams_text:
                 print(printable(result.text) if spec.tokenizer else result.tokens, flush=True)
             print_summary(result)
+
+
+def _read_prompt() -> str:
+    from greenroom.pipeline.prompt.messages import MAX_PROMPT_CHARS
+
+    try:  # one character too many is enough to be refused
+        return sys.stdin.read(MAX_PROMPT_CHARS + 1).removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise InputError(f"standard input is not text: {one_line(error)}") from None
 
 
 def _integers(text: str | None, flag: str) -> list[int] | None:

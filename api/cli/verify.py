@@ -23,7 +23,7 @@ def verify(
     expected: Annotated[
         Path | None, typer.Option(help="A JSON file of cases with their tokens.")
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, max=4096, help="Tokens to compare.")] = 32,
+    steps: Annotated[int, typer.Option(min=1, max=512, help="Tokens to compare.")] = 32,
     *,
     engine: dict[str, Any],
 ) -> None:
@@ -77,13 +77,17 @@ def _read_cases(path: Path) -> list[Case]:
     content = read_mapping(path, InputError)
     cases = content.get("cases", [content])
     if not (isinstance(cases, list) and cases and all(map(_is_case, cases))):
-        raise InputError(f"{path} needs `cases`, each with `tokens` and a `prompt` or `input_ids`")
+        raise InputError(
+            f"{path} needs `cases` with a `prompt` or `input_ids`, and lists of `tokens` and media"
+        )
     return cases
 
 
 def _is_case(case: object) -> bool:
-    has_tokens = isinstance(case, dict) and isinstance(case.get("tokens"), list) and case["tokens"]
-    return bool(has_tokens and isinstance(case, dict) and {"prompt", "input_ids"} & case.keys())
+    if not isinstance(case, dict) or not {"prompt", "input_ids"} & case.keys():
+        return False
+    lists = (case.get(key) or [] for key in ("tokens", "images", "audio"))
+    return bool(case.get("tokens")) and all(isinstance(value, list) for value in lists)
 
 
 def _question(case: Case, folder: Path) -> Case:

@@ -16,6 +16,11 @@ from greenroom.pipeline.prompt.tokenizer import MAX_TOKENIZER_BYTES
 MAX_GRAMMAR_CHARS = 1 << 20
 MAX_SCHEMA_DEPTH = 64
 
+# Free white space lets a small model wander in it until max_tokens.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Fixed text would be forced as the tokenizer spells it, which fails where that is an added token.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+
 # What each byte of a bit mask adds to its eight logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _PENALTIES = np.where(_BITS, 0, -np.inf).astype(np.float32)
@@ -36,15 +41,10 @@ def compile_constraint(
         if len(text) > MAX_GRAMMAR_CHARS:
             raise ValueError(f"it is longer than {MAX_GRAMMAR_CHARS:,} characters")
         if json_schema is not None:
-            # Free white space lets a small model wander in it until max_tokens.
-            return LLMatcher.grammar_from_json_schema(
-                text, {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-            )
-        return (
-            LLMatcher.grammar_from_lark(text)
-            if regex is None
-            else LLMatcher.grammar_from_regex(text)
-        )
+            text = f"start: %json {json.dumps({'x-guidance': _JSON_LAYOUT} | json_schema)}"
+        elif regex is not None:
+            text = json.loads(LLMatcher.grammar_from_regex(regex))["grammars"][0]["lark_grammar"]
+        return f"{text}\n{_NO_FORCING}"
     except (TypeError, ValueError) as error:
         raise InputError(f"the constraint is not valid: {one_line(error)}") from None
 

@@ -65,6 +65,7 @@ class Intake:
         placeholder = tokenizer.special_token(spec.placeholders.get(name))
         if placeholder is None:
             cause = f"none of its special tokens is the {name} placeholder"
+            cause += "; for speech, use `greenroom transcribe`" if name == "audio" else ""
             raise InputError(f"this model takes {modality.noun} only as `tensors`: {cause}")
 
         self.encoder = encoder

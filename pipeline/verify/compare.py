@@ -69,8 +69,7 @@ def compare(spec: PipelineSpec, options: EngineOptions, prompt: Prompt, steps: i
         eager, _ = _follow(decoder, prompt.input_ids, tokens, inputs)
         capture_changed = bool((eager.argmax(axis=1) != found.argmax(axis=1)).any())
 
-    ours, theirs = _log_softmax(found), _log_softmax(expected)
-    kl = np.where(theirs > -np.inf, np.exp(theirs) * (theirs - ours), 0).sum(axis=1).clip(0)
+    kl = np.array(list(map(_divergence, expected, found)))
     overturned_lead = expected.max(axis=1) - expected[np.arange(steps), found.argmax(axis=1)]
     max_kl, max_lead = _TOLERANCES[options.for_component(spec.decoder_name).precision]
     should_capture = decoder.engine.backend == "native" and options.capture and steps > 1
@@ -142,7 +141,7 @@ def _follow(
     return np.stack(logits[-len(answer) :]), captured
 
 
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    result: Array = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return result
+def _divergence(expected: Array, found: Array) -> float:
+    p, q = (row - np.logaddexp.reduce(row) for row in (expected.astype(float), found.astype(float)))
+    possible = p > -np.inf
+    return float(np.maximum(0, np.exp(p[possible]) @ (p[possible] - q[possible])))

@@ -122,7 +122,7 @@ def test_features_and_pages_may_be_evicted_apart(pipes):
     cached_tokens(pipes, input_ids=token_ids(1, 240))  # fills the pool
     assert (cached_tokens(pipes, **question), encoder_runs(pipes)) == (0, runs)
 
-    encodings._cache.clear()
+    encodings.clear()
     assert (cached_tokens(pipes, **question), encoder_runs(pipes)) == (32, 2 * runs)
 
 

@@ -26,7 +26,7 @@ def cli(capsys, monkeypatch):
 
     def run(*arguments, typed=""):
         monkeypatch.setattr(sys, "argv", ["greenroom", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode()), "utf-8"))
         with pytest.raises(SystemExit) as stop:
             main()
         return stop.value.code, *capsys.readouterr()
@@ -41,6 +41,14 @@ def test_run_streams_the_answer_and_ends_with_one_line(cli, tiny_vlm):
     assert (code, out) == (0, "xyz\n")
     assert err.startswith("[native on cpu, 2 captured steps, first token in ")
     assert err.endswith(" tokens/s]\n")
+
+
+def test_a_dash_reads_the_prompt_from_standard_input(cli, tiny_llama):
+    def prompt_of(argument):
+        out = cli("run", tiny_llama, argument, "--max-tokens", 1, "--json", *LOCAL, typed="é?")[1]
+        return json.loads(out)["input_ids"]
+
+    assert prompt_of("-") == prompt_of("é?")
 
 
 def test_run_takes_ids_and_tensors_and_prints_json(cli, tiny_vlm, tmp_path):
@@ -160,9 +168,18 @@ def test_chat_reuses_earlier_turns_and_survives_a_mistake(cli, tiny_vlm):
     typed = f"/image '{PICTURES / 'cat.png'}'\nwhat?\n/image nope.png\nand?\n/reset\nnew\n"
     code, _, err = cli("chat", tiny_vlm, "--max-tokens", 5, *LOCAL, typed=typed)
     first, mistake, second, fresh = err.splitlines()
-    assert code == 0
+    assert code == 2
     assert "nope.png" in mistake
     assert ["cached tokens" in line for line in (first, second, fresh)] == [False, True, False]
+
+
+def test_chat_refuses_a_picture_at_once_and_goes_on(cli, tiny_llama):
+    typed = f"/image {PICTURES / 'cat.png'}\nhi\n"
+    refusal, answer = cli("chat", tiny_llama, "--max-tokens", 2, *LOCAL, typed=typed)[
+        2
+    ].splitlines()
+    assert "no vision encoder" in refusal
+    assert "1 captured steps" in answer
 
 
 def test_help_loads_nothing_heavy_and_in_process_needs_no_ray(tiny_llama, tmp_path):

@@ -150,6 +150,17 @@ def test_answers_obey_a_regex_or_a_grammar(pipe, constraint):
         assert re.fullmatch(r"[0-9]{3}-(yes|no)", answer.text)
 
 
+def test_a_constraint_may_spell_out_a_special_token(pipe):
+    assert pipe.generate("a", json_schema={"const": "<image>"}).text == '"<image>"'
+    assert pipe.generate("a", regex="<global-img>x").text == "<global-img>x"
+
+
+def test_a_fork_is_refused_and_does_not_hang(pipe, monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(GreenroomError, match="after a fork"):
+        pipe.generate("a")
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -48,7 +48,7 @@ async def test_sixteen_mixed_requests_together_give_what_they_give_alone():
             "prompt": questions[n // 4],
             "images": [PICTURES / ("cat.png", "coffee.png")[n % 4 // 2]] * (n % 2),
             "detail": "low",
-            "max_tokens": 20 + 2 * n,
+            "max_tokens": 12 + n if n % 2 else 90,  # the long ones outgrow a small pool
             "ignore_eos": True,
             **({"temperature": 0.8, "seed": n} if n % 3 else {}),
         }
@@ -56,7 +56,7 @@ async def test_sixteen_mixed_requests_together_give_what_they_give_alone():
     ]
     with load(SMOLVLM, backend="native", cache=False) as pipe:
         alone = [pipe.generate(**request).tokens for request in requests]
-    for pages in (None, 10):
+    for pages in (None, 8):
         with load(SMOLVLM, backend="native", kv_pages=pages) as pipe:
             for _ in ("cold", "warm"):
                 results = await asyncio.gather(*(pipe.agenerate(**r) for r in requests))
