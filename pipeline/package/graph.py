@@ -110,7 +110,10 @@ class Graph:
 
     def windows(self) -> list[int | None]:
         """The window of each layer that states its attention as one node."""
-        return [window_of(attributes(node)) for node in self.nodes("GroupQueryAttention")]
+        try:
+            return [window_of(attributes(node)) for node in self.nodes("GroupQueryAttention")]
+        except TypeError:
+            raise ModelError(f"{self.path}: a local_window_size is not an integer") from None
 
     def files(self) -> list[Path]:
         """The graph and its weight files, after checking that each holds all that it should."""
