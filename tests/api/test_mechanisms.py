@@ -63,13 +63,14 @@ def test_the_seam_gives_a_plain_loops_bits_with_state_and_axes(tmp_path):
         start += len(tokens)
 
 
-async def test_each_request_attends_to_its_own_sound(tmp_path):
+@pytest.mark.parametrize("tokens_a_call", ["any", 1])
+async def test_each_request_attends_to_its_own_sound(tmp_path, tokens_a_call):
     def ask(first):
         tensors = {"encoder.sound": [[first, 40.0, 2.0]], "encoder.is_real": [[True, False, True]]}
         return pipe.agenerate(input_ids=prompt, tensors=tensors, max_tokens=9)
 
     prompt = list(range(40))
-    with load(toy_graphs.cross_attending(tmp_path / "p")) as pipe:
+    with load(toy_graphs.cross_attending(tmp_path / "p", tokens_a_call)) as pipe:
         results = [*await asyncio.gather(ask(1), ask(5)), await ask(1)]
         with pytest.raises(greenroom.InputError, match="needs audio"):
             pipe.generate(input_ids=prompt)

@@ -82,7 +82,7 @@ def hybrid(folder):
     return _write(folder, graphs, pipeline)
 
 
-def cross_attending(folder):
+def cross_attending(folder, tokens_a_call="s"):
     """Scores the sum of the ids, plus the sum of the sound where its bool mask is true."""
     graphs = {
         "encoder": f"""(float[1, f] sound, bool[1, f] is_real) => (float[1, 1, f, 1] cross_out)
@@ -90,8 +90,8 @@ def cross_attending(folder):
             silence = Constant <value_float = 0.0> ()
             heard = Where(is_real, sound, silence)
             cross_out = Unsqueeze(heard, kv_axes) }}""",
-        "decoder": f"""(int64[1, s] ids, {_PAST}, float[1, 1, f, 1] cross) => ({_OUT}, {_PRESENT})
-            {_CONSTANTS} {{
+        "decoder": f"""(int64[1, {tokens_a_call}] ids, {_PAST}, float[1, 1, f, 1] cross)
+            => ({_OUT}, {_PRESENT}) {_CONSTANTS} {{
             {_KV}
             cross_total = ReduceSum <keepdims = 0> (cross)
             cross_sum = Cast <to = 7> (cross_total)
