@@ -4,11 +4,12 @@ import logging
 import os
 import signal
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from typing import NoReturn
 
 import typer
 
-from greenroom.cli import chat, doctor, inspect, pull, run, transcribe, verify
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError
 
 app = typer.Typer(
@@ -16,13 +17,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(run.run)
-app.command()(chat.chat)
-app.command()(transcribe.transcribe)
-app.command()(pull.pull)
-app.command()(inspect.inspect)
-app.command()(verify.verify)
-app.command()(doctor.doctor)
+_COMMANDS = "run chat transcribe serve batch pull inspect verify bench doctor"
+for name in _COMMANDS.split():
+    if find_spec(f"{__package__}.{name}"):
+        app.command()(getattr(import_module(f"{__package__}.{name}"), name))
 
 
 def main() -> None:

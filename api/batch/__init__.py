@@ -1,0 +1,1 @@
+"""Batches on Ray Data: the `process` stage, and the files of `greenroom batch`."""
