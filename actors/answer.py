@@ -47,7 +47,13 @@ class Answer:
             text += self._text.finish() if reason else ""
             reason = "stop" if self._text.has_stopped else reason
         tokens, logprobs = update.tokens[:count], update.logprobs[:count]
-        piece = Piece(text=text, tokens=tokens, logprobs=logprobs, index=self._index)
+        piece = Piece(
+            text=text,
+            tokens=tokens,
+            logprobs=logprobs,
+            prompt_logprobs=update.prompt_logprobs,
+            index=self._index,
+        )
         self._pieces.append(piece)
         return replace(piece, result=self._result(reason, update, now)) if reason else piece
 

@@ -14,6 +14,7 @@ from greenroom.actors.answer import Answer
 from greenroom.actors.encodings import CACHE_BYTES, Encodings
 from greenroom.actors.replica import Parcel, Replica
 from greenroom.actors.streams import merge
+from greenroom.actors.trace import Trace
 from greenroom.pipeline.decode.inputs import components_to_run
 from greenroom.pipeline.decode.loop import Update
 from greenroom.pipeline.decode.scheduler import MAX_QUEUED, check_length
@@ -64,37 +65,50 @@ class Driver:
         await asyncio.gather(*(replica.close() for replica in self.replicas.values()))
 
     def stream(
-        self, conversation: Conversation | None, options: Mapping[str, Any]
+        self,
+        conversation: Conversation | None,
+        options: Mapping[str, Any],
+        trace: Trace | None = None,
     ) -> AsyncGenerator[Piece]:
-        return self.serve(partial(build_request, self.spec, self.builder, conversation, options))
+        return self.serve(
+            partial(build_request, self.spec, self.builder, conversation, options), trace
+        )
 
-    async def serve(self, prepare: Callable[[], Request]) -> AsyncGenerator[Piece]:
+    async def serve(
+        self, prepare: Callable[[], Request], trace: Trace | None = None
+    ) -> AsyncGenerator[Piece]:
         """`prepare` runs on a thread, once the request has a place in the queue."""
         if self._requests >= MAX_QUEUED:
             raise OverloadedError(f"the queue is full: {MAX_QUEUED} requests are under way")
-        arrival = time.perf_counter()
+        arrival, trace = time.perf_counter(), trace or Trace()
         self._requests += 1
         try:
             request = await asyncio.to_thread(prepare)
             prompt, decoder = request.prompt, self._decoder
             check_length(len(prompt.input_ids), decoder["context"], decoder["max_length"])
+            trace.lap("prepare")
 
             known = {name: [Parcel.of({name: array})] for name, array in prompt.tensors.items()}
-            async with aclosing(self._encode(prompt, known)) as progress:
+            async with aclosing(self._encode(prompt, known, trace)) as progress:
                 async for piece in progress:
                     yield piece
-            await self._run(components_to_run(self.spec, prompt), prompt.input_ids, known)
+            for component in components_to_run(self.spec, prompt):
+                await self._run([component], prompt.input_ids, known)
+                trace.lap(component.name)
 
             answers = [
                 self._answer(request, i, known, arrival) for i in range(len(request.choices))
             ]
+            stage = "prefill"
             async with aclosing(merge(answers)) as pieces:
                 async for piece in pieces:
+                    trace.lap(stage)
+                    stage = "decode"
                     yield piece
         finally:
             self._requests -= 1
 
-    async def _encode(self, prompt: Prompt, known: Parcels) -> AsyncGenerator[Piece]:
+    async def _encode(self, prompt: Prompt, known: Parcels, trace: Trace) -> AsyncGenerator[Piece]:
         done, total = 0, sum(media.parts for media in prompt.media)
         if total:
             yield Piece(progress=(0, total))
@@ -102,6 +116,7 @@ class Driver:
             async with aclosing(self._encodings.encode(media)) as parts:
                 async for part in parts:
                     _note_outputs(known, media.encoder, part)
+                    trace.lap(media.encoder.name)
                     done += 1
                     yield Piece(progress=(done, total))
 

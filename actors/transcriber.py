@@ -7,6 +7,7 @@ from contextlib import aclosing
 from functools import cached_property
 
 from greenroom.actors.driver import Driver
+from greenroom.actors.trace import Trace
 from greenroom.pipeline.prompt.sounds import AudioSource, Sound
 from greenroom.pipeline.request import Request
 from greenroom.pipeline.results import Result
@@ -30,8 +31,14 @@ class Transcriber:
         self._driver = driver
 
     async def stream(
-        self, audio: AudioSource | Sound, *, language: str | None = None, timestamps: bool = False
+        self,
+        audio: AudioSource | Sound,
+        *,
+        language: str | None = None,
+        timestamps: bool = False,
+        trace: Trace | None = None,
     ) -> AsyncGenerator[TranscriptPiece]:
+        trace = trace or Trace()
         model, language = self._model, self._model.checked_language(language)
         rate, capacity = model.features.sampling_rate, model.features.window_samples
         sound = await asyncio.to_thread(Sound.of, audio)
@@ -41,7 +48,7 @@ class Transcriber:
         segments: list[Segment] = []
         yield TranscriptPiece(segments=[], progress=(0, total))
         while window := await asyncio.to_thread(windows.peek):
-            reading, spoken = await self._listen(window, language)
+            reading, spoken = await self._listen(window, language, trace)
             if reading is None:
                 if windows.halve(window):
                     continue
@@ -57,29 +64,29 @@ class Transcriber:
         yield TranscriptPiece(segments=[], progress=(windows.position, total), result=result)
 
     async def _listen(
-        self, window: Window, language: str | None
+        self, window: Window, language: str | None, trace: Trace
     ) -> tuple[Reading | None, str | None]:
         """What it says, if that can be read, and in which language."""
         nothing, impression = (Reading([], window.seconds), language), None
         if language is None or window.loudness.is_steady:
-            impression = await self._probe(window)
+            impression = await self._probe(window, trace)
             if window.loudness.is_steady and impression.no_speech > _SLIGHT_BELIEF:
                 return nothing
             language = language or impression.language
 
-        answer = await self._ask(self._model.transcription(window, language))
+        answer = await self._ask(self._model.transcription(window, language), trace)
         if confidence(answer) < _GUESSING:
-            impression = impression or await self._probe(window)
+            impression = impression or await self._probe(window, trace)
             if impression.no_speech > _FIRM_BELIEF:
                 return nothing
         has_ended = answer.finish_reason == "stop"
         return self._segmenter.read(window, answer.tokens, has_ended=has_ended), language
 
-    async def _probe(self, window: Window) -> Impression:
-        return self._model.impression(await self._ask(self._model.probe(window)))
+    async def _probe(self, window: Window, trace: Trace) -> Impression:
+        return self._model.impression(await self._ask(self._model.probe(window), trace))
 
-    async def _ask(self, request: Request) -> Result:
-        async with aclosing(self._driver.serve(lambda: request)) as pieces:
+    async def _ask(self, request: Request, trace: Trace) -> Result:
+        async with aclosing(self._driver.serve(lambda: request, trace)) as pieces:
             [result] = [piece.result async for piece in pieces if piece.result]
         return result
 

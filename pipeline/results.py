@@ -32,6 +32,8 @@ class Piece:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
+    # Of the prompt's tokens after the first. Only on an answer's first piece, when asked for.
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     index: int = 0  # which answer, with n > 1
     progress: tuple[int, int] | None = None  # tiles encoded, of how many
     result: Result | None = None  # on an answer's last piece

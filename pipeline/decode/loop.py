@@ -11,7 +11,7 @@ from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.seams import Chunk, Logits, Picker, PipelineDecoderComponent
 from greenroom.pipeline.decode.inputs import SequenceInputs
 from greenroom.pipeline.decode.pages import PagePool
-from greenroom.pipeline.decode.sampler import Sampler, TokenLogprob
+from greenroom.pipeline.decode.sampler import Sampler, TokenLogprob, token_logprob
 from greenroom.pipeline.decode.scheduler import Policy, Scheduler, Sequence
 from greenroom.pipeline.errors import GreenroomError, one_line
 from greenroom.pipeline.package.spec import Tensors
@@ -32,6 +32,7 @@ class Update:
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     captured_steps: int = 0
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
@@ -69,6 +70,8 @@ class DecodeLoop:
         self.scheduler = Scheduler(PagePool(decoder.page_count), policy, decoder.rewind)
 
     def add(self, job: Job) -> None:
+        if job.sampler.settings.prompt_logprobs is not None:
+            job.sequence.unscored = range(job.sequence.prompt_len - 1)
         try:
             self.scheduler.add(job.sequence)
         except GreenroomError as error:
@@ -115,9 +118,12 @@ class DecodeLoop:
             self.scheduler.slide(job.sequence)
             job.unsent.captured_steps += is_decode and captured
 
-        ready = [
-            job for (job, _), chunk in zip(work, chunks, strict=True) if chunk.logits is Logits.LAST
-        ]
+        if chunks[0].logits is Logits.ALL:  # only in prefill, which takes one chunk a step
+            self._score(work[0][0])
+
+        ready = [job for job, _ in work if job.sequence.computed == len(job.sequence.tokens)]
+        if not ready:
+            return
         tokens = self.decoder.sample([self._picker(job) for job in ready])
         for job, token in zip(ready, tokens, strict=True):
             try:
@@ -129,15 +135,27 @@ class DecodeLoop:
     def _chunk(self, job: Job, count: int) -> Chunk:
         sequence = job.sequence
         start, end = sequence.computed if self.decoder.use_kv else 0, sequence.computed + count
+        logits = Logits.LAST if end == len(sequence.tokens) else Logits.NONE
         return Chunk(
             sequence=sequence.id,
             input_tokens=sequence.tokens[start:end],
             past_len=start,
             pages=sequence.pages,
             extras=job.inputs.extras(start, end),
-            logits=Logits.LAST if end == len(sequence.tokens) else Logits.NONE,
+            logits=Logits.ALL if sequence.unscored else logits,
             draw=job.sampler.draw,
         )
+
+    def _score(self, job: Job) -> None:
+        """Each of the step's rows tells how likely the prompt's next token was."""
+        sequence, alternatives = job.sequence, job.sampler.settings.prompt_logprobs or 0
+        rows = self.decoder.next_token_logits()
+        scored = range(sequence.unscored.start, min(sequence.unscored.stop, sequence.computed))
+        job.unsent.prompt_logprobs += [
+            token_logprob(rows[at - sequence.computed], sequence.tokens[at + 1], alternatives)
+            for at in scored
+        ]
+        sequence.unscored = sequence.unscored[len(scored) :]
 
     def _picker(self, job: Job) -> Picker | None:
         pick = job.sampler.picker

@@ -67,7 +67,7 @@ class Sampler:
         adjusted = self._adjusted(logits) if self._is_adjusted else logits
         token = draw_on_host(adjusted, self.draw, self._banned)
         if self.settings.logprobs is not None:
-            self.last_logprob = _logprob(logits, token, self.settings.logprobs)
+            self.last_logprob = token_logprob(logits, token, self.settings.logprobs)
         return token
 
     def accept(self, token: int) -> None:
@@ -103,7 +103,7 @@ class Sampler:
         return logits
 
 
-def _logprob(logits: Array, token: int, alternatives: int) -> TokenLogprob:
+def token_logprob(logits: Array, token: int, alternatives: int) -> TokenLogprob:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     count = min(alternatives, len(logits))

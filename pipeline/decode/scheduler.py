@@ -13,6 +13,7 @@ from greenroom.pipeline.decode.pages import FREED, PagePool, page_key
 from greenroom.pipeline.errors import InputError, OverloadedError
 
 MAX_QUEUED = 512
+_SCORED_CHUNK = 64  # each of its tokens makes a row of logits as wide as the vocabulary
 
 
 def pages_for(tokens: int) -> int:
@@ -30,6 +31,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as needed yet
     cached_tokens: int | None = None  # found in the cache when it first started
+    unscored: range = range(0)  # prompt positions whose logits are still wanted
 
     @property
     def prefill_end(self) -> int:
@@ -107,7 +109,8 @@ class Scheduler:
         # Generated tokens get their inputs from elsewhere, so no chunk spans the prompt's end.
         in_prompt = sequence.computed < sequence.prompt_len
         end = sequence.prompt_len if in_prompt else sequence.prefill_end
-        end = min(end, sequence.computed + self.policy.chunk)
+        chunk = min(self.policy.chunk, _SCORED_CHUNK) if sequence.unscored else self.policy.chunk
+        end = min(end, sequence.computed + chunk)
         return (sequence, end - sequence.computed) if self._make_room(sequence, end) else None
 
     def commit(self, sequence: Sequence, count: int) -> None:
@@ -170,9 +173,10 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """The last token is always computed, for its logits."""
+        """The last token is always computed, for its logits, and so are those to be scored."""
         pages: list[int] = []
-        for number in range((len(sequence.tokens) - 1) // PAGE_TOKENS * self.policy.share_prefixes):
+        usable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
+        for number in range(usable // PAGE_TOKENS * self.policy.share_prefixes):
             if (page := self.pool.find(sequence.key(number))) is None:
                 break
             pages.append(page)

@@ -21,6 +21,7 @@ class Sampling(BaseModel):
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int = Field(default=0, ge=-(2**63), lt=2**64)
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     stop_tokens: list[NonNegativeInt] = Field(default=[], max_length=1024)
     grammar: str | None = None  # in llguidance's form
 

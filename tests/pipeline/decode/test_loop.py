@@ -1,5 +1,6 @@
 """The loop on real back ends, a turn at a time."""
 
+import numpy as np
 import pytest
 
 from greenroom import GreenroomError
@@ -24,9 +25,9 @@ class Harness:
         )
         self.sent = {}
 
-    def add(self, prompt, count):
+    def add(self, prompt, count, **settings):
         sequence = Sequence(len(self.sent), list(prompt), len(prompt))
-        sampler = Sampler(Sampling(max_tokens=count), prompt)
+        sampler = Sampler(Sampling(max_tokens=count, **settings), prompt)
         inputs = SequenceInputs(self.spec, {}, len(prompt))
         self.loop.add(Job(sequence, sampler, inputs, self.sent.setdefault(sequence, []).append))
         return sequence
@@ -78,3 +79,21 @@ def test_a_request_that_breaks_a_step_fails_alone(harness, tiny_llama, monkeypat
     assert isinstance(harness.sent[bad][-1], GreenroomError)
     assert good.tokens[3:] == plain_ort.greedy(tiny_llama, [1, 2, 3], 12)
     assert not harness.loop.scheduler.pool.holders
+
+
+@pytest.mark.parametrize("length", [1, 2, 9, 70])
+def test_prompt_logprobs_cover_every_token_though_the_prompt_is_cached(harness, tiny_llama, length):
+    prompt = token_ids(2, length)
+    harness.add(prompt, 1)
+    harness.finish()
+    sequence = harness.add(prompt, 3, prompt_logprobs=2)
+    harness.finish()
+
+    logits = plain_ort.Model(tiny_llama).step(prompt)[:-1]
+    expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    found = harness.sent[sequence][0].prompt_logprobs
+    assert [entry["token"] for entry in found] == prompt[1:]
+    for entry, row in zip(found, expected, strict=True):
+        assert entry["logprob"] == pytest.approx(row[entry["token"]], abs=1e-3)
+        assert entry["top_tokens"] == np.argsort(-row)[:2].tolist()
+    assert sequence.tokens[length:] == plain_ort.greedy(tiny_llama, prompt, 3)
