@@ -1,0 +1,1 @@
+"""OpenAI's request and response formats, for the service and for batch files."""
