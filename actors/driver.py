@@ -64,6 +64,10 @@ class Driver:
         self._encodings.clear()
         await asyncio.gather(*(replica.close() for replica in self.replicas.values()))
 
+    def check_room(self) -> None:
+        if self._requests >= MAX_QUEUED:
+            raise OverloadedError(f"the queue is full: {MAX_QUEUED} requests are under way")
+
     def stream(
         self,
         conversation: Conversation | None,
@@ -78,8 +82,7 @@ class Driver:
         self, prepare: Callable[[], Request], trace: Trace | None = None
     ) -> AsyncGenerator[Piece]:
         """`prepare` runs on a thread, once the request has a place in the queue."""
-        if self._requests >= MAX_QUEUED:
-            raise OverloadedError(f"the queue is full: {MAX_QUEUED} requests are under way")
+        self.check_room()
         arrival, trace = time.perf_counter(), trace or Trace()
         self._requests += 1
         try:

@@ -80,7 +80,7 @@ def build_request(
     options: Mapping[str, Any],
 ) -> Request:
     given = {name: value for name, value in options.items() if value is not None}
-    if unknown := sorted(given.keys() - {"n", *RequestOptions.__annotations__}):
+    if unknown := sorted(given.keys() - {"n", "prompt_logprobs", *RequestOptions.__annotations__}):
         raise InputError(f"{unknown[0]}: unknown option")
     try:
         output, resolution = _Output.model_validate(given), Resolution.model_validate(given)
