@@ -1,7 +1,7 @@
 """A caller's arguments, checked and turned into what the actors need."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -13,9 +13,11 @@ from greenroom.pipeline.errors import InputError, one_line
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt import messages
 from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
+from greenroom.pipeline.prompt.detokenizer import Detokenizer
 from greenroom.pipeline.prompt.pictures import ImageSource
 from greenroom.pipeline.prompt.processors.base import Resolution
 from greenroom.pipeline.prompt.sounds import AudioSource
+from greenroom.pipeline.prompt.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
 
@@ -71,6 +73,17 @@ class Request:
     choices: list[Sampling]  # one for each answer; they differ in their seeds
     stop: list[str]
     keep_special_tokens: bool
+    markers: Collection[int] = ()  # special tokens that the text must show, as of a tool call
+    continues: bool = False  # the answer is more of the prompt's text, not a turn of its own
+
+    def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
+        return Detokenizer(
+            tokenizer,
+            self.stop,
+            keep_special=self.keep_special_tokens,
+            markers=self.markers,
+            continues=self.continues,
+        )
 
 
 def build_request(
@@ -78,6 +91,8 @@ def build_request(
     builder: PromptBuilder,
     conversation: Conversation | None,
     options: Mapping[str, Any],
+    *,
+    prompt_logprobs: int | None = None,
 ) -> Request:
     given = {name: value for name, value in options.items() if value is not None}
     if unknown := sorted(given.keys() - {"n", "prompt_logprobs", *RequestOptions.__annotations__}):
@@ -87,7 +102,7 @@ def build_request(
         settings = {"seed": secrets.randbits(63), **spec.generation}
         settings |= {name: given[name] for name in given.keys() & Sampling.model_fields.keys()}
         settings["grammar"] = compile_constraint(output.json_schema, output.regex, output.grammar)
-        sampling = Sampling.model_validate(settings)
+        sampling = Sampling.model_validate(settings | {"prompt_logprobs": prompt_logprobs})
     except ValidationError as error:
         raise InputError(one_line(error)) from None
     builder.check_vocabulary(list(sampling.logit_bias), "logit_bias")

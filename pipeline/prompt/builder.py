@@ -55,7 +55,7 @@ class PromptBuilder:
         self._spec = spec
         self._preprocessor = preprocessor
         self.tokenizer = Tokenizer(spec.tokenizer) if spec.tokenizer else None
-        self._template = ChatTemplate.find(spec.folder)
+        self.template = ChatTemplate.find(spec.folder)
         self._intakes: dict[str, Intake] = {}  # made on first use: text needs no processor
 
     def from_ids(self, input_ids: Sequence[int]) -> Prompt:
@@ -80,19 +80,19 @@ class PromptBuilder:
         tokenizer = self.tokenizer
         if tokenizer is None:
             raise InputError("this package has no tokenizer, so it takes only input_ids")
-        if self._template is None and (tools or not isinstance(prompt, str)):
+        if self.template is None and (tools or not isinstance(prompt, str)):
             raise InputError("this model has no chat template, so it takes no messages or tools")
         messages, sources = normalize(prompt, {"image": images, "audio": audio}, tools)
         intakes = {modality: self._intake(modality, tokenizer) for modality in sources}
         markers = {modality: intake.markup.marker for modality, intake in intakes.items()}
-        template = self._template or _NO_TEMPLATE
+        template = self.template or _NO_TEMPLATE
         text = template.render(tokenizer.guard(messages), markers, tokenizer.guard(tools))
 
         attached = {}
         for modality, intake in intakes.items():
             attached[modality] = intake.attach(sources[modality], resolution)
             text = _expand(text, markers[modality], attached[modality])
-        ids = tokenizer.encode_guarded(text, with_bos=self._template is None)
+        ids = tokenizer.encode_guarded(text, with_bos=self.template is None)
         media = [m for modality in attached for m in self._place(ids, modality, attached[modality])]
         return Prompt(self.from_ids(ids).input_ids, sorted(media, key=lambda m: m.start))
 

@@ -11,7 +11,7 @@ from typing import Any
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors
 from greenroom.pipeline.prompt import tensors
-from greenroom.pipeline.prompt.pictures import Picture
+from greenroom.pipeline.prompt.pictures import LowDetail, Picture
 from greenroom.pipeline.prompt.preprocessor import Preprocessor, preprocess
 from greenroom.pipeline.prompt.processors import choice
 from greenroom.pipeline.prompt.processors.base import Layout, Markup, Processor, Resolution
@@ -84,8 +84,13 @@ class Intake:
                 raise
 
     def attach(self, sources: Sequence[Any], resolution: Resolution) -> list[Attachment]:
-        items = (self._modality.open(source, number) for number, source in enumerate(sources, 1))
-        return [self._by_operator(item) or self._by_package(item, resolution) for item in items]
+        return [self._attach(each, number, resolution) for number, each in enumerate(sources, 1)]
+
+    def _attach(self, source: Any, number: int, resolution: Resolution) -> Attachment:
+        if isinstance(source, LowDetail):
+            source, resolution = source.source, resolution.model_copy(update={"detail": "low"})
+        item = self._modality.open(source, number)
+        return self._by_operator(item) or self._by_package(item, resolution)
 
     def _own_processor(self, placeholder: str) -> Processor[Any]:
         try:

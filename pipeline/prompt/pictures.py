@@ -22,6 +22,13 @@ _FORMATS = ["JPEG", "PNG", "WEBP", "HEIF", "AVIF", "GIF", "TIFF", "BMP", "PPM", 
 
 
 @dataclass(frozen=True)
+class LowDetail:
+    """One picture to be seen as one tile, whatever its request says of the others."""
+
+    source: ImageSource
+
+
+@dataclass(frozen=True)
 class Picture:
     """Known by its content at once, but decoded only on demand."""
 
@@ -50,15 +57,19 @@ class Picture:
     def decode(self) -> Image.Image:
         if isinstance(self.content, Image.Image):
             return self.content
-        try:
-            image = Image.open(io.BytesIO(self.content), formats=_readable_formats())
-        except UnidentifiedImageError:
-            raise InputError(f"{self.name} is not an image in a known format") from None
-        except Image.DecompressionBombError:
-            raise _too_large(self.name) from None
-        except Exception as error:
-            raise _damaged(self.name, error) from error
-        return _as_shown(image, self.name)
+        return _as_shown(read_header(self.content, self.name), self.name)
+
+
+def read_header(content: bytes, name: str) -> Image.Image:
+    """An image that knows its size, and has decoded no pixels yet."""
+    try:
+        return Image.open(io.BytesIO(content), formats=_readable_formats())
+    except UnidentifiedImageError:
+        raise InputError(f"{name} is not an image in a known format") from None
+    except Image.DecompressionBombError:
+        raise _too_large(name) from None
+    except Exception as error:
+        raise _damaged(name, error) from error
 
 
 @cache

@@ -3,10 +3,11 @@
 import hashlib
 import io
 import logging
+import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby
 from numbers import Real
@@ -46,6 +47,7 @@ class Sound:
     name: str
     content: Path | bytes | Array
     rate: int | None = None  # of an array
+    max_seconds: float = math.inf  # a longer one is refused, never cut
 
     @staticmethod
     def of(source: "AudioSource | Sound", number: int = 1) -> "Sound":
@@ -82,24 +84,23 @@ class Sound:
             return container.duration / 1e6 if container.duration else None
 
     def blocks(self, rate: int) -> Iterator[Array]:
-        is_empty = True
+        count = 0
         for block in _resampled(self._frames(rate), rate, self.name):
             if not np.isfinite(block).all():
                 raise InputError(f"{self.name} has samples that are not finite")
-            is_empty = False
+            count += len(block)
+            self.check_length(count / rate)
             yield block
-        if is_empty:
+        if not count:
             raise InputError(f"{self.name} has no samples")
 
     def samples(self, rate: int, max_seconds: float) -> Array:
-        """All of it. A longer one is refused, never cut."""
-        blocks, count = [], 0
-        for block in self.blocks(rate):
-            blocks.append(block)
-            count += len(block)
-            if count > max_seconds * rate:
-                raise InputError(f"{self.name} is longer than the limit of {max_seconds:g} seconds")
-        return np.concatenate(blocks)
+        return np.concatenate(list(replace(self, max_seconds=max_seconds).blocks(rate)))
+
+    def check_length(self, seconds: float) -> None:
+        if seconds > self.max_seconds:
+            limit = f"the limit of {self.max_seconds:g} seconds"
+            raise InputError(f"{self.name} is longer than {limit}")
 
     def _frames(self, default_rate: int) -> Iterator["AudioFrame"]:
         import av

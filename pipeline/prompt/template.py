@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -18,6 +19,7 @@ from greenroom.pipeline.package.graph import file_within
 from greenroom.pipeline.prompt.messages import Message
 
 _PROBE = "greenroom-probe"
+_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 
 
 class _GenerationTag(ext.Extension):
@@ -55,9 +57,19 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise ModelError(f"the chat template is broken: {one_line(error)}") from None
 
+        self.source = source
         self._reads_strings = _PROBE in self._probe(_PROBE)
         listed = self._probe([{"type": "text", "text": _PROBE, "unread": _PROBE}])
         self._reads_parts = listed.count(_PROBE) == 1  # twice, if it prints the list itself
+
+    @cached_property
+    def reads_tools(self) -> bool:
+        function = {"name": _PROBE, "description": "", "parameters": _NO_PARAMETERS}
+        tools = [{"type": "function", "function": function}]
+        try:
+            return _PROBE in self.render([{"role": "user", "content": "?"}], tools=tools)
+        except InputError:
+            return False
 
     @staticmethod
     def find(folder: Path) -> "ChatTemplate | None":

@@ -6,6 +6,7 @@ noncharacter. What still reads as a special token afterwards is the template's o
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,12 @@ MAX_TOKENIZER_BYTES = 256 << 20
 _GUARD = "\ufdd0"
 _ESCAPED_GUARD = r"\ufdd0"  # as it comes out of a template that prints a dict, or ASCII JSON
 
+# Byte-level BPE spells a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
 
 class Tokenizer:
     def __init__(self, path: Path) -> None:
@@ -29,13 +36,41 @@ class Tokenizer:
         except Exception as error:  # the library raises bare Exceptions too
             raise ModelError(f"{path} is not a tokenizer: {one_line(error)}") from None
         added = self.compiled.added_tokens.items()
+        self.added = {token.content: number for number, token in added}
         self._special = {token.content: number for number, token in added if token.special}
+        self.special_ids = frozenset(self._special.values())
+        self._spellings: dict[int, bytes] = {}
         longest_first = sorted(self._special, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._prefixes = tuple({t[:n] for t in self._special for n in range(1, len(t))})
 
     def special_token(self, number: int | None) -> str | None:
         return next((token for token, own in self._special.items() if own == number), None)
+
+    @cached_property
+    def plain_word(self) -> list[int]:
+        """Tokens to decode others after, so that those are not at the start of a text."""
+        return self.encode("a")
+
+    def spelling(self, token: int) -> bytes:
+        """What it adds to a text, which may be part of a character."""
+        if token not in self._spellings:
+            self._spellings[token] = self._spell(token)
+        return self._spellings[token]
+
+    def _spell(self, token: int) -> bytes:
+        name = self.compiled.id_to_token(token)
+        if name is None:  # a model's vocabulary may be padded
+            return b""
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        before, after = (
+            self.compiled.decode(self.plain_word + more, skip_special_tokens=False)
+            for more in ([], [token])
+        )
+        if "\ufffd" in after and _BYTES.keys() >= set(name):
+            return bytes(_BYTES[symbol] for symbol in name)
+        return after[len(before) :].encode()
 
     def guard(self, value: Any) -> Any:
         """`value`, with every string in it made safe to put into a template."""
