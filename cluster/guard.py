@@ -45,10 +45,9 @@ def guarded_ray(**init_options: Any) -> Iterator[None]:
         with _replaced(services, "start_ray_process", start):
             ray.init(
                 address="local",
-                include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                **init_options,
+                **{"include_dashboard": False} | init_options,
             )
         yield
 
