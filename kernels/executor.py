@@ -14,6 +14,7 @@ from greenroom.kernels.plan import (
     AppendKV,
     Array,
     Buffer,
+    Cache,
     Gather,
     Linear,
     Op,
@@ -35,6 +36,10 @@ class Capacity:
     head_rows: int = 0  # in one run of the head
     pages: int = 0  # in the pool
     context: int = 0  # tokens in one sequence
+    slots: int = 1  # sequences that may hold state outside the pool
+
+    def pages_of(self, cache: Cache) -> int:
+        return self.slots * -(-cache.length // PAGE_TOKENS) if cache.length else self.pages
 
 
 def record_dtype(plan: Plan, capacity: Capacity) -> np.dtype[Any]:
@@ -48,7 +53,8 @@ def record_dtype(plan: Plan, capacity: Capacity) -> np.dtype[Any]:
         ("owner", np.int32),
         ("key", np.uint64),
         ("temperature", np.float32),
-        ("pages", np.int32, (_padded(5 + pages) - 5,)),
+        ("slot", np.int32),
+        ("pages", np.int32, (_padded(6 + pages) - 6,)),
         ("inputs", np.float32, (sum(_padded(rows.width) for rows in plan.inputs.values()),)),
     ]
     return np.dtype(layout)
@@ -86,9 +92,9 @@ def footprint(plan: Plan, capacity: Capacity) -> int:
     sizes: dict[object, int] = {"records": capacity.rows * record_dtype(plan, capacity).itemsize}
     for op in plan.ops:
         if isinstance(op, Linear):
-            sizes[op] = sum(weight.array.nbytes for weight in op.weights)
+            sizes[op] = sum(weight.nbytes for weight in op.weights)
         elif isinstance(op, Gather):
-            sizes[op.table] = op.table.array.nbytes
+            sizes[op.table] = op.table.nbytes
         elif isinstance(op, AppendKV) and op.rotary:
             sizes[op.rotary.cos] = 2 * 4 * op.rotary.cos.array.size
 

@@ -15,6 +15,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from greenroom.kernels.blocks import Quantized
+
 Array = NDArray[Any]
 
 PAGE_TOKENS = 32
@@ -31,7 +33,11 @@ MAP_ARITY = {
     "div": 2,
     "equal": 2,
     "where": 3,
+    "gelu": 1,
+    "gelu_tanh": 1,
+    "tanh": 1,
 }
+ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")
 
 
 class PlanError(ValueError):
@@ -80,17 +86,40 @@ class Constant:
     name: str | None
     array: Array
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+
+Weight = Constant | Quantized
+
+
+def format_of(weight: Weight) -> str:
+    """How its numbers are stored: "float32", "float16", "bfloat16", "int8" or "int4"."""
+    if isinstance(weight, Quantized):
+        require(weight.bits in (4, 8), f"{weight.bits}-bit weights are not supported")
+        return f"int{weight.bits}"
+    require(weight.array.dtype in WEIGHT_DTYPES, f"{weight.array.dtype} weights are not supported")
+    return str(weight.array.dtype.name)
+
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalisation of each run of `len(weight)` columns."""
+    """RMS normalisation of each run of `len(weight)` columns; when `centered`, layer norm."""
 
     weight: Constant
     epsilon: float
+    centered: bool = False
+    bias: Constant | None = None
 
     def __post_init__(self) -> None:
         require(self.weight.array.ndim == 1 and self.size, "the norm's weight is not a vector")
         require(self.epsilon >= 0, "the norm's epsilon is negative")
+        require(not self.bias or self.bias.shape == self.weight.shape, "bad bias for the norm")
 
     @property
     def size(self) -> int:
@@ -120,14 +149,20 @@ class Rotary:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """One layer's keys and values, in pages. The layout inside a page is the target's own."""
+    """One layer's keys and values, in pages. The layout inside a page is the target's own.
+
+    With a `length` it takes no pages from the pool: each slot has room for that many positions,
+    and a query sees them all. That serves encoders and cross attention.
+    """
 
     heads: int
     head_size: int
+    length: int | None = None
 
     def __post_init__(self) -> None:
         require(self.heads > 0, "there are no KV heads")
         require(0 < self.head_size <= MAX_HEAD_SIZE, f"head sizes go up to {MAX_HEAD_SIZE}")
+        require(self.length is None or self.length > 0, "there are no keys")
 
     @property
     def width(self) -> int:
@@ -136,25 +171,27 @@ class Cache:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """out = norm(x) @ weights + bias + residual, with the [in, out] weights side by side.
+    """out = activation(norm(x) @ weights + bias) + residual; [in, out] weights side by side.
 
-    When `gated` there are two weights, and the product is silu(x @ first) * (x @ second).
+    When `gated` there are two weights and no bias: activation(x @ first) * (x @ second).
     """
 
     x: Rows
-    weights: tuple[Constant, ...]
+    weights: tuple[Weight, ...]
     out: Rows
     norm: Norm | None = None
     bias: Constant | None = None
     residual: Rows | None = None
     gated: bool = False
+    activation: str | None = None
 
     def __post_init__(self) -> None:
-        arrays = [weight.array for weight in self.weights]
-        require(all(a.ndim == 2 and len(a) == self.x.width for a in arrays), "shapes do not match")
-        require(all(a.dtype == self.dtype for a in arrays), "the weights' types differ")
-        require(self.dtype in WEIGHT_DTYPES, f"{self.dtype} weights are not supported")
-        widths = [a.shape[1] for a in arrays]
+        shapes = [weight.shape for weight in self.weights]
+        require(all(len(s) == 2 and s[0] == self.x.width for s in shapes), "shapes do not match")
+        require(len(set(map(format_of, self.weights))) == 1, "the weights' types differ")
+        require(self.activation in ACTIVATIONS, f"{self.activation} cannot follow a product")
+        require(not self.gated or (self.activation and not self.bias), "bad gate")
+        widths = [shape[1] for shape in shapes]
         fits = widths == [self.out.width] * 2 if self.gated else sum(widths) == self.out.width
         require(fits, "the output's width does not match")
         require(not self.norm or self.norm.size == self.x.width, "the norm does not span the row")
@@ -162,8 +199,8 @@ class Linear:
         require(not self.residual or self.residual.width == self.out.width, "bad residual")
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.weights[0].array.dtype
+    def format(self) -> str:
+        return format_of(self.weights[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,15 +232,22 @@ class Map:
 class Gather:
     """out = table[index]. A negative index counts from the end; one outside gives NaN."""
 
-    table: Constant
+    table: Weight
     index: Rows
     out: Rows
 
     def __post_init__(self) -> None:
-        table = self.table.array
-        require(table.shape[1:] == (self.out.width,), "the table is not a matrix")
-        require(table.dtype in WEIGHT_DTYPES, f"{table.dtype} tables are not supported")
-        require(self.index.width == 1, "a token has several indices")
+        require(self.shape[1:] == (self.out.width,), "the table is not a matrix")
+        require(self.format and self.index.width == 1, "a token has several indices")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[entries, width]"""
+        return self.table.shape[::-1] if isinstance(self.table, Quantized) else self.table.shape
+
+    @property
+    def format(self) -> str:
+        return format_of(self.table)
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,6 +288,7 @@ class Attend:
     """Causal attention over the row's pages.
 
     With a window, position p sees the first `sinks` positions and p - window + 1 to p.
+    With a `softcap` c, a scaled score s becomes c * tanh(s / c).
     """
 
     q: Rows
@@ -252,12 +297,15 @@ class Attend:
     out: Rows
     window: int | None = None
     sinks: int = 0
+    softcap: float = 0
 
     def __post_init__(self) -> None:
         require(self.q.width % self.cache.width == 0, "the query heads do not share KV evenly")
         require(self.q.width == self.out.width, "the output's width does not match")
         require(math.isfinite(self.scale), "the scale is not finite")
         require((self.window is None or self.window > 0) and self.sinks >= 0, "bad window")
+        require(not (self.window and self.cache.length), "only causal attention has a window")
+        require(0 <= self.softcap < math.inf, "bad soft cap")
 
     @property
     def group(self) -> int:
@@ -317,7 +365,11 @@ class Plan:
 
     @property
     def caches(self) -> list[Cache]:
-        return [op.cache for op in self.ops if isinstance(op, AppendKV)]
+        return list(dict.fromkeys(op.cache for op in self.ops if isinstance(op, AppendKV)))
+
+    @property
+    def paged_caches(self) -> list[Cache]:
+        return [cache for cache in self.caches if cache.length is None]
 
     @property
     def head_inputs(self) -> list[Rows]:

@@ -1,5 +1,6 @@
 """The NumPy target: each operation at its plainest. The other targets are judged against it."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from greenroom.kernels import plan as ops
+from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.draw import Draw, draw
 from greenroom.kernels.executor import (
     PADDING,
@@ -20,14 +22,24 @@ from greenroom.kernels.executor import (
 from greenroom.kernels.plan import PAGE_TOKENS, Array, Constant, Norm, Op, Ops, Plan, Rotary, Rows
 
 
-def _floats(constant: Constant) -> Array:
+def _floats(constant: ops.Weight) -> Array:
+    if isinstance(constant, Quantized):
+        return constant.matrix()
     return constant.array.astype(np.float32, copy=False)
+
+
+def _entry(table: ops.Weight, index: int) -> Any:
+    if isinstance(table, Quantized):
+        return table.load().lines([index]).widen()[0, : table.depth]
+    return table.array[index]
 
 
 def _sigmoid(x: Array) -> Array:
     result: Array = np.exp(-np.logaddexp(0, -x))
     return result
 
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float32])
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "copy": np.copy,
@@ -39,6 +51,9 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "div": np.divide,
     "equal": np.equal,
     "where": np.where,
+    "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "tanh": np.tanh,
 }
 
 
@@ -46,9 +61,11 @@ def _normalize(x: Array, norm: Norm | None) -> Array:
     if norm is None:
         return x
     groups = x.reshape(-1, norm.size)
+    if norm.centered:
+        groups = groups - groups.mean(axis=1, keepdims=True)
     scale = 1 / np.sqrt(np.mean(groups**2, axis=1, keepdims=True) + norm.epsilon)
-    result: Array = (groups * scale * _floats(norm.weight)).reshape(x.shape)
-    return result
+    result: Array = groups * scale * _floats(norm.weight) + (_floats(norm.bias) if norm.bias else 0)
+    return result.reshape(x.shape)
 
 
 def _rotate(heads: Array, rotary: Rotary | None, position: int) -> Array:
@@ -69,7 +86,7 @@ class ReferenceTarget:
     description = "NumPy reference"
 
     def page_bytes(self, plan: Plan) -> int:
-        return sum(2 * PAGE_TOKENS * cache.width * 4 for cache in plan.caches)
+        return sum(2 * PAGE_TOKENS * cache.width * 4 for cache in plan.paged_caches)
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor:
         return ReferenceExecutor(plan, capacity)
@@ -79,10 +96,9 @@ class ReferenceExecutor(Executor):
     def __init__(self, plan: Plan, capacity: Capacity) -> None:
         records = np.zeros(capacity.rows, record_dtype(plan, capacity))
         super().__init__(plan, capacity, records, as_words(records))
-        slots = capacity.pages * PAGE_TOKENS
         self.pools = {
-            cache: np.zeros((2, slots, cache.heads, cache.head_size), np.float32)
-            for cache in plan.caches
+            c: np.zeros((2, capacity.pages_of(c) * PAGE_TOKENS, c.heads, c.head_size), np.float32)
+            for c in plan.caches
         }
 
     def capture(self, ops: Ops, rows: int) -> Replay:
@@ -105,9 +121,13 @@ class ReferenceExecutor(Executor):
     def _linear(self, op: ops.Linear, rows: int) -> Array:
         x = _normalize(self.view(op.x)[:rows], op.norm)
         products = [x @ _floats(weight) for weight in op.weights]
-        y = _FUNCTIONS["silu"](products[0]) * products[1] if op.gated else np.hstack(products)
+        y: Array = products[0] if op.gated else np.hstack(products)
         if op.bias:
             y += _floats(op.bias)
+        if op.activation:
+            y = _FUNCTIONS[op.activation](y)
+        if op.gated:
+            y *= products[1]
         if op.residual:
             y += self.view(op.residual)[:rows]
         return y
@@ -125,8 +145,8 @@ class ReferenceExecutor(Executor):
             case ops.Map():
                 return _FUNCTIONS[op.function](*map(get, op.args))
             case ops.Gather():
-                index, table = get(op.index)[0], op.table.array
-                return table[int(index)] if -len(table) <= index < len(table) else np.nan
+                index, entries = get(op.index)[0], op.shape[0]
+                return _entry(op.table, int(index)) if -entries <= index < entries else np.nan
             case ops.CumSum():
                 return self.view(op.x)[record["owner"] : row + 1].sum()
             case ops.AppendKV():
@@ -139,7 +159,9 @@ class ReferenceExecutor(Executor):
                 return draw(logits, Draw(float(record["temperature"]), int(record["key"])))
         raise NotImplementedError(op)
 
-    def _slots(self, row: int, positions: Any) -> Any:
+    def _places(self, cache: ops.Cache, row: int, positions: Any) -> Any:
+        if cache.length:
+            return self.records["slot"][row] * cache.length + positions
         pages = self.records["pages"][self.records["owner"][row]]
         return pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
@@ -147,16 +169,18 @@ class ReferenceExecutor(Executor):
         position = int(self.records["position"][row])
         q, k, v = (x.reshape(-1, op.cache.head_size) for x in (q, k, v))
         k = _rotate(_normalize(k, op.k_norm), op.rotary, position)
-        self.pools[op.cache][:, self._slots(row, position)] = k, v
+        self.pools[op.cache][:, self._places(op.cache, row, position)] = k, v
         return _rotate(_normalize(q, op.q_norm), op.rotary, position).ravel()
 
     def _attend(self, op: ops.Attend, row: int, q: Array) -> Array:
-        seen = np.arange(self.records["position"][row] + 1)
+        seen = np.arange(op.cache.length or self.records["position"][row] + 1)
         if op.window:
             seen = seen[(seen < op.sinks) | (seen > seen[-1] - op.window)]
-        keys, values = self.pools[op.cache][:, self._slots(row, seen)]
+        keys, values = self.pools[op.cache][:, self._places(op.cache, row, seen)]
         queries = q.reshape(op.cache.heads, op.group, -1)
         scores = np.einsum("hgd,thd->hgt", queries, keys) * op.scale
+        if op.softcap:
+            scores = op.softcap * np.tanh(scores / op.softcap)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         weights /= weights.sum(axis=-1, keepdims=True)
         result: Array = np.einsum("hgt,thd->hgd", weights, values).ravel()

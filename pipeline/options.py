@@ -14,7 +14,7 @@ from greenroom.pipeline.files import read_mapping
 
 Backend = Literal["auto", "native", "ort"]
 Device = Literal["auto", "cpu", "cuda"]
-Precision = Literal["auto", "f32"]
+Precision = Literal["auto", "f32", "int8", "int4"]
 
 
 class ComponentOptions(BaseModel):

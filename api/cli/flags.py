@@ -19,7 +19,10 @@ Group = dict[str, tuple[Any, str]]
 ENGINE: Group = {
     "backend": (Literal["auto", "native", "ort"], "auto: native, unless it declines the graph."),
     "device": (Literal["auto", "cpu", "cuda"], "auto: a GPU, if there is one to use."),
-    "precision": (Literal["auto", "f32"], "f32 keeps arithmetic and KV in float32."),
+    "precision": (
+        Literal["auto", "f32", "int8", "int4"],
+        "f32 keeps arithmetic and KV in float32; int8 and int4 quantise the weights.",
+    ),
     "capture": (bool, "Replay a captured decode step. On by default."),
     "route_steps": (bool, "Send every step through the embedding actor."),
     "in_process": (bool, "Run without Ray."),

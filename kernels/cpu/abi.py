@@ -3,7 +3,7 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
-BF16_DOT = 3  # the other number formats are indices into WEIGHT_DTYPES
+FORMATS = ("float32", "float16", "bfloat16", "bfloat16 dot", "int8", "int4")  # number_format
 
 
 def _struct(name: str, /, **fields: Any) -> type[Structure]:
@@ -11,7 +11,9 @@ def _struct(name: str, /, **fields: Any) -> type[Structure]:
 
 
 View = _struct("rows_view", data=c_void_p, stride=c_int64, width=c_int32)
-Norm = _struct("rms_norm", weight=c_void_p, epsilon=c_float, size=c_int32)
+Norm = _struct(
+    "row_norm", weight=c_void_p, bias=c_void_p, epsilon=c_float, size=c_int32, centered=c_int32
+)
 Instruction = _struct("instruction", kernel=c_void_p, args=c_void_p)
 Cache = _struct(
     "kv_cache",
@@ -21,6 +23,7 @@ Cache = _struct(
     heads=c_int32,
     head_size=c_int32,
     format=c_int32,
+    length=c_int32,
 )
 
 Linear = _struct(
@@ -34,6 +37,7 @@ Linear = _struct(
     staged=c_void_p,
     format=c_int32,
     gated=c_int32,
+    activation=c_int32,
 )
 AppendKV = _struct(
     "append_args",
@@ -50,12 +54,26 @@ AppendKV = _struct(
     interleaved=c_int32,
 )
 Attend = _struct(
-    "attend_args", q=View, out=View, cache=Cache, scale=c_float, window=c_int32, sinks=c_int32
+    "attend_args",
+    q=View,
+    out=View,
+    cache=Cache,
+    scale=c_float,
+    window=c_int32,
+    sinks=c_int32,
+    softcap=c_float,
 )
 Normalize = _struct("normalize_args", x=View, out=View, norm=Norm)
 Map = _struct("map_args", a=View, b=View, c=View, out=View, function=c_int32)
 Gather = _struct(
-    "gather_args", index=View, out=View, table=c_void_p, entries=c_int32, format=c_int32
+    "gather_args",
+    index=View,
+    out=View,
+    table=c_void_p,
+    scales=c_void_p,
+    zeros=c_void_p,
+    entries=c_int32,
+    format=c_int32,
 )
 CumSum = _struct("cumsum_args", x=View, out=View)
 Sample = _struct("sample_args", logits=View, out=View, banned=c_void_p, banned_count=c_int32)

@@ -1,79 +1,62 @@
-"""Weights in the panel layout of `csrc/tile.h`, cached on disk and memory-mapped."""
+"""Packed weights, cached on disk and memory-mapped."""
 
 import hashlib
 import logging
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from filelock import FileLock
 
 from greenroom.kernels.cpu import memory
+from greenroom.kernels.cpu.library import Library
+from greenroom.kernels.cpu.panels import LAYOUT_VERSION, pack, packed_bytes
 from greenroom.kernels.plan import Array, Linear
 
 logger = logging.getLogger(__name__)
 
-PANEL = 32
-LAYOUT_VERSION = 1
+
+class Packer:
+    """`folder` belongs to one set of weights; replicas share its files."""
+
+    def __init__(self, library: Library, *, exact: bool, folder: Path | None) -> None:
+        self._folder = folder
+        self._formats: dict[str, str] = {}
+        if exact:
+            self._formats = {"int8": "float32", "int4": "float32"}
+        elif library.has_bf16_dot:
+            self._formats = {"bfloat16": "bfloat16 dot"}
+
+    def format(self, op: Linear) -> str:
+        """What the kernels will multiply in: one of abi.FORMATS."""
+        return self._formats.get(op.format, op.format)
+
+    def load(self, ops: Sequence[Linear]) -> list[Array]:
+        """Each operation's panels."""
+        offsets = [0, *accumulate(packed_bytes(op, self.format(op)) for op in ops)]
+        names = [[weight.name for weight in op.weights] for op in ops]
+        blob = None
+        if ops and self._folder and all(map(all, names)):
+            recipe = repr((LAYOUT_VERSION, names, offsets, [op.gated for op in ops]))
+            path = self._folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.panels"
+            try:
+                blob = _map_file(path, self._pack_each(ops), offsets[-1])
+            except OSError as error:
+                logger.warning("packed weights stay in memory: cannot write %s (%s)", path, error)
+        if blob is None:
+            blob = memory.untouched_zeros((offsets[-1],), np.uint8)
+            for panels, start in zip(self._pack_each(ops), offsets, strict=False):
+                blob[start : start + len(panels)] = panels
+        return np.split(blob, offsets[1:])[:-1]
+
+    def _pack_each(self, ops: Sequence[Linear]) -> Iterator[Array]:
+        return (pack(op, self.format(op)) for op in ops)
 
 
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
-def _padded_shape(op: Linear) -> tuple[int, int]:
-    columns = 2 * op.out.width if op.gated else op.out.width
-    return round_up(op.x.width, PANEL), round_up(columns, PANEL)
-
-
-def packed_bytes(op: Linear) -> int:
-    depth, columns = _padded_shape(op)
-    return depth * columns * op.dtype.itemsize
-
-
-def pack(op: Linear) -> Array:
-    """The operation's weights as bytes: [panels][depth][PANEL], zero-padded."""
-    depth, columns = _padded_shape(op)
-    bits = np.dtype(f"u{op.dtype.itemsize}")  # NumPy moves integers faster than bfloat16
-    weights = [weight.array.view(bits) for weight in op.weights]
-
-    def padded(matrix: Array, width: int) -> Array:
-        return np.pad(matrix, [(0, depth - len(matrix)), (0, width - matrix.shape[1])])
-
-    if op.gated:
-        halves = [padded(w, columns // 2).reshape(depth, -1, PANEL // 2) for w in weights]
-        matrix = np.concatenate(halves, axis=2)
-    else:
-        matrix = padded(np.hstack(weights), columns)
-    depths_in_line = 2 if op.dtype == ml_dtypes.bfloat16 else 1
-    lines = matrix.reshape(-1, depths_in_line, columns // PANEL, PANEL)
-    return np.ascontiguousarray(lines.transpose(2, 0, 3, 1)).reshape(-1).view(np.uint8)
-
-
-def load_packed(ops: Sequence[Linear], folder: Path | None) -> list[Array]:
-    """Each operation's panels. `folder` belongs to one set of weights; replicas share its files."""
-    offsets = [0, *accumulate(map(packed_bytes, ops))]
-    names = [[weight.name for weight in op.weights] for op in ops]
-    blob = None
-    if ops and folder and all(map(all, names)):
-        recipe = repr((LAYOUT_VERSION, names, offsets, [op.gated for op in ops]))
-        path = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.panels"
-        try:
-            blob = _map_file(path, ops, offsets[-1])
-        except OSError as error:
-            logger.warning("packed weights stay in memory: cannot write %s (%s)", path, error)
-    if blob is None:
-        blob = memory.untouched_zeros((offsets[-1],), np.uint8)
-        for op, start in zip(ops, offsets, strict=False):
-            blob[start : start + packed_bytes(op)] = pack(op)
-    return np.split(blob, offsets[1:])[:-1]
-
-
-def _map_file(path: Path, ops: Sequence[Linear], size: int) -> Array:
+def _map_file(path: Path, parts: Iterable[Array], size: int) -> Array:
     def is_whole() -> bool:
         return path.is_file() and path.stat().st_size == size
 
@@ -81,17 +64,17 @@ def _map_file(path: Path, ops: Sequence[Linear], size: int) -> Array:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not is_whole():
-                _write_atomically(path, ops)
+                _write_atomically(path, parts)
     with path.open("rb") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
 
 
-def _write_atomically(path: Path, ops: Sequence[Linear]) -> None:
+def _write_atomically(path: Path, parts: Iterable[Array]) -> None:
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
-            for op in ops:
-                file.write(pack(op).data)
+            for part in parts:
+                file.write(part.data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -7,18 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, assert_never
 
-import ml_dtypes
 import numpy as np
 
 from greenroom.kernels import plan as ops
+from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.cpu import abi, memory
 from greenroom.kernels.cpu.library import Library, ThreadPool
-from greenroom.kernels.cpu.packing import PANEL, load_packed, round_up
+from greenroom.kernels.cpu.packing import Packer
+from greenroom.kernels.cpu.panels import PANEL, round_up
 from greenroom.kernels.executor import Capacity, Executor, Launch, Replay, as_words, record_dtype
 from greenroom.kernels.plan import (
+    ACTIVATIONS,
     MAP_ARITY,
     PAGE_TOKENS,
-    WEIGHT_DTYPES,
     Array,
     Constant,
     Op,
@@ -42,17 +43,18 @@ class CpuTarget:
         self.pool = ThreadPool(library, threads)
         self.pool_lock = threading.Lock()
         self.kv_dtype = np.dtype(np.float32 if exact else np.float16)
-        self.uses_bf16_dot = library.has_bf16_dot and not exact
+        self.packer = Packer(library, exact=exact, folder=packed_folder)
         self.description = f"{library.name}, {threads} thread{'s' * (threads > 1)}"
-        self._packed_folder = packed_folder
 
     def page_bytes(self, plan: Plan) -> int:
-        columns = sum(c.heads * (c.head_size + round_up(c.head_size, PANEL)) for c in plan.caches)
+        columns = sum(
+            c.heads * (c.head_size + round_up(c.head_size, PANEL)) for c in plan.paged_caches
+        )
         return PAGE_TOKENS * columns * self.kv_dtype.itemsize
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor:
         linears = [op for op in plan.ops if isinstance(op, ops.Linear)]
-        panels = dict(zip(linears, load_packed(linears, self._packed_folder), strict=True))
+        panels = dict(zip(linears, self.packer.load(linears), strict=True))
         return CpuExecutor(self, plan, capacity, panels)
 
 
@@ -78,7 +80,7 @@ class CpuExecutor(Executor):
         return memory.untouched_zeros(shape, np.float32)
 
     def _new_pool(self, cache: ops.Cache) -> list[Array]:
-        pages = (cache.heads, self.capacity.pages, PAGE_TOKENS)
+        pages = (cache.heads, self.capacity.pages_of(cache), PAGE_TOKENS)
         widths = (cache.head_size, round_up(cache.head_size, PANEL))
         return [memory.untouched_zeros((*pages, width), self._target.kv_dtype) for width in widths]
 
@@ -110,7 +112,6 @@ class CpuExecutor(Executor):
         view, norm, out = self._view, self._norm, self._view(op.out)
         match op:
             case ops.Linear():
-                dot = self._target.uses_bf16_dot and op.dtype == ml_dtypes.bfloat16
                 return ["stage_rows", "linear"], abi.Linear(
                     x=view(op.x),
                     out=out,
@@ -119,8 +120,9 @@ class CpuExecutor(Executor):
                     panels=self._address(self._panels[op]),
                     bias=self._float_address(op.bias),
                     staged=self._address(self._staged),
-                    format=abi.BF16_DOT if dot else WEIGHT_DTYPES.index(op.dtype),
+                    format=abi.FORMATS.index(self._target.packer.format(op)),
                     gated=op.gated,
+                    activation=ACTIVATIONS.index(op.activation),
                 )
             case ops.AppendKV():
                 qkv = view(op.q), view(op.k), view(op.v)
@@ -129,16 +131,15 @@ class CpuExecutor(Executor):
                 return ["append_kv"], args
             case ops.Attend():
                 window = min(op.window or _NO_WINDOW, _NO_WINDOW)
-                cache = self._cache(op.cache)
-                return ["attend"], abi.Attend(view(op.q), out, cache, op.scale, window, op.sinks)
+                settings = op.scale, window, op.sinks, op.softcap
+                return ["attend"], abi.Attend(view(op.q), out, self._cache(op.cache), *settings)
             case ops.Normalize():
                 return ["normalize"], abi.Normalize(view(op.x), out, norm(op.norm))
             case ops.Map():
                 function = list(MAP_ARITY).index(op.function)
                 return ["map"], abi.Map(*map(view, op.args), out=out, function=function)
             case ops.Gather():
-                table = np.ascontiguousarray(op.table.array)
-                storage = (self._address(table), len(table), WEIGHT_DTYPES.index(table.dtype))
+                storage = (*self._table(op.table), op.shape[0], abi.FORMATS.index(op.format))
                 return ["gather"], abi.Gather(view(op.index), out, *storage)
             case ops.CumSum():
                 return ["cumsum"], abi.CumSum(view(op.x), out)
@@ -150,6 +151,13 @@ class CpuExecutor(Executor):
     def _address(self, array: Array) -> int:
         self._borrowed.append(array)
         return array.ctypes.data
+
+    def _table(self, table: ops.Weight) -> tuple[int | None, ...]:
+        if not isinstance(table, Quantized):
+            return self._address(np.ascontiguousarray(table.array)), None, None
+        codes, scales, zeros = table.load()
+        parts = np.ascontiguousarray(codes), scales.astype(np.float32, "C"), zeros.copy()
+        return tuple(map(self._address, parts))
 
     def _float_address(self, constant: Constant | None) -> int | None:
         if constant is None:
@@ -169,7 +177,8 @@ class CpuExecutor(Executor):
     def _norm(self, norm: ops.Norm | None) -> ctypes.Structure:
         if norm is None:
             return abi.Norm()
-        return abi.Norm(self._float_address(norm.weight), norm.epsilon, norm.size)
+        vectors = map(self._float_address, (norm.weight, norm.bias))
+        return abi.Norm(*vectors, norm.epsilon, norm.size, norm.centered)
 
     def _rotary(self, op: ops.AppendKV) -> tuple[Any, ...]:
         if (rotary := op.rotary) is None:
@@ -179,5 +188,6 @@ class CpuExecutor(Executor):
 
     def _cache(self, cache: ops.Cache) -> ctypes.Structure:
         keys, values = (half.ctypes.data for half in self.pools[cache])
-        kv_format = WEIGHT_DTYPES.index(self._target.kv_dtype)
-        return abi.Cache(keys, values, self.capacity.pages, cache.heads, cache.head_size, kv_format)
+        sizes = self.capacity.pages_of(cache), cache.heads, cache.head_size
+        kv_format = abi.FORMATS.index(self._target.kv_dtype.name)
+        return abi.Cache(keys, values, *sizes, kv_format, cache.length or 0)

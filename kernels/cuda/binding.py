@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from enum import Enum, auto
 from itertools import pairwise
-from typing import Any, assert_never
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +26,24 @@ class Layout(Enum):
     DECODE = auto()  # each row is of another sequence
     PROMPT = auto()  # consecutive positions of one sequence
     MIXED = auto()
+
+
+def has_kernel(op: Op) -> bool:
+    norms = [getattr(op, name, None) for name in ("norm", "q_norm", "k_norm")]
+    if any(norm and (norm.centered or norm.bias) for norm in norms):
+        return False
+    match op:
+        case ops.Linear():
+            return "int" not in op.format and op.activation == ("silu" if op.gated else None)
+        case ops.Gather():
+            return "int" not in op.format
+        case ops.Map():
+            return op.function not in ("gelu", "gelu_tanh", "tanh")
+        case ops.AppendKV():
+            return not op.cache.length
+        case ops.Attend():
+            return not op.softcap
+    return isinstance(op, ops.Normalize | ops.CumSum | ops.Sample)
 
 
 def kv_dtype(*, exact: bool) -> np.dtype[Any]:
@@ -81,6 +99,7 @@ class Binder:
                 operands = (*op.args, None, None)[:3]
                 return tiling.elementwise(op, rows), (*map(view, operands), out)
             case ops.Gather():
+                assert isinstance(op.table, Constant)
                 table = self._weights.table(op.table)
                 entries = (abi.Pointer(table.address), abi.Int(table.shape[0]))
                 return tiling.gather(op, rows), (view(op.index), *entries, out)
@@ -90,7 +109,7 @@ class Binder:
                 bids, tickets = self._zeros("bids", 2 * rows), self._zeros("tickets", rows)
                 logits, banned = view(op.logits), self._banned(op)
                 return tiling.sample(op, rows), (logits, banned, out, bids, tickets)
-        assert_never(op)
+        raise NotImplementedError(op)
 
     def _find_absorbed_appends(self, plan: Plan) -> dict[ops.Attend, ops.AppendKV]:
         """In a decode step, Attend can do the AppendKV before it: one launch fewer a layer."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from greenroom.kernels.cuda import abi
-from greenroom.kernels.cuda.binding import Binder, Layout, kv_dtype, page_numbers
+from greenroom.kernels.cuda.binding import Binder, Layout, has_kernel, kv_dtype, page_numbers
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
 from greenroom.kernels.cuda.tiling import bucket_of
 from greenroom.kernels.cuda.weights import Weights
@@ -38,6 +38,8 @@ class CudaTarget:
         return 2 * sum(map(page_numbers, plan.caches)) * kv_dtype(exact=self.exact).itemsize
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor:
+        if lacking := [op for op in plan.ops if not has_kernel(op)]:
+            raise NotImplementedError(f"there is no kernel for this {type(lacking[0]).__name__}")
         return CudaExecutor(self, plan, capacity)
 
 

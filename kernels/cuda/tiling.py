@@ -43,7 +43,7 @@ def pairs_of(op: ops.Linear) -> int:
 
 def gemv(op: ops.Linear, rows: int, *, aligned: bool) -> Tiling:
     at_once = 1 if rows == 1 else 4
-    splits = min(8, ceil_div(op.x.width * op.dtype.itemsize, _GEMV_SPAN_BYTES))
+    splits = min(8, ceil_div(op.x.width * np.dtype(op.format).itemsize, _GEMV_SPAN_BYTES))
     block_pairs = max(1, 4 // splits)  # small blocks spread a small matrix evenly over the chip
     kernel = Kernel.of("gemv", **_linear_constants(op, aligned), ROWS=at_once)
     grid = (ceil_div(pairs_of(op), block_pairs), ceil_div(rows, at_once))
@@ -64,7 +64,7 @@ def gemm(op: ops.Linear, rows: int, processors: int, *, aligned: bool) -> tuple[
 
 
 def _linear_constants(op: ops.Linear, aligned: bool) -> dict[str, Any]:
-    return {"Weight": op.dtype, "NORMED": op.norm is not None, "ALIGNED": aligned}
+    return {"Weight": np.dtype(op.format), "NORMED": op.norm is not None, "ALIGNED": aligned}
 
 
 def append_kv(op: ops.AppendKV, rows: int, kv_dtype: np.dtype[Any]) -> Tiling:
@@ -112,7 +112,7 @@ def elementwise(op: ops.Map, rows: int) -> Tiling:
 
 
 def gather(op: ops.Gather, rows: int) -> Tiling:
-    kernel = Kernel.of("gather", Entry=op.table.array.dtype)
+    kernel = Kernel.of("gather", Entry=np.dtype(op.format))
     return Tiling(kernel, (ceil_div(op.out.width, 256), rows), (256,))
 
 

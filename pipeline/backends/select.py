@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
@@ -13,6 +13,7 @@ from greenroom.kernels.cuda.device import Device
 from greenroom.pipeline.backends.native.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.lowering import lower_decoder
 from greenroom.pipeline.backends.native.on_cuda import cuda_decoder, cuda_session
+from greenroom.pipeline.backends.native.precision import at_precision
 from greenroom.pipeline.backends.native.session import NativeSession
 from greenroom.pipeline.backends.seams import (
     ComponentSession,
@@ -55,6 +56,7 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
 
     def native(on_cuda: bool) -> PipelineDecoderComponent:
         lowered = lower_decoder(spec, with_embedding=_may_absorb_embedding(spec, engine))
+        lowered = replace(lowered, plan=at_precision(lowered.plan, options.precision))
         if on_cuda:
             return cuda_decoder(lowered, limits(on_cuda), exact=exact, capture=options.capture)
         target = _cpu_target(spec, threads=threads, exact=exact)

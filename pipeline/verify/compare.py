@@ -32,7 +32,7 @@ from greenroom.pipeline.verify.plain import PlainDecoder
 Sessions = Mapping[str, ComponentSession]
 
 # By precision: a step's largest KL divergence, and the largest lead that rounding may overturn.
-_TOLERANCES = {"f32": (1e-4, 0.01), "auto": (0.02, 0.25)}
+_TOLERANCES = {"f32": (1e-4, 0.01), "auto": (0.02, 0.25), "int8": (0.05, 0.5), "int4": (2.0, 4.0)}
 
 
 @dataclass(frozen=True)

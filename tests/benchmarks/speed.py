@@ -19,7 +19,7 @@ from PIL import Image
 import greenroom
 from greenroom.cluster.connection import connected
 from greenroom.kernels.cpu.library import best_library
-from greenroom.kernels.cpu.packing import packed_bytes
+from greenroom.kernels.cpu.panels import packed_bytes
 from greenroom.kernels.plan import Linear
 from greenroom.pipeline.backends.native.lowering import lower_decoder
 from greenroom.pipeline.decode.sampler import Sampler
@@ -70,7 +70,7 @@ def one_stream(model):
     if model == SMOLVLM:
         ways |= {"eager": {"capture": False}, "routed": {"route_steps": True}}
     plan = lower_decoder(read_package(locate(model)), with_embedding=False).plan
-    weights = sum(packed_bytes(op) for op in plan.ops if isinstance(op, Linear))
+    weights = sum(packed_bytes(op, op.format) for op in plan.ops if isinstance(op, Linear))
     data = rng.integers(0, 2**32, 1 << 27, np.uint32)
     with ExitStack() as stack:
         pipes = {

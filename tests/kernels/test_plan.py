@@ -7,6 +7,7 @@ from greenroom.kernels import plan as ops
 from greenroom.kernels.plan import Cache, Constant, Norm, PlanError, Rotary, Rows
 
 row = Rows.new
+GATED = {"gated": True, "activation": "silu"}
 
 
 def ones(*shape, dtype=np.float32):
@@ -24,7 +25,8 @@ def append(q=8, k=4, v=4, **options):
         (lambda: row(4).columns(2, 3), "leaves its tensor"),
         (lambda: ops.Linear(row(4), (ones(5, 3),), row(3)), "shapes do not match"),
         (lambda: ops.Linear(row(4), (ones(4, 3),), row(4)), "output's width"),
-        (lambda: ops.Linear(row(4), (ones(4, 3), ones(4, 2)), row(3), gated=True), "output's"),
+        (lambda: ops.Linear(row(4), (ones(4, 3), ones(4, 2)), row(3), **GATED), "output's"),
+        (lambda: ops.Linear(row(4), (ones(4, 3),) * 2, row(3), bias=ones(3), **GATED), "gate"),
         (lambda: ops.Linear(row(4), (ones(4, 3, dtype="i1"),), row(3)), "int8 weights"),
         (lambda: ops.Linear(row(4), (ones(4, 3),), row(3), bias=ones(2)), "bias"),
         (lambda: ops.Linear(row(4), (ones(4, 3),), row(3), residual=row(2)), "residual"),

@@ -13,11 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from greenroom.kernels import plan as ops
+from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
 from greenroom.kernels.executor import PADDING, Capacity
 from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS, WEIGHT_DTYPES, Constant, Plan, Rows
 from greenroom.kernels.reference import ReferenceTarget
 
 F32, F16, BF16 = WEIGHT_DTYPES
+QUANTIZED = ("int8", "int4")
 EXACT = 2e-5  # tolerances, as shares of the largest expected value
 SIXTEEN_BIT = 2e-2
 
@@ -54,7 +56,8 @@ def run(target, case, steps=None, *, captured=False, prepare=None):
     steps = steps or case.steps
     tables = _scattered_pages(case.lengths)
     rows = max(sum(span.end - span.start for span in step) for step in steps)
-    capacity = Capacity(max(rows, 64) if captured else rows, 0, sum(map(len, tables)), 1024)
+    pages, slots = sum(map(len, tables)), len(tables)
+    capacity = Capacity(max(rows, 64) if captured else rows, 0, pages, 1024, slots)
     executor = target.load(case.plan, capacity)
     if prepare:
         prepare(executor)
@@ -106,6 +109,7 @@ def _fill(executor, case, step, tables):
         records["position"][rows], records["owner"][rows] = positions, first
         records["key"][rows] = (positions + 1 + sequence).astype(np.uint64) * 0x9E3779B97F4A7C15
         records["temperature"][rows] = positions % 3 * 0.7
+        records["slot"][rows] = len(tables) - 1 - sequence
         records["pages"][rows] = -1
         table = _without_freed_pages(case.plan, tables[sequence], start)
         records["pages"][first, : len(table)] = table
@@ -145,8 +149,21 @@ class _Maker:
     def constant(self, *shape, dtype=F32, scale=1.0):
         return Constant(None, (self.random.standard_normal(shape) * scale).astype(dtype))
 
-    def norm(self, size, dtype=F32):
-        return ops.Norm(Constant(None, self.random.uniform(0.5, 1.5, size).astype(dtype)), 1e-2)
+    def weight(self, depth, columns, dtype):
+        if dtype not in QUANTIZED:
+            return self.constant(depth, columns, dtype=dtype, scale=depth**-0.5)
+        bits, shape = int(dtype[-1]), (columns, -(-depth // BLOCK))
+        blocks = Blocks(
+            self.random.integers(0, 256, (*shape, BLOCK * bits // 8), np.uint8),
+            (self.random.standard_normal(shape) * 2.0 ** (1 - bits) / depth**0.5).astype(F16),
+            self.random.integers(0, 2**bits, shape, np.uint8),
+        )
+        return Quantized(None, bits, columns, depth, lambda: blocks)
+
+    def norm(self, size, dtype=F32, *, centered=False):
+        weight = Constant(None, self.random.uniform(0.5, 1.5, size).astype(dtype))
+        bias = self.constant(size, dtype=dtype) if centered else None
+        return ops.Norm(weight, 1e-2, centered, bias)
 
     def case(self, *operations, steps=None, rounds=False):
         plan = Plan(self.inputs, {"out": operations[-1].out}, operations)
@@ -155,26 +172,30 @@ class _Maker:
 
 
 def linear(rows, depth, widths, dtype, *features):
-    """`features` are any of "norm", "bias", "residual" and "gated"."""
+    """`features` are any of "norm", "bias", "residual", "gated", "layer norm" and an activation."""
     sizes = f"{rows}x{depth}x{'+'.join(map(str, widths))}"
-    make = _Maker("-".join(["linear", sizes, dtype.name, *features]), [rows])
+    make = _Maker("-".join(["linear", sizes, str(dtype), *features]), [rows])
+    activation = next((name for name in ops.ACTIVATIONS if name in features), None)
+    norm = make.norm(depth, F32 if dtype in QUANTIZED else dtype, centered="layer norm" in features)
     width = widths[0] if "gated" in features else sum(widths)
     op = ops.Linear(
         make.rows(depth),
-        tuple(make.constant(depth, n, dtype=dtype, scale=depth**-0.5) for n in widths),
+        tuple(make.weight(depth, n, dtype) for n in widths),
         Rows.new(width),
-        norm=make.norm(depth, dtype) if "norm" in features else None,
-        bias=make.constant(width, dtype=dtype) if "bias" in features else None,
+        norm=norm if {"norm", "layer norm"} & set(features) else None,
+        bias=make.constant(width, dtype=norm.weight.array.dtype) if "bias" in features else None,
         residual=make.rows(width) if "residual" in features else None,
         gated="gated" in features,
+        activation=activation or ("silu" if "gated" in features else None),
     )
     return make.case(op, rounds=dtype != F32)
 
 
-def normalize(rows, size, groups):
-    make = _Maker(f"normalize-{rows}x{groups}x{size}", [rows])
-    width = size * groups
-    return make.case(ops.Normalize(make.rows(width), make.norm(size, BF16), Rows.new(width)))
+def normalize(rows, size, groups, centered=False):
+    make = _Maker(f"normalize-{rows}x{groups}x{size}{'-centered' * centered}", [rows])
+    width, norm = size * groups, make.norm(size, BF16, centered=centered)
+    x = make.rows(width, lambda shape: make.random.standard_normal(shape) + 9 * centered)
+    return make.case(ops.Normalize(x, norm, Rows.new(width)))
 
 
 def elementwise(function, rows, width, operands="rrr"):
@@ -199,8 +220,9 @@ def elementwise(function, rows, width, operands="rrr"):
 def gather(width, dtype, entries=11):
     """Every index from one below the valid ones to one above them."""
     indices = np.array([*range(-entries - 1, entries + 1), 2**40, np.nan])[:, None]
-    make = _Maker(f"gather-{width}-{dtype.name}", [len(indices)])
-    table = make.constant(entries, width, dtype=dtype)
+    make = _Maker(f"gather-{width}-{dtype}", [len(indices)])
+    sizes = (width, entries) if dtype in QUANTIZED else (entries, width)
+    table = make.weight(*sizes, dtype)
     return make.case(ops.Gather(table, make.rows(1, lambda _: indices), Rows.new(width)))
 
 
@@ -228,7 +250,7 @@ def sample(vocabulary, banned=()):
 def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, features=()):
     """AppendKV and Attend over three sequences: chunks of prefill, then decode steps.
 
-    `features` are any of "interleaved" and "norms".
+    `features` are any of "interleaved", "norms" and "softcap".
     """
     settings = {"len": length, "pairs": pairs, "window": window, "sinks": sinks}
     words = [f"{key}{value}" for key, value in settings.items() if value]
@@ -244,7 +266,8 @@ def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, f
         ops.Rotary(*tables, "interleaved" in features) if pairs else None,
         *([make.norm(size), make.norm(size)] if "norms" in features else []),
     )
-    attend = ops.Attend(append.out, kv, 2 * size**-0.5, Rows.new(width), window, sinks)
+    softcap = 3.0 * ("softcap" in features)
+    attend = ops.Attend(append.out, kv, 2 * size**-0.5, Rows.new(width), window, sinks, softcap)
     cut = length - 20
     steps = [
         [Span(0, 0, cut)],
@@ -256,6 +279,16 @@ def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, f
     return make.case(append, attend, steps=steps, rounds=True)
 
 
+def full_attention(heads, group, size, length):
+    """Every row sees its whole sequence, which has a slot of its own."""
+    make = _Maker(f"full-attention-{heads}x{group}x{size}-len{length}", [length, length])
+    kv, width = ops.Cache(heads, size, length), heads * group * size
+    qkv = (make.rows(columns) for columns in (width, kv.width, kv.width))
+    append = ops.AppendKV(*qkv, kv, Rows.new(width))
+    attend = ops.Attend(append.out, kv, 2 * size**-0.5, Rows.new(width))
+    return make.case(append, attend, rounds=True)
+
+
 LINEAR = [
     *(linear(1, 1, [1], dtype) for dtype in WEIGHT_DTYPES),
     *(linear(1, 576, [192, 33, 31], dtype, "norm", "bias") for dtype in WEIGHT_DTYPES),
@@ -263,8 +296,14 @@ LINEAR = [
     *(linear(29, 33, [41, 41], dtype, "norm", "gated") for dtype in WEIGHT_DTYPES),
     *(linear(rows, 37, [35], BF16, "bias", "residual") for rows in range(2, 13)),
     linear(3, 1100, [70], F16, "norm"),
-    linear(2, 64, [1, 1], F32, "gated", "bias", "residual"),
+    linear(2, 64, [1, 1], F32, "gated", "residual"),
     linear(70, 128, [700], BF16),
+    linear(7, 45, [37], F32, "layer norm", "bias", "gelu"),
+    linear(1, 64, [20, 20], BF16, "gated", "gelu_tanh"),
+    linear(14, 96, [33], F16, "layer norm", "bias", "gelu_tanh", "residual"),
+    *(linear(1, 576, [192, 33, 31], dtype, "norm", "bias") for dtype in QUANTIZED),
+    *(linear(29, 33, [41, 41], dtype, "layer norm", "gated") for dtype in QUANTIZED),
+    *(linear(n, 67, [45], dtype, "residual") for n in range(2, 14) for dtype in QUANTIZED),
 ]
 ATTENTION = [
     attention(1, 1, 2, pairs=1),
@@ -278,14 +317,19 @@ ATTENTION = [
     attention(1, 3, 16, length=150, window=32),
     attention(1, 2, 16, length=150, pairs=8, window=7, sinks=4),
     attention(1, 1, 16, length=600, window=45, sinks=33),
+    attention(2, 2, 16, features=["softcap"]),
+    full_attention(1, 1, 8, 1),
+    full_attention(2, 1, 64, 70),
+    full_attention(1, 2, 24, 300),
 ]
 ROWWISE = [
     *(normalize(*sizes) for sizes in [(1, 1, 1), (17, 67, 1), (5, 20, 3), (33, 576, 1)]),
+    normalize(5, 21, 3, centered=True),
     *(elementwise(function, 19, 37) for function in MAP_ARITY),
     *(elementwise("sub", 3, 21, operands) for operands in ("rn", "vr", "sr", "nv")),
     elementwise("where", 5, 64, "nrv"),
     elementwise("equal", 40, 1, "rs"),
-    *(gather(width, dtype) for width in (1, 37) for dtype in WEIGHT_DTYPES),
+    *(gather(width, dtype) for width in (1, 37) for dtype in (*WEIGHT_DTYPES, *QUANTIZED)),
     cumsum([70]),
     cumsum([1, 33, 1, 1, 5]),
 ]

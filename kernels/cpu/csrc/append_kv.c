@@ -5,14 +5,14 @@
 typedef struct {
     rows_view q, k, v, out;
     kv_cache cache;
-    rms_norm q_norm, k_norm;
+    row_norm q_norm, k_norm;
     const float *cos, *sin;  // [positions][pairs]
     int32_t pairs, interleaved;
 } append_args;
 
-static void prepare_head(const append_args *op, const float *x, rms_norm norm, int position, float *restrict out) {
+static void prepare_head(const append_args *op, const float *x, row_norm norm, int position, float *restrict out) {
     if (norm.weight)
-        rms_normalize(x, norm.weight, norm.epsilon, op->cache.head_size, out);
+        normalize_row(x, &norm, out);
     else
         memcpy(out, x, op->cache.head_size * sizeof *x);
 
@@ -52,7 +52,7 @@ static void append_row(const append_args *op, const step *step, int row, int hea
     const kv_cache *cache = &op->cache;
     const int size = cache->head_size, group = op->q.width / op->k.width;
     const int position = record_of(step, row)->position;
-    const int page = page_table(step, row)[position / PAGE_TOKENS], token = position % PAGE_TOKENS;
+    const int page = page_of(cache, step, row, position / PAGE_TOKENS), token = position % PAGE_TOKENS;
 
     for (int column = head * group * size; column < (head + 1) * group * size; column += size)
         prepare_head(op, row_of(op->q, row) + column, op->q_norm, position, row_of(op->out, row) + column);

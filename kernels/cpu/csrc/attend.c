@@ -11,12 +11,14 @@ typedef struct {
     kv_cache cache;
     float scale;
     int32_t window, sinks;  // without a window, `window` is INT32_MAX
+    float softcap;
 } attend_args;
 
 // Up to TILE_ROWS queries of one sequence, in order of position.
 typedef struct {
-    int count, head, position[TILE_ROWS];
-    const int32_t *pages;
+    int count, head, position[TILE_ROWS];  // the last that each query sees
+    const step *step;
+    int row;  // any of the sequence's
     float *out[TILE_ROWS];
     float top_score[TILE_ROWS], total_weight[TILE_ROWS];
     tile q[MAX_STRIPS], weighted_values[MAX_STRIPS];
@@ -40,6 +42,8 @@ static void weigh(const attend_args *op, queries *block, int query, tile *scores
     vec top = splat(block->top_score[query]);
     for (int p = 0; p < page_count; p++) {
         float *page_scores = scores[p].at[query];
+        for (int i = 0; op->softcap && i < PAGE_TOKENS; i += LANES)
+            store(page_scores + i, op->softcap * hyperbolic_tangent(load(page_scores + i) / op->softcap));
         mask_page(op, block->position[query], pages[p] * PAGE_TOKENS, page_scores);
         for (int i = 0; i < PAGE_TOKENS; i += LANES) top = larger(load(page_scores + i), top);
     }
@@ -78,14 +82,14 @@ static void attend_segment(const attend_args *op, queries *block, int first_page
 
     tile scores[SEGMENT_PAGES];
     for (int p = 0; p < page_count; p++) {
-        const char *keys = key_panel(cache, block->head, block->pages[pages[p]]);
+        const char *keys = key_panel(cache, block->head, page_of(cache, block->step, block->row, pages[p]));
         multiply_tile(cache->format, block->count, block->q, keys, cache->head_size, false, &scores[p]);
     }
     for (int query = 0; query < block->count; query++) weigh(op, block, query, scores, pages, page_count);
     for (int p = 0; p < page_count; p++) {
         const int written = min(PAGE_TOKENS, end - pages[p] * PAGE_TOKENS);
         for (int strip = 0; strip < value_strips(cache); strip++) {
-            const char *values = value_panel(cache, block->head, block->pages[pages[p]], strip);
+            const char *values = value_panel(cache, block->head, page_of(cache, block->step, block->row, pages[p]), strip);
             multiply_tile(cache->format, block->count, &scores[p], values, written, true,
                           &block->weighted_values[strip]);
         }
@@ -99,8 +103,9 @@ static void add_query(const attend_args *op, const step *step, queries *block, i
         store(&block->q[i / PANEL].at[query][i % PANEL], load_some(q + i, size - i) * op->scale);
         store(&block->weighted_values[i / PANEL].at[query][i % PANEL], (vec){0});
     }
-    block->pages = page_table(step, row);
-    block->position[query] = record_of(step, row)->position;
+    block->step = step;
+    block->row = row;
+    block->position[query] = op->cache.length ? op->cache.length - 1 : record_of(step, row)->position;
     block->out[query] = row_of(op->out, row) + query_head * size;
     block->top_score[query] = -0x1p127f;  // finite, so that a fully masked segment gives no NaN
     block->total_weight[query] = 0;

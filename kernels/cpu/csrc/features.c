@@ -21,14 +21,25 @@ EXPORT const char *gr_instruction_sets(void) {
     if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
         !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
         return "avx2 portable";
-    if (!has_avx512_bf16()) return "avx512 avx2 portable";
+    if (!__builtin_cpu_supports("avx512vnni")) return "avx512 avx2 portable";
+    if (!has_avx512_bf16()) return "avx512_vnni avx512 avx2 portable";
     // Intel's bfloat16 dot product is no faster than its two float32 multiply-adds.
-    return __builtin_cpu_is("amd") ? "avx512_bf16 avx512 avx2 portable" : "avx512 avx512_bf16 avx2 portable";
+    return __builtin_cpu_is("amd") ? "avx512_bf16 avx512_vnni avx512 avx2 portable"
+                                   : "avx512_vnni avx512_bf16 avx512 avx2 portable";
 }
 
 #elif defined(__aarch64__)
 
-EXPORT const char *gr_instruction_sets(void) { return "neon portable"; }
+#if defined(__linux__)
+#include <sys/auxv.h>
+static int has_dot_product(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+#elif defined(__ARM_FEATURE_DOTPROD)  // as on every Apple processor
+static int has_dot_product(void) { return 1; }
+#else
+static int has_dot_product(void) { return 0; }
+#endif
+
+EXPORT const char *gr_instruction_sets(void) { return has_dot_product() ? "neon_dot neon portable" : "neon portable"; }
 
 #else
 

@@ -9,8 +9,11 @@
 enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 512 };
 
 // How numbers are stored. BF16_DOT is BF16 multiplied in 16 bits, with activations rounded to match.
-typedef enum { F32, F16, BF16, BF16_DOT } number_format;
+// Q8 and Q4 are unsigned codes in blocks, each with a scale and a zero (see blocks.py).
+typedef enum { F32, F16, BF16, BF16_DOT, Q8, Q4 } number_format;
+enum { BLOCK = 32 };
 
+static inline int is_quantized(number_format format) { return format >= Q8; }
 static inline int format_bytes(number_format format) { return format == F32 ? 4 : 2; }
 
 typedef struct {
@@ -23,16 +26,17 @@ static inline float *row_of(rows_view view, int row) { return view.data + row * 
 
 typedef struct {
     const float *weight;  // null: no normalisation
+    const float *bias;    // may be null
     float epsilon;
-    int32_t size;
-} rms_norm;
+    int32_t size, centered;
+} row_norm;
 
 // The start of a row's record (see executor.py).
 typedef struct {
     int32_t position, owner;
     uint64_t key;
     float temperature;
-    int32_t pages[];
+    int32_t slot, pages[];
 } record;
 
 typedef struct {

@@ -8,6 +8,7 @@
 typedef struct {
     char *keys, *values;
     int32_t pages, heads, head_size, format;  // F32 or F16
+    int32_t length;                           // 0: paged and causal; else each slot has this many positions
 } kv_cache;
 
 static inline int value_strips(const kv_cache *cache) { return ceil_div(cache->head_size, PANEL); }
@@ -22,6 +23,9 @@ static inline char *value_panel(const kv_cache *cache, int head, int page, int s
     return cache->values + panel * PAGE_TOKENS * PANEL * format_bytes(cache->format);
 }
 
-static inline const int32_t *page_table(const step *step, int row) {
-    return record_of(step, record_of(step, row)->owner)->pages;
+// Where the `index`th page of the row's sequence is.
+static inline int page_of(const kv_cache *cache, const step *step, int row, int index) {
+    const record *own = record_of(step, row);
+    if (cache->length) return own->slot * ceil_div(cache->length, PAGE_TOKENS) + index;
+    return record_of(step, own->owner)->pages[index];
 }

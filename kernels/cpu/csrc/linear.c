@@ -1,50 +1,34 @@
 // Linear, as two kernels. The first normalises the rows and lays them out as tiles; the second
 // multiplies every tile by a few panels, so that each weight is read from memory once a step.
-#include "tile.h"
+#include "linear.h"
+
 #include "vector_math.h"
 
 enum { TASKS_PER_THREAD = 4 };
 
 typedef struct {
     rows_view x, out, residual;  // residual.data may be null
-    rms_norm norm;
+    row_norm norm;
     const char *panels;  // when gated, each has PANEL / 2 gate columns, then their up columns
     const float *bias;   // may be null
     char *staged;        // room for the rows and the width, both rounded up to whole tiles
-    int32_t format, gated;
+    int32_t format, gated, activation;
 } linear_args;
 
-static int padded_depth(const linear_args *op) { return ceil_div(op->x.width, PANEL) * PANEL; }
 static int panel_outputs(const linear_args *op) { return op->gated ? PANEL / 2 : PANEL; }
 static int panel_count(const linear_args *op) { return ceil_div(op->out.width, panel_outputs(op)); }
-static int panel_bytes(const linear_args *op) { return padded_depth(op) * PANEL * format_bytes(op->format); }
-static int staged_bytes(const linear_args *op) { return op->format == BF16_DOT ? 2 : 4; }
 
 static char *staged_tile(const linear_args *op, int first_row) {
-    return op->staged + (size_t)first_row * padded_depth(op) * staged_bytes(op);
+    return op->staged + first_row / TILE_ROWS * staged_tile_bytes(op->x.width);
 }
 
 static int count_tiles(const void *args, const step *step) { return ceil_div(step->rows, TILE_ROWS); }
 
 static void stage_tile(const void *args, const step *step, int task) {
     const linear_args *op = args;
-    const int first = task * TILE_ROWS, width = op->x.width, depth = padded_depth(op);
-    char *staged = staged_tile(op, first);
-    for (int r = 0; r < min(TILE_ROWS, step->rows - first); r++) {
-        const float *x = row_of(op->x, first + r), *weight = op->norm.weight;
-        float scale = weight ? inverse_rms(x, width, op->norm.epsilon) : 1;
-        for (int i = 0; i < depth; i += LANES) {
-            vec v = load_some(x + i, width - i);
-            if (weight) v = v * scale * load_some(weight + i, width - i);
-            int slot = (i / PANEL * TILE_ROWS + r) * PANEL + i % PANEL;
-            if (op->format == BF16_DOT) {
-                hvec rounded = to_bf16(v);
-                memcpy(staged + 2 * slot, &rounded, sizeof rounded);
-            } else {
-                store((float *)staged + slot, v);
-            }
-        }
-    }
+    const int first = task * TILE_ROWS;
+    for (int r = 0; r < min(TILE_ROWS, step->rows - first); r++)
+        stage_row(op->format, row_of(op->x, first + r), op->x.width, &op->norm, staged_tile(op, first), r);
 }
 
 static void finish_tile(const linear_args *op, const tile *products, int first_row, int rows, int panel) {
@@ -54,8 +38,9 @@ static void finish_tile(const linear_args *op, const tile *products, int first_r
         for (int i = 0; i < columns; i += LANES) {
             const int column = first_column + i, left = columns - i;
             vec y = load(&products->at[r][i]);
-            if (op->gated) y = silu(y) * load(&products->at[r][PANEL / 2 + i]);
             if (op->bias) y += load_some(op->bias + column, left);
+            y = activate(op->activation, y);
+            if (op->gated) y *= load(&products->at[r][PANEL / 2 + i]);
             if (op->residual.data) y += load_some(row_of(op->residual, first_row + r) + column, left);
             store_some(row_of(op->out, first_row + r) + column, y, left);
         }
@@ -76,11 +61,11 @@ static void multiply_panels(const void *args, const step *step, int task) {
     const linear_args *op = args;
     const int end = first_panel(op, step, task + 1);
     for (int panel = first_panel(op, step, task); panel < end; panel++) {
-        const char *weights = op->panels + (size_t)panel * panel_bytes(op);
+        const char *weights = op->panels + panel * panel_bytes(op->format, op->x.width);
         for (int row = 0; row < step->rows; row += TILE_ROWS) {
             const int rows = min(TILE_ROWS, step->rows - row);
             tile products;
-            multiply_tile(op->format, rows, staged_tile(op, row), weights, padded_depth(op), false, &products);
+            multiply_panel(op->format, rows, staged_tile(op, row), weights, op->x.width, &products);
             finish_tile(op, &products, row, rows, panel);
         }
     }

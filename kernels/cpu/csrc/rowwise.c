@@ -11,19 +11,18 @@ static int one_task(const void *args, const step *step) { return 1; }
 
 typedef struct {
     rows_view x, out;
-    rms_norm norm;
+    row_norm norm;
 } normalize_args;
 
 static void normalize(const void *args, const step *step, int task) {
     const normalize_args *op = args;
-    const rms_norm norm = op->norm;
     FOR_TASK_ROWS(row) {
-        for (int i = 0; i < op->x.width; i += norm.size)
-            rms_normalize(row_of(op->x, row) + i, norm.weight, norm.epsilon, norm.size, row_of(op->out, row) + i);
+        for (int i = 0; i < op->x.width; i += op->norm.size)
+            normalize_row(row_of(op->x, row) + i, &op->norm, row_of(op->out, row) + i);
     }
 }
 
-enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE };
+enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH };
 
 typedef struct {
     rows_view a, b, c, out;  // operands that the function lacks have width 0
@@ -45,6 +44,9 @@ INLINE vec apply(int function, vec a, vec b, vec c) {
         case DIV: return a / b;
         case EQUAL: return blend(a == b, splat(1), splat(0));
         case WHERE: return blend(a != 0, b, c);
+        case GELU: return gelu(a);
+        case GELU_TANH: return gelu_tanh(a);
+        case TANH: return hyperbolic_tangent(a);
         default: return a;
     }
 }
@@ -62,6 +64,8 @@ static void map(const void *args, const step *step, int task) {
 typedef struct {
     rows_view index, out;
     const char *table;
+    const float *scales;   // [entries][blocks], for a quantised table
+    const uint8_t *zeros;  // likewise
     int32_t entries, format;
 } gather_args;
 
@@ -80,6 +84,15 @@ static void widen(const char *from, number_format format, int width, float *out)
     }
 }
 
+static void widen_blocks(const gather_args *op, size_t entry, float *out) {
+    const size_t first = entry * ceil_div(op->out.width, BLOCK) * BLOCK;
+    const uint8_t *codes = (const uint8_t *)op->table;
+    for (size_t i = first; i < first + op->out.width; i++) {
+        const int code = op->format == Q8 ? codes[i] : codes[i / 2] >> i % 2 * 4 & 15;
+        *out++ = (code - op->zeros[i / BLOCK]) * op->scales[i / BLOCK];
+    }
+}
+
 static void gather(const void *args, const step *step, int task) {
     const gather_args *op = args;
     const int width = op->out.width;
@@ -87,10 +100,12 @@ static void gather(const void *args, const step *step, int task) {
         double index = *row_of(op->index, row);
         float *out = row_of(op->out, row);
         if (index < 0) index += op->entries;
-        if (index >= 0 && index < op->entries)
-            widen(op->table + (size_t)index * width * format_bytes(op->format), op->format, width, out);
-        else
+        if (!(index >= 0 && index < op->entries))
             for (int i = 0; i < width; i++) out[i] = NAN;
+        else if (is_quantized(op->format))
+            widen_blocks(op, index, out);
+        else
+            widen(op->table + (size_t)index * width * format_bytes(op->format), op->format, width, out);
     }
 }
 

@@ -10,6 +10,15 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 12")
+#define ROLLED _Pragma("GCC unroll 1")
+
+// Integer sums may be reordered, and the compiler's order needs more registers than there are.
+#if defined(__AVX2__)
+#define KEEP_IN_REGISTER(v) __asm__("" : "+v"(v))
+#else
+#define KEEP_IN_REGISTER(v)
+#endif
 
 // A matrix tile is TILE_ROWS high and keeps at most ACCUMULATORS vectors in registers.
 #if defined(GR_AVX512)
@@ -41,7 +50,7 @@ INLINE vec smaller(vec a, vec b) { return blend(a < b, a, b); }
 
 INLINE ivec lane_numbers(void) {
     ivec numbers;
-    for (int i = 0; i < LANES; i++) numbers[i] = i;
+    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) numbers[i] = i;
     return numbers;
 }
 
@@ -49,6 +58,12 @@ INLINE vec load(const void *from) {
     vec v;
     memcpy(&v, from, sizeof v);
     return v;
+}
+
+INLINE vec repeat_lane(const void *from) {
+    uint32_t bits;
+    memcpy(&bits, from, sizeof bits);
+    return (vec)(bits + (uvec){0});
 }
 
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
@@ -124,6 +139,18 @@ INLINE hvec load_halves(const void *from) {
     hvec h;
     memcpy(&h, from, sizeof h);
     return h;
+}
+
+INLINE vec from_bytes(const uint8_t *from) {
+#if defined(GR_AVX512) && defined(__AVX512F__)
+    return (vec)_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from)));
+#elif defined(GR_AVX2)
+    return (vec)_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from)));
+#else
+    ivec widened;
+    for (int i = 0; i < LANES; i++) widened[i] = from[i];
+    return __builtin_convertvector(widened, vec);
+#endif
 }
 
 INLINE vec from_bf16(hvec h) { return (vec)(__builtin_convertvector(h, uvec) << 16); }

@@ -1,8 +1,6 @@
 #include "tile.h"
 
-enum { PREFETCH_BYTES = 2048, CACHE_LINE = 64 };
-
-#define UNROLLED _Pragma("GCC unroll 12")
+enum { PREFETCH_BYTES = 2048 };
 
 typedef vec sums[TILE_ROWS][PANEL_VECTORS];
 
@@ -21,9 +19,7 @@ INLINE void add_outer_product(number_format format, int rows, int vectors, const
     vec right[PANEL_VECTORS];
     UNROLLED for (int v = 0; v < vectors; v++) right[v] = panel_lanes(format, line, column + v * LANES, odd);
     UNROLLED for (int r = 0; r < rows; r++) {
-        uint32_t bits;
-        memcpy(&bits, left + r * row_bytes, sizeof bits);
-        vec x = (vec)(bits + (uvec){0});
+        vec x = repeat_lane(left + r * row_bytes);
         UNROLLED for (int v = 0; v < vectors; v++) {
 #if defined(GR_BF16)
             if (format == BF16_DOT) {
@@ -36,7 +32,6 @@ INLINE void add_outer_product(number_format format, int rows, int vectors, const
     }
 }
 
-// `format` and `rows` are constants here, which lets the compiler keep the sums in registers.
 INLINE void multiply(number_format format, int rows, const char *left, const char *panel, int depth, bool accumulate,
                      tile *out) {
     const int vectors = rows * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : PANEL_VECTORS / 2;
@@ -67,24 +62,12 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
     }
 }
 
-INLINE void multiply_any_height(number_format format, int rows, const void *left, const void *panel, int depth,
-                                bool accumulate, tile *out) {
-#define HEIGHT(n)                                                                   \
-    case n:                                                                         \
-        if (n <= TILE_ROWS) multiply(format, n, left, panel, depth, accumulate, out); \
-        break;
-    switch (rows) {
-        HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6)
-        HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
-    }
-}
-
 void multiply_tile(number_format format, int rows, const void *left, const void *panel, int depth, bool accumulate,
                    tile *out) {
-    if (format == F32) multiply_any_height(F32, rows, left, panel, depth, accumulate, out);
-    if (format == F16) multiply_any_height(F16, rows, left, panel, depth, accumulate, out);
-    if (format == BF16) multiply_any_height(BF16, rows, left, panel, depth, accumulate, out);
+    if (format == F32) WITH_CONSTANT_HEIGHT(rows, multiply(F32, HEIGHT, left, panel, depth, accumulate, out));
+    if (format == F16) WITH_CONSTANT_HEIGHT(rows, multiply(F16, HEIGHT, left, panel, depth, accumulate, out));
+    if (format == BF16) WITH_CONSTANT_HEIGHT(rows, multiply(BF16, HEIGHT, left, panel, depth, accumulate, out));
 #if defined(GR_BF16)
-    if (format == BF16_DOT) multiply_any_height(BF16_DOT, rows, left, panel, depth, accumulate, out);
+    if (format == BF16_DOT) WITH_CONSTANT_HEIGHT(rows, multiply(BF16_DOT, HEIGHT, left, panel, depth, accumulate, out));
 #endif
 }

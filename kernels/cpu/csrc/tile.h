@@ -6,12 +6,25 @@
 
 // A panel is PANEL columns of a matrix, stored [depth][PANEL]; in bfloat16, [depth / 2][PANEL][2].
 // The left operand is stored in blocks of PANEL along the depth: [depth / PANEL][TILE_ROWS][PANEL].
-enum { PANEL = 32, PANEL_VECTORS = PANEL / LANES };
+enum { PANEL = 32, PANEL_VECTORS = PANEL / LANES, CACHE_LINE = 64 };
 _Static_assert((int)PANEL == (int)PAGE_TOKENS, "a page of keys is a panel");
 
 typedef struct {
     _Alignas(64) float at[TILE_ROWS][PANEL];
 } tile;
+
+// Runs `call` with `rows` as the constant HEIGHT, so that the compiler can keep the sums in registers.
+#define WITH_CONSTANT_HEIGHT(rows, call)                                                          \
+    switch (rows) {                                                                               \
+        AT_HEIGHT(1, call) AT_HEIGHT(2, call) AT_HEIGHT(3, call) AT_HEIGHT(4, call)               \
+        AT_HEIGHT(5, call) AT_HEIGHT(6, call) AT_HEIGHT(7, call) AT_HEIGHT(8, call)               \
+        AT_HEIGHT(9, call) AT_HEIGHT(10, call) AT_HEIGHT(11, call) AT_HEIGHT(12, call)            \
+    }
+#define AT_HEIGHT(n, call)             \
+    case n: {                          \
+        const int HEIGHT = n;          \
+        if (HEIGHT <= TILE_ROWS) call; \
+    } break;
 
 // out (+)= left @ panel, for the first `rows` rows. Each lane sums one output in order of depth,
 // so a row's result is the same whatever `rows` is. In bfloat16, `depth` is even.

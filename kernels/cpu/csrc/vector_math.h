@@ -3,23 +3,30 @@
 
 #include <math.h>
 
+#include "kernel.h"
 #include "simd.h"
 
 #define LN_2 0.69314718f
 
+// Each lane changes places with the one `distance` away, which is a power of two.
+INLINE vec swap_lanes(vec v, int distance) {
+#if defined(__clang__)
+    vec swapped;
+    for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ distance];
+    return swapped;
+#else
+    return __builtin_shuffle(v, lane_numbers() ^ distance);
+#endif
+}
+
 INLINE float lane_sum(vec v) {
-    float lanes[LANES];
-    store(lanes, v);
-#pragma GCC unroll 4
-    for (int half = LANES / 2; half; half /= 2)
-        for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
-    return lanes[0];
+    UNROLLED for (int half = LANES / 2; half; half /= 2) v += swap_lanes(v, half);
+    return v[0];
 }
 
 INLINE float lane_max(vec v) {
-    float best = v[0];
-    for (int i = 1; i < LANES; i++) best = v[i] > best ? v[i] : best;
-    return best;
+    UNROLLED for (int half = LANES / 2; half; half /= 2) v = larger(swap_lanes(v, half), v);
+    return v[0];
 }
 
 // Exactly 0 below -87 and exactly 1 at 0; it saturates above 88.
@@ -48,18 +55,53 @@ INLINE vec logarithm(vec x) {
 
 INLINE vec sigmoid(vec x) { return 1 / (1 + exponential(-x)); }
 INLINE vec silu(vec x) { return x / (1 + exponential(-x)); }
+INLINE vec hyperbolic_tangent(vec x) { return 1 - 2 / (1 + exponential(x + x)); }
+INLINE vec gelu_tanh(vec x) { return x / (1 + exponential(x * fmadd(x * x, splat(-0.071354816f), splat(-1.5957691f)))); }
 
-INLINE float inverse_rms(const float *x, int size, float epsilon) {
-    vec squares = {0};
-    for (int i = 0; i < size; i += LANES) {
-        vec v = load_some(x + i, size - i);
-        squares = fmadd(v, v, squares);
-    }
-    return 1 / sqrtf(lane_sum(squares) / size + epsilon);
+// The normal distribution's tail is Abramowitz and Stegun's 26.2.17, good to 1e-7.
+INLINE vec gelu(vec x) {
+    vec t = 1 / fmadd(larger(-x, x), splat(0.2316419f), splat(1)), series = splat(1.330274429f);
+    const float terms[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+    for (int i = 0; i < 4; i++) series = fmadd(series, t, splat(terms[i]));
+    vec tail = series * t * 0.39894228f * exponential(x * x * -0.5f);
+    return x * blend(x > 0, 1 - tail, tail);
 }
 
-INLINE void rms_normalize(const float *x, const float *weight, float epsilon, int size, float *out) {
-    float scale = inverse_rms(x, size, epsilon);
-    for (int i = 0; i < size; i += LANES)
-        store_some(out + i, load_some(x + i, size - i) * scale * load_some(weight + i, size - i), size - i);
+typedef enum { NO_ACTIVATION, ACTIVATE_SILU, ACTIVATE_GELU, ACTIVATE_GELU_TANH } activation;  // plan.ACTIVATIONS
+
+INLINE vec activate(activation function, vec x) {
+    switch (function) {
+        case ACTIVATE_SILU: return silu(x);
+        case ACTIVATE_GELU: return gelu(x);
+        case ACTIVATE_GELU_TANH: return gelu_tanh(x);
+        default: return x;
+    }
+}
+
+typedef struct {
+    float mean, scale;
+} row_moments;
+
+INLINE row_moments moments_of(const float *x, const row_norm *norm) {
+    const int size = norm->size;
+    vec total = {0}, squares = {0};
+    for (int i = 0; norm->centered && i < size; i += LANES) total += load_some(x + i, size - i);
+    const float mean = norm->centered ? lane_sum(total) / size : 0;
+    for (int i = 0; i < size; i += LANES) {
+        vec v = load_or(x + i, size - i, mean) - mean;
+        squares = fmadd(v, v, squares);
+    }
+    return (row_moments){mean, 1 / sqrtf(lane_sum(squares) / size + norm->epsilon)};
+}
+
+// The normalised lanes from column `i`; zeros past the end.
+INLINE vec normalized(const float *x, int i, const row_norm *norm, row_moments moments) {
+    const int left = norm->size - i;
+    vec v = (load_some(x + i, left) - moments.mean) * moments.scale * load_some(norm->weight + i, left);
+    return norm->bias ? v + load_some(norm->bias + i, left) : v;
+}
+
+INLINE void normalize_row(const float *x, const row_norm *norm, float *out) {
+    const row_moments moments = moments_of(x, norm);
+    for (int i = 0; i < norm->size; i += LANES) store_some(out + i, normalized(x, i, norm, moments), norm->size - i);
 }

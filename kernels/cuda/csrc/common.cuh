@@ -36,6 +36,7 @@ struct Record {
     int owner;
     unsigned long long key;
     float temperature;
+    int slot;
     int first_page;
 };
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from greenroom.kernels.plan import (
+    ACTIVATIONS,
     AppendKV,
     Buffer,
     Constant,
@@ -46,7 +47,7 @@ def _operand_orders(op: Op, function: str) -> list[tuple[Rows | Constant, ...]]:
 
 
 def _is_bare(op: Linear) -> bool:
-    return not (op.bias or op.residual or op.gated)
+    return not (op.bias or op.residual or op.activation)
 
 
 def _silu(op: Op, flow: Dataflow) -> Op:
@@ -59,12 +60,19 @@ def _silu(op: Op, flow: Dataflow) -> Op:
 
 def _gate(op: Op, flow: Dataflow) -> Op:
     for activated, linear in _operand_orders(op, "mul"):
-        silu, up = flow.private_writer(activated), flow.private_writer(linear)
-        if isinstance(silu, Map) and silu.function == "silu" and isinstance(up, Linear):
-            gate = flow.private_writer(silu.args[0])
-            if isinstance(gate, Linear) and _is_bare(gate) and _is_bare(up):
-                if (gate.x, gate.dtype, gate.out.width) == (up.x, up.dtype, up.out.width):
-                    return Linear(up.x, gate.weights + up.weights, op.out, gated=True)
+        gate, up = flow.private_writer(activated), flow.private_writer(linear)
+        if isinstance(gate, Linear) and gate.activation and isinstance(up, Linear) and _is_bare(up):
+            if not (gate.bias or gate.gated):
+                if (gate.x, gate.format, gate.out.width) == (up.x, up.format, up.out.width):
+                    return replace(gate, weights=gate.weights + up.weights, out=op.out, gated=True)
+    return op
+
+
+def _activation(op: Op, flow: Dataflow) -> Op:
+    if isinstance(op, Map) and op.function in ACTIVATIONS:
+        linear = flow.private_writer(op.args[0])
+        if isinstance(linear, Linear) and not (linear.activation or linear.residual):
+            return replace(linear, activation=op.function, out=op.out)
     return op
 
 
@@ -116,7 +124,7 @@ def _merge_siblings(ops: Sequence[Op], results: Sequence[Rows]) -> list[Op]:
     leaving = {rows.buffer for rows in results}
     for op in ops:
         if isinstance(op, Linear) and not (op.gated or op.residual or op.out.buffer in leaving):
-            families[op.x, op.norm, op.dtype, op.bias is None].append(op)
+            families[op.x, op.norm, op.format, op.activation, op.bias is None].append(op)
 
     moved: dict[Buffer, Rows] = {}
     merged: dict[Op, Op | None] = {}
@@ -136,7 +144,7 @@ def _merge_siblings(ops: Sequence[Op], results: Sequence[Rows]) -> list[Op]:
 def fuse(ops: Sequence[Op], results: Sequence[Rows]) -> list[Op]:
     """Each rewrite makes an operation absorb its feeders, which then fall out as unused."""
     ops = _drop_unused(ops, results)
-    for rewrite in (_silu, _gate, _bias, _residual, _norms):
+    for rewrite in (_silu, _bias, _activation, _gate, _residual, _norms):
         flow = Dataflow(ops, results)
         ops = _drop_unused([rewrite(op, flow) for op in ops], results)
     return _merge_siblings(ops, results)

@@ -17,6 +17,7 @@ from onnx import helper
 from greenroom.kernels import plan
 from greenroom.kernels.plan import Constant, Norm, Op, Rows, require
 from greenroom.pipeline.backends.native.folding import axes_of
+from greenroom.pipeline.backends.native.nbits import read_nbits
 from greenroom.pipeline.backends.native.values import (
     MAX_EXACT_INTEGER,
     FromMask,
@@ -52,6 +53,25 @@ def _matmul(node: Node, x: Input, weight: Input) -> list[Input]:
     out = PerToken.new(weight.array.shape[1:], x.dtype)
     node.emit(plan.Linear(x.rows, (weight,), out.rows))
     return [out]
+
+
+def _matmul_nbits(node: Node, x: Input, *inputs: Input) -> list[Input]:
+    x, attributes = expect(x, PerToken, "the left side"), node.attributes
+    codes, scales, zeros, groups, bias = (*inputs, None, None, None)[:5]
+    require(len(x.dims) == x.fold == 1, "it is not rows by a matrix")
+    require(not groups and not attributes.get("weight_prepacked"), "its weights are reordered")
+    weight = read_nbits(
+        expect(codes, Constant, "the weight"),
+        expect(scales, Constant, "the scales"),
+        expect(zeros, Constant, "the zero points") if zeros else None,
+        bits=attributes.get("bits", 4),
+        block_size=attributes["block_size"],
+        lines=attributes["N"],
+        depth=attributes["K"],
+    )
+    out = PerToken.new((weight.lines,), x.dtype)
+    node.emit(plan.Linear(x.rows, (weight,), out.rows))
+    return _elementwise("add", node, out, bias) if bias else [out]
 
 
 def _elementwise(function: str, node: Node, *inputs: Input) -> list[Input]:
@@ -121,6 +141,28 @@ def _gather(node: Node, table: Input, index: Input) -> list[Input]:
     table, index = expect(table, Constant, "the table"), expect(index, PerToken, "the index")
     require(node.attributes.get("axis", 0) == 0 and table.array.ndim == 2, "it does not pick rows")
     out = PerToken.new(index.dims + table.array.shape[1:], table.array.dtype)
+    node.emit(plan.Gather(table, index.rows, out.rows))
+    return [out]
+
+
+def _gather_quantized(
+    node: Node, codes: Input, index: Input, scales: Input, zeros: Input = None
+) -> list[Input]:
+    codes, scales = expect(codes, Constant, "the table"), expect(scales, Constant, "the scales")
+    index, attributes = expect(index, PerToken, "the index"), node.attributes
+    axes = attributes.get("gather_axis", 0) % 2, attributes.get("quantize_axis", 1) % 2
+    require(codes.array.ndim == 2 and axes == (0, 1), "it does not pick quantised rows")
+    bits, (entries, line_bytes) = attributes.get("bits", 4), codes.shape
+    table = read_nbits(
+        codes,
+        scales,
+        expect(zeros, Constant, "the zero points") if zeros else None,
+        bits=bits,
+        block_size=attributes.get("block_size", 128),
+        lines=entries,
+        depth=line_bytes * 8 // bits,
+    )
+    out = PerToken.new((*index.dims, table.depth), scales.array.dtype)
     node.emit(plan.Gather(table, index.rows, out.rows))
     return [out]
 
@@ -218,6 +260,8 @@ RULES: dict[str, Callable[..., list[Input]]] = {
     "Gather": _gather,
     "CumSum": _cumsum,
     "MatMul": _matmul,
+    "com.microsoft.MatMulNBits": _matmul_nbits,
+    "com.microsoft.GatherBlockQuantized": _gather_quantized,
     "RMSNormalization": _rms_norm,
     "SimplifiedLayerNormalization": _rms_norm,
     "com.microsoft.SkipSimplifiedLayerNormalization": _skip_rms_norm,

@@ -22,7 +22,9 @@ NEEDED_FEATURES = {
     "portable": set(),
     "avx2": _AVX2,
     "avx512": _AVX512,
-    "avx512_bf16": _AVX512 | {"avx512_bf16"},
+    "avx512_bf16": _AVX512 | {"avx512_vnni", "avx512_bf16"},
+    "avx512_vnni": _AVX512 | {"avx512_vnni"},
+    "neon_dot": {"asimd", "asimddp"},
     "neon": {"asimd"},
 }
 ELF_AARCH64 = 183
@@ -35,10 +37,11 @@ def test_the_usable_builds_are_those_that_linux_reports_features_for():
     assert names[-1] == "portable"
 
 
-def test_the_neon_build_compiles_for_arm_without_a_warning(tmp_path):
+@pytest.mark.parametrize("name", ["neon", "neon_dot"])
+def test_the_neon_builds_compile_for_arm_without_a_warning(tmp_path, name):
     compiler = "cc" if platform.machine() == "aarch64" else "aarch64-linux-gnu-gcc"
-    flags = [*BUILDS["neon"][2], "-Wall", "-Werror", "-Wl,--no-undefined"]
-    header = compile_library("neon", tmp_path / "neon.so", flags, compiler).read_bytes()
+    flags = [*BUILDS[name][2], "-O1", "-Wall", "-Werror", "-Wl,--no-undefined"]
+    header = compile_library(name, tmp_path / "neon.so", flags, compiler).read_bytes()
     assert int.from_bytes(header[18:20], "little") == ELF_AARCH64
 
 

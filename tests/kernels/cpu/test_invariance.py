@@ -13,6 +13,8 @@ CASES = [
     cases.linear(40, 67, [45, 3], F32, "norm", "bias", "residual"),
     cases.linear(40, 130, [300, 300], BF16, "norm", "gated"),
     cases.linear(40, 33, [70], F16),
+    cases.linear(40, 130, [70, 70], "int8", "layer norm", "gated"),
+    cases.linear(40, 67, [45], "int4", "bias", "gelu"),
     cases.normalize(40, 21, 3),
     cases.elementwise("silu", 40, 37),
     cases.attention(2, 3, 24, length=300, pairs=12, features=["norms"]),

@@ -25,7 +25,7 @@ def check(case, folder):
 
 def test_a_second_load_maps_the_file_and_packs_nothing(tmp_path, monkeypatch):
     check(named_case("w"), tmp_path)
-    monkeypatch.setattr(packing, "pack", lambda op: pytest.fail("it packed again"))
+    monkeypatch.setattr(packing, "pack", lambda *_: pytest.fail("it packed again"))
     check(named_case("w"), tmp_path)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from greenroom.kernels import plan as ops
+from greenroom.kernels.cuda.binding import has_kernel
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.kernels.plan import Plan, Rows
 from support import kernel_cases as cases
@@ -14,7 +15,13 @@ from support.kernel_cases import BF16, F16, F32, Span
 pytestmark = pytest.mark.usefixtures("gpu")
 
 TF32 = 4e-3  # ten bits of mantissa, as a share of the largest expected value
-ATTENTION = [*cases.ATTENTION, cases.attention(1, 2, 128, pairs=64, features=["norms"])]
+
+
+def supported(some):
+    return [case for case in some if all(map(has_kernel, case.plan.ops))]
+
+
+ATTENTION = [*supported(cases.ATTENTION), cases.attention(1, 2, 128, pairs=64, features=["norms"])]
 
 
 def target(*, exact=False, processors=None):
@@ -46,12 +53,12 @@ def token_by_token(case):
     ]
 
 
-@pytest.mark.parametrize("case", cases.CASES, ids=str)
+@pytest.mark.parametrize("case", supported(cases.CASES), ids=str)
 def test_in_float32(case):
     cases.check(target(exact=True), case)
 
 
-@pytest.mark.parametrize("case", cases.LINEAR + ATTENTION, ids=str)
+@pytest.mark.parametrize("case", supported(cases.LINEAR) + ATTENTION, ids=str)
 def test_on_tensor_cores_with_16_bit_kv(case):
     cases.check(target(), replace(case, rounds=True), TF32)
 

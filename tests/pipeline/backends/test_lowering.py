@@ -30,7 +30,7 @@ def lower(folder):
 def test_a_layer_is_six_operations_and_its_weights_stay_16_bits(tiny_llama):
     plan = lower(tiny_llama)
     assert list(map(type, plan.ops)) == [ops.Gather, *LAYER * 2, ops.Linear, ops.Sample]
-    assert {op.dtype.name for op in plan.ops if isinstance(op, ops.Linear)} == {"bfloat16"}
+    assert {op.format for op in plan.ops if isinstance(op, ops.Linear)} == {"bfloat16"}
     assert isinstance(plan.body[-1], ops.Attend)
 
 

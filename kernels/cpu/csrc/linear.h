@@ -1,0 +1,24 @@
+// Products with packed weights, in any number format: stage some rows, then multiply them by panels.
+#pragma once
+
+#include "block_tile.h"
+
+// Room for TILE_ROWS staged rows, whatever the format.
+static inline size_t staged_tile_bytes(int depth) { return ceil_div(depth, PANEL) * sizeof(tile); }
+
+static inline size_t panel_bytes(number_format format, int depth) {
+    const size_t block_bytes = is_quantized(format) ? block_panel_bytes(format) : BLOCK * PANEL * format_bytes(format);
+    return ceil_div(depth, BLOCK) * block_bytes;
+}
+
+// Normalises `x`, if `norm` has a weight, and makes it row `row` of a staged tile.
+void stage_row(number_format format, const float *x, int depth, const row_norm *norm, void *staged, int row);
+
+// out = the first `rows` rows of a staged tile @ panel.
+static inline void multiply_panel(number_format format, int rows, const void *staged, const void *panel, int depth,
+                                  tile *out) {
+    if (is_quantized(format))
+        multiply_block_tile(format, rows, staged, panel, ceil_div(depth, BLOCK), out);
+    else
+        multiply_tile(format, rows, staged, panel, ceil_div(depth, PANEL) * PANEL, false, out);
+}

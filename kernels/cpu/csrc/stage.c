@@ -1,0 +1,58 @@
+// Laying rows out as the left side of a product, in the number format that its weights call for.
+#include "linear.h"
+#include "vector_math.h"
+
+typedef vec block_vectors[BLOCK / LANES];
+
+INLINE void quantize_block(bool words, const block_vectors x, staged_block *out, int row) {
+    vec top = splat(0x1p-100f), sum = {0}, spoiled = {0};
+    for (int v = 0; v < BLOCK / LANES; v++) {
+        top = larger((vec)((uvec)x[v] & 0x7fffffff), top);
+        spoiled += x[v] * 0;  // NaN or infinity must reach the result
+    }
+    const float scale = lane_max(top) / (words ? INT16_MAX : INT8_MAX);
+    const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+
+    int32_t codes[BLOCK];
+    for (int v = 0; v < BLOCK / LANES; v++) {
+        const vec shifted = fmadd(x[v], splat(1 / scale), splat(rounder));
+        memcpy(codes + v * LANES, &shifted, sizeof shifted);
+        sum += shifted - rounder;
+    }
+    out->scale[row] = scale;
+    out->sum[row] = lane_sum(sum + spoiled) * scale;
+    if (words) {
+        int16_t narrow[BLOCK];
+        for (int i = 0; i < BLOCK; i++) narrow[i] = codes[i];
+        uint64_t fours[BLOCK / 4];
+        memcpy(fours, narrow, sizeof fours);
+        for (int i = 0; i < BLOCK / 4; i++) {
+            const uint64_t differing = (fours[i] ^ fours[i] >> 16) & 0xffff0000;
+            fours[i] ^= differing | differing << 16;  // swaps the middle two
+        }
+        memcpy(out->words[row], fours, sizeof fours);
+    } else {
+        for (int i = 0; i < BLOCK; i++) out->bytes[row][i] = codes[i];
+    }
+}
+
+void stage_row(number_format format, const float *x, int depth, const row_norm *norm, void *staged, int row) {
+    const row_moments moments = norm->weight ? moments_of(x, norm) : (row_moments){0};
+    for (int b = 0; b * BLOCK < depth; b++) {
+        block_vectors block;
+        UNROLLED for (int v = 0; v < BLOCK / LANES; v++) {
+            const int i = b * BLOCK + v * LANES;
+            block[v] = norm->weight ? normalized(x, i, norm, moments) : load_some(x + i, depth - i);
+        }
+        if (is_quantized(format) && stages_words(format)) {
+            quantize_block(true, block, (staged_block *)staged + b, row);
+        } else if (is_quantized(format)) {
+            quantize_block(false, block, (staged_block *)staged + b, row);
+        } else if (format == BF16_DOT) {
+            hvec *halves = (hvec *)staged + (b * TILE_ROWS + row) * (BLOCK / LANES);
+            for (int v = 0; v < BLOCK / LANES; v++) halves[v] = to_bf16(block[v]);
+        } else {
+            for (int v = 0; v < BLOCK / LANES; v++) store(((tile *)staged)[b].at[row] + v * LANES, block[v]);
+        }
+    }
+}

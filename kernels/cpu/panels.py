@@ -1,0 +1,66 @@
+"""Weights as the panels of `csrc/tile.h` and `csrc/block_tile.h`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from greenroom.kernels.blocks import BLOCK, Quantized
+from greenroom.kernels.plan import Array, Linear
+
+PANEL = 32
+LAYOUT_VERSION = 1
+_BLOCK_BYTES = {"float32": 4 * BLOCK, "int8": BLOCK + 3, "int4": BLOCK // 2 + 3}  # else 16 bits
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def packed_bytes(op: Linear, number_format: str) -> int:
+    columns = round_up(2 * op.out.width if op.gated else op.out.width, PANEL)
+    size = columns * -(-op.x.width // BLOCK) * _BLOCK_BYTES.get(number_format, 2 * BLOCK)
+    return round_up(size, 64)  # the next weights start on a cache line
+
+
+def pack(op: Linear, number_format: str) -> Array:
+    """The operation's weights as bytes, panel after panel, padded with zeros."""
+    quantized = [weight for weight in op.weights if isinstance(weight, Quantized)]
+    if number_format.startswith("int"):
+        panels = _pack_blocks(quantized, op.gated)
+    else:
+        matrices = [w.matrix() if isinstance(w, Quantized) else w.array for w in op.weights]
+        panels = _pack_floats(matrices, op.gated, 2 if "bfloat16" in number_format else 1)
+    packed = np.ascontiguousarray(panels).reshape(-1).view(np.uint8)
+    missing = packed_bytes(op, number_format) - len(packed)
+    return np.pad(packed, (0, missing)) if missing else packed
+
+
+def _in_panels(parts: Sequence[Array], gated: bool) -> Array:
+    """From arrays of [columns, ...] to one of [panels, PANEL, ...]."""
+
+    def grouped(array: Array, size: int) -> Array:
+        padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
+        return np.pad(array, padding).reshape(-1, size, *array.shape[1:])
+
+    if gated:
+        return np.concatenate([grouped(part, PANEL // 2) for part in parts], axis=1)
+    return grouped(np.concatenate(parts), PANEL)
+
+
+def _pack_floats(matrices: Sequence[Array], gated: bool, depths_in_line: int) -> Array:
+    bits = np.dtype(f"u{matrices[0].itemsize}")  # NumPy moves integers faster than bfloat16
+    padding = [(0, 0), (0, -len(matrices[0]) % BLOCK)]
+    panels = _in_panels([np.pad(matrix.view(bits).T, padding) for matrix in matrices], gated)
+    return panels.reshape(len(panels), PANEL, -1, depths_in_line).swapaxes(1, 2)
+
+
+def _pack_blocks(weights: Sequence[Quantized], gated: bool) -> Array:
+    loaded = [weight.load() for weight in weights]
+    scales = _in_panels([blocks.scales.astype(np.float16) for blocks in loaded], gated)
+    zeros = _in_panels([blocks.zeros for blocks in loaded], gated)
+    codes = _in_panels([blocks.byte_codes() for blocks in loaded], gated)
+    fours: Array = np.ascontiguousarray(codes).view(np.uint32)  # [panels, PANEL, blocks, BLOCK / 4]
+    if weights[0].bits == 4:
+        fours = fours[..., ::2] | fours[..., 1::2] << 4
+    fields = [np.ascontiguousarray(np.moveaxis(a, 1, -1)) for a in (scales, zeros, fours)]
+    return np.concatenate([a.reshape(*a.shape[:2], -1).view(np.uint8) for a in fields], axis=2)
