@@ -156,8 +156,8 @@ class CpuExecutor(Executor):
         if not isinstance(table, Quantized):
             return self._address(np.ascontiguousarray(table.array)), None, None
         codes, scales, zeros = table.load()
-        parts = np.ascontiguousarray(codes), scales.astype(np.float32, "C"), zeros.copy()
-        return tuple(map(self._address, parts))
+        parts: list[Array] = [np.ascontiguousarray(codes), scales.astype("f4", "C"), zeros.copy()]
+        return tuple(self._address(part) for part in parts)
 
     def _float_address(self, constant: Constant | None) -> int | None:
         if constant is None:
