@@ -16,7 +16,6 @@ from greenroom.kernels.plan import (
     Buffer,
     Cache,
     Gather,
-    Linear,
     Op,
     Ops,
     Plan,
@@ -75,6 +74,9 @@ def _assign_storage(
     last_use = {rows.buffer: op for op in plan.ops for rows in reads(op)}
     for rows in (*plan.inputs.values(), *plan.outputs.values(), *plan.head_inputs):
         last_use.pop(rows.buffer, None)
+    for rows in plan.frames.values():
+        storage[rows.buffer] = allocate((capacity.rows, rows.width))
+        last_use.pop(rows.buffer, None)
 
     spare: dict[tuple[int, int], list[Any]] = defaultdict(list)
     head = set(plan.head)
@@ -88,12 +90,11 @@ def _assign_storage(
 
 
 def footprint(plan: Plan, capacity: Capacity) -> int:
-    """The bytes that a loaded plan takes beside its pages, leaving out vectors and padding."""
+    """The bytes that a loaded plan takes beside pages and slots, but for vectors and padding."""
     sizes: dict[object, int] = {"records": capacity.rows * record_dtype(plan, capacity).itemsize}
+    sizes |= {op: sum(weight.nbytes for weight in op.weights) for op in plan.products}
     for op in plan.ops:
-        if isinstance(op, Linear):
-            sizes[op] = sum(weight.nbytes for weight in op.weights)
-        elif isinstance(op, Gather):
+        if isinstance(op, Gather):
             sizes[op.table] = op.table.nbytes
         elif isinstance(op, AppendKV) and op.rotary:
             sizes[op.rotary.cos] = 2 * 4 * op.rotary.cos.array.size
@@ -102,6 +103,12 @@ def footprint(plan: Plan, capacity: Capacity) -> int:
     _assign_storage(plan, capacity, storage, partial(np.broadcast_to, np.float32(0)))
     sizes |= {id(array): array.nbytes for array in storage.values() if array is not None}
     return sum(sizes.values())
+
+
+def slot_bytes(plan: Plan) -> int:
+    """What a sequence keeps outside its pages, with KV counted as float32."""
+    kv = sum(2 * cache.width * (cache.length or 0) for cache in plan.caches)
+    return 4 * (kv + sum(op.state_size for op in plan.recurrent))
 
 
 class Executor(ABC):
@@ -144,6 +151,10 @@ class Executor(ABC):
 
     def upload(self, rows: int) -> None:  # noqa: B027  (on the host there is nothing to copy)
         """Make the first records visible to the kernels."""
+
+    def write(self, rows: Rows, values: Array) -> None:
+        """Fill the first rows of one of the plan's `frames`."""
+        self.view(rows)[: len(values)] = values
 
     def read(self, rows: Rows, first: int, count: int) -> Array:
         """These rows on the host. Valid until the next operation runs."""

@@ -9,6 +9,7 @@ Each operation checks its shapes when it is built, so a target can trust them.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -36,6 +37,9 @@ MAP_ARITY = {
     "gelu": 1,
     "gelu_tanh": 1,
     "tanh": 1,
+    "softplus": 1,
+    "max": 2,
+    "min": 2,
 }
 ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")
 
@@ -251,6 +255,39 @@ class Gather:
 
 
 @dataclass(frozen=True, eq=False)
+class Select:
+    """out = x[columns]"""
+
+    x: Rows
+    columns: tuple[int, ...]
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(len(self.columns) == self.out.width, "the output's width does not match")
+        require(0 <= min(self.columns) <= max(self.columns) < self.x.width, "no such column")
+
+
+@dataclass(frozen=True, eq=False)
+class Rotate:
+    """Normalise each head and rotate it by the row's own angles, as AppendKV does by position."""
+
+    x: Rows
+    cos: Rows
+    sin: Rows
+    head_size: int
+    out: Rows
+    interleaved: bool = False
+    norm: Norm | None = None
+
+    def __post_init__(self) -> None:
+        require(self.cos.width == self.sin.width, "bad rotary tables")
+        require(2 * self.cos.width <= self.head_size, "rotary is wider than a head")
+        require(self.x.width % self.head_size == 0, "the input does not fit its heads")
+        require(self.x.width == self.out.width, "the output's width does not match")
+        require(not self.norm or self.norm.size == self.head_size, "bad head norm")
+
+
+@dataclass(frozen=True, eq=False)
 class CumSum:
     """The running total over each sequence's rows in this step."""
 
@@ -314,6 +351,164 @@ class Attend:
 
 
 @dataclass(frozen=True, eq=False)
+class Convolve:
+    """Each column's causal convolution over its sequence, with a [taps, columns] weight.
+
+    The last tap meets the row itself. The slot keeps earlier rows; those before position 0 are 0.
+    """
+
+    x: Rows
+    weight: Constant
+    out: Rows
+    bias: Constant | None = None
+    silu: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.weight.shape[1:] == (self.x.width,) and self.taps > 1, "bad weight")
+        require(not self.bias or self.bias.shape == (self.x.width,), "bad bias")
+        require(self.x.width == self.out.width, "the output's width does not match")
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def state_size(self) -> int:
+        return (self.taps - 1) * self.x.width
+
+
+@dataclass(frozen=True)
+class Gates:
+    """decay becomes scale * softplus(decay + bias), and beta becomes sigmoid(beta)."""
+
+    bias: Constant
+    scale: Constant
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """Gated linear attention. The slot keeps a matrix S for each head, which is 0 at position 0.
+
+        S *= exp(decay);  S += outer(k, beta * (v - k @ S));  out = scale * q @ S
+
+    `decay` and `beta` have one number a head. Adjacent heads may share q and k. The norms are each
+    of one head, and the result is multiplied by silu(out_gate) last.
+    """
+
+    q: Rows
+    k: Rows
+    v: Rows
+    decay: Rows
+    beta: Rows
+    key_size: int
+    scale: float
+    out: Rows
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    gates: Gates | None = None
+    out_norm: Norm | None = None
+    out_gate: Rows | None = None
+
+    def __post_init__(self) -> None:
+        require(self.decay.width == self.heads, "the decay is not one number a head")
+        require(0 < self.key_size <= MAX_HEAD_SIZE, f"head sizes go up to {MAX_HEAD_SIZE}")
+        require(self.value_size <= MAX_HEAD_SIZE, f"head sizes go up to {MAX_HEAD_SIZE}")
+        key_heads, rest = divmod(self.k.width, self.key_size)
+        require(self.q.width == self.k.width and not rest, "Q or K does not fit its heads")
+        require(self.heads % key_heads == 0, "the heads do not share Q and K evenly")
+        widths = {rows.width for rows in (self.v, self.out, self.out_gate) if rows}
+        require(widths == {self.heads * self.value_size}, "V does not fit its heads")
+        require(math.isfinite(self.scale), "the scale is not finite")
+        require(all(n.size == self.key_size for n in (self.q_norm, self.k_norm) if n), "bad norm")
+        require(not self.out_norm or self.out_norm.size == self.value_size, "bad norm")
+        vectors = (self.gates.bias, self.gates.scale) if self.gates else ()
+        require(all(vector.array.size == self.heads for vector in vectors), "bad gates")
+
+    @property
+    def heads(self) -> int:
+        return self.beta.width
+
+    @property
+    def value_size(self) -> int:
+        return self.v.width // self.heads
+
+    @property
+    def state_size(self) -> int:
+        return self.key_size * self.v.width
+
+
+@dataclass(frozen=True, eq=False)
+class TopK:
+    """The row's largest numbers, falling, and then their columns.
+
+    NaN counts as, and becomes, -inf. A tie goes to the lower column.
+    """
+
+    x: Rows
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(self.out.width % 2 == 0 and self.out.width <= 2 * self.x.width, "k is too large")
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax:
+    x: Rows
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(self.x.width == self.out.width, "the output's width does not match")
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """For each of the row's choices, side by side: that expert's product, as in Linear.
+
+    `x` is one input for all choices, or one for each. A choice out of range means expert 0.
+    """
+
+    x: Rows
+    choices: Rows
+    weights: tuple[tuple[Weight, ...], ...]  # for each expert
+    out: Rows
+    gated: bool = False
+    activation: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.weights and self.out.width % self.choices.width == 0, "bad experts")
+        require(self.x.width in (self.depth, self.depth * self.choices.width), "bad input")
+        require(len({product.format for product in self.products}) == 1, "the experts differ")
+
+    @property
+    def depth(self) -> int:
+        return self.weights[0][0].shape[0]
+
+    @cached_property
+    def products(self) -> tuple[Linear, ...]:
+        """Each expert as if it stood alone, on rows that no plan holds."""
+        x, out = Rows.new(self.depth), Rows.new(self.out.width // self.choices.width)
+        return tuple(
+            Linear(x, own, out, gated=self.gated, activation=self.activation)
+            for own in self.weights
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    """out = residual + the weighted sum of the parts, which lie side by side."""
+
+    parts: Rows
+    weights: Rows | Constant
+    out: Rows
+    residual: Rows | None = None
+
+    def __post_init__(self) -> None:
+        count = self.weights.width if isinstance(self.weights, Rows) else self.weights.array.size
+        require(self.parts.width == count * self.out.width, "the weights do not fit the parts")
+        require(not self.residual or self.residual.width == self.out.width, "bad residual")
+
+
+@dataclass(frozen=True, eq=False)
 class Sample:
     """Draw a token at the row's temperature and key; -1 when no token can be drawn."""
 
@@ -322,7 +517,9 @@ class Sample:
     out: Rows
 
 
-Op = Linear | Normalize | Map | Gather | CumSum | AppendKV | Attend | Sample
+Recurrent = Convolve | DeltaRule  # these keep state in the row's slot
+RowByRow = Linear | Experts | Normalize | Rotate | Select | Map | Gather | TopK | Softmax | Mix
+Op = RowByRow | Recurrent | CumSum | AppendKV | Attend | Sample
 Ops = tuple[Op, ...]
 
 
@@ -347,8 +544,9 @@ def redirect(op: Op, moved: Mapping[Buffer, Rows]) -> Op:
 
 @dataclass(frozen=True)
 class Plan:
-    """Three stages over shared buffers.
+    """Four stages over shared buffers.
 
+    `prime` runs once for a sequence, on an encoder's `frames`, and fills the slot's caches.
     `embed` computes inputs from token ids, and is skipped when those inputs are supplied.
     `body` runs on every row. `head` runs only on the rows whose logits are wanted.
     """
@@ -358,10 +556,22 @@ class Plan:
     body: Ops
     embed: Ops = field(default=(), kw_only=True)
     head: Ops = field(default=(), kw_only=True)
+    prime: Ops = field(default=(), kw_only=True)
+    frames: Mapping[str, Rows] = field(default_factory=dict, kw_only=True)
 
     @property
     def ops(self) -> Ops:
-        return self.embed + self.body + self.head
+        return self.prime + self.embed + self.body + self.head
+
+    @property
+    def products(self) -> list[Linear]:
+        """Every matrix product, with each expert as one."""
+        experts = (p for op in self.ops if isinstance(op, Experts) for p in op.products)
+        return [*(op for op in self.ops if isinstance(op, Linear)), *experts]
+
+    @property
+    def recurrent(self) -> list[Recurrent]:
+        return [op for op in self.ops if isinstance(op, Recurrent)]
 
     @property
     def caches(self) -> list[Cache]:

@@ -54,6 +54,9 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "tanh": np.tanh,
+    "softplus": lambda x: np.logaddexp(0, x),
+    "max": np.maximum,
+    "min": np.minimum,
 }
 
 
@@ -68,17 +71,76 @@ def _normalize(x: Array, norm: Norm | None) -> Array:
     return result.reshape(x.shape)
 
 
-def _rotate(heads: Array, rotary: Rotary | None, position: int) -> Array:
-    if rotary is None:
-        return heads
-    pairs = np.arange(rotary.pairs)
-    first = 2 * pairs if rotary.interleaved else pairs
-    second = first + (1 if rotary.interleaved else rotary.pairs)
-    cos, sin = (table.array[position].astype(np.float32) for table in (rotary.cos, rotary.sin))
+def _rotate(heads: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
+    pairs = np.arange(len(cos))
+    first = 2 * pairs if interleaved else pairs
+    second = first + (1 if interleaved else len(cos))
     rotated = heads.copy()
     rotated[:, first] = heads[:, first] * cos - heads[:, second] * sin
     rotated[:, second] = heads[:, second] * cos + heads[:, first] * sin
     return rotated
+
+
+def _rotate_at(heads: Array, rotary: Rotary | None, position: int) -> Array:
+    if rotary is None:
+        return heads
+    cos, sin = (table.array[position].astype(np.float32) for table in (rotary.cos, rotary.sin))
+    return _rotate(heads, cos, sin, interleaved=rotary.interleaved)
+
+
+def _softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    result: Array = weights / weights.sum(axis=-1, keepdims=True)
+    return result
+
+
+def _top_k(x: Array, count: int) -> Array:
+    x = np.where(np.isnan(x), -np.inf, x)
+    columns = np.argsort(-x, kind="stable")[:count]
+    return np.concatenate([x[columns], columns])
+
+
+def _product(op: ops.Linear, x: Array) -> Array:
+    products = [x @ _floats(weight) for weight in op.weights]
+    y: Array = products[0] if op.gated else np.hstack(products)
+    if op.bias:
+        y += _floats(op.bias)
+    if op.activation:
+        y = _FUNCTIONS[op.activation](y)
+    if op.gated:
+        y *= products[1]
+    return y
+
+
+def _experts(op: ops.Experts, x: Array, choices: Array) -> Array:
+    inputs = np.broadcast_to(x.reshape(-1, op.depth), (len(choices), op.depth))
+    chosen = [op.products[int(n) if 0 <= n < len(op.products) else 0] for n in choices]
+    return np.concatenate(list(map(_product, chosen, inputs)))
+
+
+def _convolve(op: ops.Convolve, state: Array, x: Array) -> Array:
+    window = np.vstack([state.reshape(-1, len(x)), x])
+    state[:] = window[1:].ravel()
+    y: Array = (window * _floats(op.weight)).sum(axis=0) + (_floats(op.bias) if op.bias else 0)
+    return _FUNCTIONS["silu"](y) if op.silu else y
+
+
+def _delta_rule(op: ops.DeltaRule, state: Array, get: Callable[[Rows | Constant], Array]) -> Array:
+    decay, beta = get(op.decay), get(op.beta)
+    if op.gates:
+        decay = get(op.gates.scale) * _FUNCTIONS["softplus"](decay + get(op.gates.bias))
+        beta = _sigmoid(beta)
+    sharing = op.heads * op.key_size // op.k.width
+    q, k = (
+        _normalize(get(rows), norm).reshape(-1, op.key_size).repeat(sharing, axis=0)
+        for rows, norm in ((op.q, op.q_norm), (op.k, op.k_norm))
+    )
+    matrices, v = state.reshape(op.heads, op.key_size, -1), get(op.v).reshape(op.heads, -1)
+    matrices *= np.exp(decay)[:, None, None]
+    change = beta[:, None] * (v - np.einsum("hk,hkv->hv", k, matrices))
+    matrices += np.einsum("hk,hv->hkv", k, change)
+    y = _normalize(op.scale * np.einsum("hk,hkv->hv", q, matrices).ravel(), op.out_norm)
+    return y * _FUNCTIONS["silu"](get(op.out_gate)) if op.out_gate else y
 
 
 class ReferenceTarget:
@@ -100,6 +162,9 @@ class ReferenceExecutor(Executor):
             c: np.zeros((2, capacity.pages_of(c) * PAGE_TOKENS, c.heads, c.head_size), np.float32)
             for c in plan.caches
         }
+        self.states = {
+            op: np.zeros((capacity.slots, op.state_size), np.float32) for op in plan.recurrent
+        }
 
     def capture(self, ops: Ops, rows: int) -> Replay:
         return partial(self.run, ops, rows)
@@ -119,15 +184,7 @@ class ReferenceExecutor(Executor):
         return launch
 
     def _linear(self, op: ops.Linear, rows: int) -> Array:
-        x = _normalize(self.view(op.x)[:rows], op.norm)
-        products = [x @ _floats(weight) for weight in op.weights]
-        y: Array = products[0] if op.gated else np.hstack(products)
-        if op.bias:
-            y += _floats(op.bias)
-        if op.activation:
-            y = _FUNCTIONS[op.activation](y)
-        if op.gated:
-            y *= products[1]
+        y = _product(op, _normalize(self.view(op.x)[:rows], op.norm))
         if op.residual:
             y += self.view(op.residual)[:rows]
         return y
@@ -147,6 +204,24 @@ class ReferenceExecutor(Executor):
             case ops.Gather():
                 index, entries = get(op.index)[0], op.shape[0]
                 return _entry(op.table, int(index)) if -entries <= index < entries else np.nan
+            case ops.Select():
+                return get(op.x)[list(op.columns)]
+            case ops.Rotate():
+                heads = _normalize(get(op.x), op.norm).reshape(-1, op.head_size)
+                return _rotate(heads, get(op.cos), get(op.sin), interleaved=op.interleaved).ravel()
+            case ops.TopK():
+                return _top_k(get(op.x), op.out.width // 2)
+            case ops.Softmax():
+                return _softmax(get(op.x))
+            case ops.Experts():
+                return _experts(op, get(op.x), get(op.choices))
+            case ops.Mix():
+                mixed = get(op.weights) @ get(op.parts).reshape(-1, op.out.width)
+                return mixed + (get(op.residual) if op.residual else 0)
+            case ops.Convolve():
+                return _convolve(op, self._state(op, row), get(op.x))
+            case ops.DeltaRule():
+                return _delta_rule(op, self._state(op, row), get)
             case ops.CumSum():
                 return self.view(op.x)[record["owner"] : row + 1].sum()
             case ops.AppendKV():
@@ -159,6 +234,12 @@ class ReferenceExecutor(Executor):
                 return draw(logits, Draw(float(record["temperature"]), int(record["key"])))
         raise NotImplementedError(op)
 
+    def _state(self, op: ops.Recurrent, row: int) -> Array:
+        state: Array = self.states[op][self.records["slot"][row]]
+        if self.records["position"][row] == 0:
+            state[:] = 0
+        return state
+
     def _places(self, cache: ops.Cache, row: int, positions: Any) -> Any:
         if cache.length:
             return self.records["slot"][row] * cache.length + positions
@@ -168,9 +249,9 @@ class ReferenceExecutor(Executor):
     def _append(self, op: ops.AppendKV, row: int, q: Array, k: Array, v: Array) -> Array:
         position = int(self.records["position"][row])
         q, k, v = (x.reshape(-1, op.cache.head_size) for x in (q, k, v))
-        k = _rotate(_normalize(k, op.k_norm), op.rotary, position)
+        k = _rotate_at(_normalize(k, op.k_norm), op.rotary, position)
         self.pools[op.cache][:, self._places(op.cache, row, position)] = k, v
-        return _rotate(_normalize(q, op.q_norm), op.rotary, position).ravel()
+        return _rotate_at(_normalize(q, op.q_norm), op.rotary, position).ravel()
 
     def _attend(self, op: ops.Attend, row: int, q: Array) -> Array:
         seen = np.arange(op.cache.length or self.records["position"][row] + 1)
@@ -181,7 +262,5 @@ class ReferenceExecutor(Executor):
         scores = np.einsum("hgd,thd->hgt", queries, keys) * op.scale
         if op.softcap:
             scores = op.softcap * np.tanh(scores / op.softcap)
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        weights /= weights.sum(axis=-1, keepdims=True)
-        result: Array = np.einsum("hgt,thd->hgd", weights, values).ravel()
+        result: Array = np.einsum("hgt,thd->hgd", _softmax(scores), values).ravel()
         return result

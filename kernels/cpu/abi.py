@@ -77,3 +77,42 @@ Gather = _struct(
 )
 CumSum = _struct("cumsum_args", x=View, out=View)
 Sample = _struct("sample_args", logits=View, out=View, banned=c_void_p, banned_count=c_int32)
+Rotate = _struct(
+    "rotate_args",
+    x=View,
+    cos=View,
+    sin=View,
+    out=View,
+    norm=Norm,
+    head_size=c_int32,
+    interleaved=c_int32,
+)
+Select = _struct("select_args", x=View, out=View, columns=c_void_p)
+Unary = _struct("unary_args", x=View, out=View)
+Mix = _struct("mix_args", parts=View, weights=View, residual=View, out=View)
+Convolve = _struct(
+    "convolve_args",
+    x=View,
+    out=View,
+    weight=c_void_p,
+    bias=c_void_p,
+    state=c_void_p,
+    taps=c_int32,
+    silu=c_int32,
+)
+DeltaRule = _struct(
+    "delta_args",
+    **dict.fromkeys(("q", "k", "v", "decay", "beta", "out_gate", "out"), View),
+    **dict.fromkeys(("q_norm", "k_norm", "out_norm"), Norm),
+    **dict.fromkeys(("gate_bias", "gate_scale", "state"), c_void_p),
+    key_size=c_int32,
+    scale=c_float,
+)
+Experts = _struct(
+    "experts_args",
+    **dict.fromkeys(("x", "choices", "out"), View),
+    panels=c_void_p,
+    expert_bytes=c_int64,
+    **dict.fromkeys(("staged", "tally", "groups", "first_group", "cursors"), c_void_p),
+    **dict.fromkeys(("experts", "depth", "format", "gated", "activation"), c_int32),
+)

@@ -29,6 +29,7 @@ from greenroom.kernels.plan import (
 )
 
 _NO_WINDOW = 2**31 - 1
+_WIDEST_STRIP = 64  # DeltaRule pads its values to whole strips (see recurrent.c)
 
 
 class CpuTarget:
@@ -53,7 +54,7 @@ class CpuTarget:
         return PAGE_TOKENS * columns * self.kv_dtype.itemsize
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor:
-        linears = [op for op in plan.ops if isinstance(op, ops.Linear)]
+        linears = plan.products
         panels = dict(zip(linears, self.packer.load(linears), strict=True))
         return CpuExecutor(self, plan, capacity, panels)
 
@@ -72,6 +73,8 @@ class CpuExecutor(Executor):
         depth = round_up(max((op.x.width for op in panels), default=0), PANEL)
         self._staged = self._zeros((round_up(capacity.rows, target.library.tile_rows), depth))
         self.pools = {cache: self._new_pool(cache) for cache in plan.caches}
+        self.states = {op: self._new_state(op) for op in plan.recurrent}
+        self._scratch: dict[tuple[int, ...], list[int]] = {}
 
     def capture(self, ops: Ops, rows: int) -> Replay:
         return partial(self._link(ops), rows)
@@ -83,6 +86,12 @@ class CpuExecutor(Executor):
         pages = (cache.heads, self.capacity.pages_of(cache), PAGE_TOKENS)
         widths = (cache.head_size, round_up(cache.head_size, PANEL))
         return [memory.untouched_zeros((*pages, width), self._target.kv_dtype) for width in widths]
+
+    def _new_state(self, op: ops.Recurrent) -> Array:
+        if isinstance(op, ops.Convolve):
+            return self._zeros((self.capacity.slots, op.state_size))
+        columns = op.heads * round_up(op.value_size, _WIDEST_STRIP)
+        return self._zeros((self.capacity.slots, op.key_size * columns))
 
     def _bind(self, op: Op) -> Launch:
         return self._link([op])
@@ -141,12 +150,69 @@ class CpuExecutor(Executor):
             case ops.Gather():
                 storage = (*self._table(op.table), op.shape[0], abi.FORMATS.index(op.format))
                 return ["gather"], abi.Gather(view(op.index), out, *storage)
+            case ops.Select():
+                columns = self._address(np.array(op.columns, np.int32))
+                return ["select"], abi.Select(view(op.x), out, columns)
+            case ops.Rotate():
+                rows = view(op.x), view(op.cos), view(op.sin), out
+                return ["rotate"], abi.Rotate(*rows, norm(op.norm), op.head_size, op.interleaved)
+            case ops.TopK():
+                return ["top_k"], abi.Unary(view(op.x), out)
+            case ops.Softmax():
+                return ["softmax"], abi.Unary(view(op.x), out)
+            case ops.Mix():
+                return ["mix"], abi.Mix(view(op.parts), view(op.weights), view(op.residual), out)
+            case ops.Experts():
+                return ["sort_choices", "stage_groups", "experts"], self._experts(op)
+            case ops.Convolve():
+                arrays = (
+                    *map(self._float_address, (op.weight, op.bias)),
+                    self.states[op].ctypes.data,
+                )
+                return ["convolve"], abi.Convolve(view(op.x), out, *arrays, op.taps, op.silu)
+            case ops.DeltaRule():
+                return ["delta_rule"], self._delta_rule(op)
             case ops.CumSum():
                 return ["cumsum"], abi.CumSum(view(op.x), out)
             case ops.Sample():
                 banned = self._address(np.array(op.banned, np.int32))
                 return ["sample"], abi.Sample(view(op.logits), out, banned, len(op.banned))
         assert_never(op)
+
+    def _delta_rule(self, op: ops.DeltaRule) -> ctypes.Structure:
+        gates = (op.gates.bias, op.gates.scale) if op.gates else (None, None)
+        return abi.DeltaRule(
+            *map(self._view, (op.q, op.k, op.v, op.decay, op.beta, op.out_gate, op.out)),
+            *map(self._norm, (op.q_norm, op.k_norm, op.out_norm)),
+            *map(self._float_address, gates),
+            self.states[op].ctypes.data,
+            op.key_size,
+            op.scale,
+        )
+
+    def _experts(self, op: ops.Experts) -> ctypes.Structure:
+        first = self._panels[op.products[0]]  # the others follow it
+        return abi.Experts(
+            *map(self._view, (op.x, op.choices, op.out)),
+            first.ctypes.data,
+            first.nbytes,
+            *self._experts_scratch(len(op.products), op.choices.width, op.depth),
+            len(op.products),
+            op.depth,
+            abi.FORMATS.index(self._target.packer.format(op.products[0])),
+            op.gated,
+            ACTIVATIONS.index(op.activation),
+        )
+
+    def _experts_scratch(self, experts: int, chosen: int, depth: int) -> list[int]:
+        """From `staged` to `cursors` (see experts.c). Layers of one shape share them."""
+        if (key := (experts, chosen, depth)) not in self._scratch:
+            height = self._target.library.tile_rows
+            groups = self.capacity.rows * chosen // height + experts
+            staged = groups * height, round_up(depth, PANEL)
+            shapes = [staged, (1, 2), (groups, 2 + height), (1, experts + 1), (1, experts)]
+            self._scratch[key] = [self._address(self._zeros(shape)) for shape in shapes]
+        return self._scratch[key]
 
     def _address(self, array: Array) -> int:
         self._borrowed.append(array)

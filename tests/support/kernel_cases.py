@@ -7,7 +7,7 @@ def test_kernel(target, case):
 
 import zlib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -289,6 +289,122 @@ def full_attention(heads, group, size, length):
     return make.case(append, attend, rounds=True)
 
 
+def select(rows, width, count):
+    make = _Maker(f"select-{rows}x{width}-{count}", [rows])
+    columns = tuple(make.random.integers(0, width, count).tolist())
+    return make.case(ops.Select(make.rows(width), columns, Rows.new(count)))
+
+
+def rotate(heads, size, pairs, *features):
+    """`features` are any of "interleaved" and "norm"."""
+    make = _Maker("-".join([f"rotate-{heads}x{size}-pairs{pairs}", *features]), [19])
+    rows = (make.rows(width) for width in (heads * size, pairs, pairs))
+    norm = make.norm(size) if "norm" in features else None
+    out = Rows.new(heads * size)
+    return make.case(ops.Rotate(*rows, size, out, "interleaved" in features, norm))
+
+
+def _recurrent_steps(length):
+    """For sequences of `length`, 9 and 3: chunks shorter and longer than any kept history."""
+    return [
+        [Span(0, 0, length - 5)],
+        [Span(1, 0, 2), Span(0, length - 5, length - 3), Span(2, 0, 1)],
+        [Span(2, 1, 2), Span(1, 2, 3), Span(0, length - 3, length - 2)],
+        [Span(0, length - 2, length - 1), Span(2, 2, 3), Span(1, 3, 9)],
+        [Span(0, length - 1, length)],
+    ]
+
+
+def convolve(channels, taps, *features, length=20):
+    """`features` are any of "bias" and "silu"."""
+    make = _Maker("-".join([f"convolve-{channels}x{taps}", *features]), [length, 9, 3])
+    op = ops.Convolve(
+        make.rows(channels),
+        make.constant(taps, channels, dtype=F16),
+        Rows.new(channels),
+        make.constant(channels) if "bias" in features else None,
+        silu="silu" in features,
+    )
+    return make.case(op, steps=_recurrent_steps(length))
+
+
+def delta_rule(key_heads, heads, key_size, value_size, *features, length=20):
+    """`features` are any of "norms", "gates", "out norm" and "out gate"."""
+    sizes = f"{key_heads}x{key_size}-{heads}x{value_size}"
+    make = _Maker("-".join([f"delta-rule-{sizes}", *features]), [length, 9, 3])
+    random, width, fused = make.random, heads * value_size, {}
+
+    def short(shape):  # the rule diverges on keys much longer than 1
+        return random.standard_normal(shape) * 0.8 * key_size**-0.5
+
+    if "norms" in features:
+        for name in ("q_norm", "k_norm"):
+            weight = random.uniform(0.5, 1.2, key_size) * key_size**-0.5
+            fused[name] = ops.Norm(Constant(None, weight.astype(F32)), 1e-6)
+    if "gates" in features:
+        scale = Constant(None, -random.uniform(0.05, 2, heads).astype(F32))
+        fused["gates"] = ops.Gates(make.constant(heads), scale)
+        gates = make.rows(heads), make.rows(heads)
+    else:
+        gates = [make.rows(heads, partial(random.uniform, *ends)) for ends in ((-0.5, 0), (0, 1))]
+    if "out norm" in features:
+        fused["out_norm"] = make.norm(value_size, BF16)
+    if "out gate" in features:
+        fused["out_gate"] = make.rows(width)
+    q, k = (make.rows(key_heads * key_size, short) for _ in "qk")
+    op = ops.DeltaRule(q, k, make.rows(width), *gates, key_size, 0.7, Rows.new(width), **fused)
+    return make.case(op, steps=_recurrent_steps(length))
+
+
+def top_k(width, count):
+    make = _Maker(f"top-{count}-of-{width}", [19])
+
+    def scores(shape):
+        values = make.random.standard_normal(shape)
+        values[1], values[2] = values[1].round(), 1  # ties
+        values[3, : width - count] = np.nan
+        return values
+
+    return make.case(ops.TopK(make.rows(width, scores), Rows.new(2 * count)))
+
+
+def softmax(width):
+    make = _Maker(f"softmax-{width}", [19])
+    x = make.rows(width, lambda shape: 3 * make.random.standard_normal(shape) + 100)
+    return make.case(ops.Softmax(x, Rows.new(width)))
+
+
+def mix(count, width, *features):
+    """`features` are any of "constant" and "residual"."""
+    make = _Maker("-".join([f"mix-{count}x{width}", *features]), [19])
+    weights = make.constant(count) if "constant" in features else make.rows(count)
+    residual = make.rows(width) if "residual" in features else None
+    return make.case(ops.Mix(make.rows(count * width), weights, Rows.new(width), residual))
+
+
+def experts(rows, count, chosen, depth, width, dtype, activation=None):
+    """With an `activation` they are gated and share an input. Without, each choice has its own."""
+    sizes = f"{rows}x{depth}x{width}-{chosen}-of-{count}"
+    make = _Maker(f"experts-{sizes}-{dtype}-{activation or 'down'}", [rows])
+    gated = activation is not None
+
+    def choices(shape):
+        values = make.random.integers(0, count, shape).astype(float)
+        values[1:4, 0] = [-1, count, np.nan][: rows - 1]
+        return values
+
+    weights = [[make.weight(depth, width, dtype) for _ in range(1 + gated)] for _ in range(count)]
+    op = ops.Experts(
+        make.rows(depth if gated else chosen * depth),
+        make.rows(chosen, choices),
+        tuple(map(tuple, weights)),
+        Rows.new(chosen * width),
+        gated,
+        activation,
+    )
+    return make.case(op, rounds=dtype != F32)
+
+
 LINEAR = [
     *(linear(1, 1, [1], dtype) for dtype in WEIGHT_DTYPES),
     *(linear(1, 576, [192, 33, 31], dtype, "norm", "bias") for dtype in WEIGHT_DTYPES),
@@ -322,10 +438,12 @@ ATTENTION = [
     full_attention(2, 1, 64, 70),
     full_attention(1, 2, 24, 300),
 ]
+_NOT_ON_CUDA = ("softplus", "max", "min")
+CPU_ONLY = [elementwise(function, 19, 37) for function in _NOT_ON_CUDA]
 ROWWISE = [
     *(normalize(*sizes) for sizes in [(1, 1, 1), (17, 67, 1), (5, 20, 3), (33, 576, 1)]),
     normalize(5, 21, 3, centered=True),
-    *(elementwise(function, 19, 37) for function in MAP_ARITY),
+    *(elementwise(function, 19, 37) for function in MAP_ARITY if function not in _NOT_ON_CUDA),
     *(elementwise("sub", 3, 21, operands) for operands in ("rn", "vr", "sr", "nv")),
     elementwise("where", 5, 64, "nrv"),
     elementwise("equal", 40, 1, "rs"),
@@ -333,5 +451,40 @@ ROWWISE = [
     cumsum([70]),
     cumsum([1, 33, 1, 1, 5]),
 ]
+COLUMNS = [
+    select(1, 1, 3),
+    select(19, 70, 37),
+    rotate(1, 2, 1),
+    rotate(3, 40, 9, "norm"),
+    rotate(2, 33, 16, "interleaved"),
+    rotate(8, 256, 32, "norm"),
+    rotate(2, 512, 256),
+]
+FUSED_DELTA_RULE = ("norms", "gates", "out norm", "out gate")
+RECURRENT = [
+    convolve(1, 2),
+    convolve(37, 4, "bias", "silu"),
+    convolve(21, 7, "bias"),
+    convolve(6144, 4, "silu", length=8),
+    delta_rule(1, 1, 1, 1),
+    delta_rule(2, 4, 16, 16, "norms"),
+    delta_rule(1, 3, 21, 70, "gates", "out gate"),
+    delta_rule(2, 2, 40, 9, "out norm", length=70),
+    delta_rule(1, 2, 128, 128, *FUSED_DELTA_RULE),
+    delta_rule(1, 1, 256, 512, *FUSED_DELTA_RULE, length=6),
+]
+MIXTURE = [
+    *(top_k(*sizes) for sizes in [(1, 1), (4, 2), (37, 37), (256, 8)]),
+    *(softmax(width) for width in (1, 2, 37, 256)),
+    mix(1, 37, "residual"),
+    mix(8, 300),
+    mix(3, 1, "constant"),
+    *(experts(29, 5, 2, 67, 41, dtype, "silu") for dtype in (*WEIGHT_DTYPES, *QUANTIZED)),
+    *(experts(7, 9, 3, 33, 70, dtype) for dtype in (*WEIGHT_DTYPES, *QUANTIZED)),
+    experts(1, 1, 1, 1, 1, F32),
+    experts(40, 2, 2, 32, 16, F32, "gelu_tanh"),
+    experts(1, 8, 8, 512, 64, "int4"),
+    experts(2, 4, 2, 2048, 32, BF16, "silu"),
+]
 SAMPLE = [sample(1), sample(37), sample(5003, banned=(0, 17, 5002))]
-CASES = [*LINEAR, *ATTENTION, *ROWWISE, *SAMPLE]
+CASES = [*LINEAR, *ATTENTION, *ROWWISE, *COLUMNS, *RECURRENT, *MIXTURE, *SAMPLE]

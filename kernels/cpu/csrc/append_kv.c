@@ -1,6 +1,6 @@
 // AppendKV. A task is one KV head, with its query heads, for a page's worth of rows.
 #include "kv_cache.h"
-#include "vector_math.h"
+#include "rotary.h"
 
 typedef struct {
     rows_view q, k, v, out;
@@ -11,28 +11,8 @@ typedef struct {
 } append_args;
 
 static void prepare_head(const append_args *op, const float *x, row_norm norm, int position, float *restrict out) {
-    if (norm.weight)
-        normalize_row(x, &norm, out);
-    else
-        memcpy(out, x, op->cache.head_size * sizeof *x);
-
-    const int pairs = op->pairs;
-    const float *cos = op->cos + (size_t)position * pairs, *sin = op->sin + (size_t)position * pairs;
-    if (op->interleaved) {
-        for (int i = 0; i < pairs; i++) {
-            float a = out[2 * i], b = out[2 * i + 1];
-            out[2 * i] = a * cos[i] - b * sin[i];
-            out[2 * i + 1] = b * cos[i] + a * sin[i];
-        }
-        return;
-    }
-    for (int i = 0; i < pairs; i += LANES) {
-        const int left = pairs - i;
-        vec a = load_some(out + i, left), b = load_some(out + pairs + i, left);
-        vec c = load_some(cos + i, left), s = load_some(sin + i, left);
-        store_some(out + i, a * c - b * s, left);
-        store_some(out + pairs + i, b * c + a * s, left);
-    }
+    const size_t angles = (size_t)position * op->pairs;
+    rotate_head(x, op->cache.head_size, &norm, op->cos + angles, op->sin + angles, op->pairs, op->interleaved, out);
 }
 
 // Writes x[i] to slot `first + i * stride` of a panel.

@@ -1,12 +1,7 @@
-// The small operations: Normalize, Map, Gather and CumSum.
-#include "kernel.h"
-#include "vector_math.h"
+// The small operations: Normalize, Rotate, Select, Map, Gather and CumSum.
+#include "rotary.h"
+#include "row_tasks.h"
 
-enum { TASK_ROWS = 16 };
-
-#define FOR_TASK_ROWS(row) for (int row = task * TASK_ROWS; row < min((task + 1) * TASK_ROWS, step->rows); row++)
-
-static int count_row_runs(const void *args, const step *step) { return ceil_div(step->rows, TASK_ROWS); }
 static int one_task(const void *args, const step *step) { return 1; }
 
 typedef struct {
@@ -22,7 +17,34 @@ static void normalize(const void *args, const step *step, int task) {
     }
 }
 
-enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH };
+typedef struct {
+    rows_view x, cos, sin, out;
+    row_norm norm;
+    int32_t head_size, interleaved;
+} rotate_args;
+
+static void rotate(const void *args, const step *step, int task) {
+    const rotate_args *op = args;
+    FOR_TASK_ROWS(row) {
+        for (int i = 0; i < op->x.width; i += op->head_size)
+            rotate_head(row_of(op->x, row) + i, op->head_size, &op->norm, row_of(op->cos, row), row_of(op->sin, row),
+                        op->cos.width, op->interleaved, row_of(op->out, row) + i);
+    }
+}
+
+typedef struct {
+    rows_view x, out;
+    const int32_t *columns;
+} select_args;
+
+static void select_columns(const void *args, const step *step, int task) {
+    const select_args *op = args;
+    FOR_TASK_ROWS(row) {
+        for (int i = 0; i < op->out.width; i++) row_of(op->out, row)[i] = row_of(op->x, row)[op->columns[i]];
+    }
+}
+
+enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAXIMUM, MINIMUM };
 
 typedef struct {
     rows_view a, b, c, out;  // operands that the function lacks have width 0
@@ -47,6 +69,9 @@ INLINE vec apply(int function, vec a, vec b, vec c) {
         case GELU: return gelu(a);
         case GELU_TANH: return gelu_tanh(a);
         case TANH: return hyperbolic_tangent(a);
+        case SOFTPLUS: return softplus(a);
+        case MAXIMUM: return larger(a, b);
+        case MINIMUM: return smaller(a, b);
         default: return a;
     }
 }
@@ -124,6 +149,8 @@ static void cumsum(const void *args, const step *step, int task) {
 }
 
 EXPORT const kernel gr_normalize = {count_row_runs, normalize};
+EXPORT const kernel gr_rotate = {count_row_runs, rotate};
+EXPORT const kernel gr_select = {count_row_runs, select_columns};
 EXPORT const kernel gr_map = {count_row_runs, map};
 EXPORT const kernel gr_gather = {count_row_runs, gather};
 EXPORT const kernel gr_cumsum = {one_task, cumsum};

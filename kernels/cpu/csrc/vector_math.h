@@ -58,6 +58,12 @@ INLINE vec silu(vec x) { return x / (1 + exponential(-x)); }
 INLINE vec hyperbolic_tangent(vec x) { return 1 - 2 / (1 + exponential(x + x)); }
 INLINE vec gelu_tanh(vec x) { return x / (1 + exponential(x * fmadd(x * x, splat(-0.071354816f), splat(-1.5957691f)))); }
 
+// The logarithm of 1 + e, corrected for the rounding of that sum, so that a small e keeps its digits.
+INLINE vec softplus(vec x) {
+    vec e = exponential(smaller(x, -x)), sum = 1 + e;
+    return larger(splat(0), x) + (logarithm(sum) + (e - (sum - 1)) / sum);
+}
+
 // The normal distribution's tail is Abramowitz and Stegun's 26.2.17, good to 1e-7.
 INLINE vec gelu(vec x) {
     vec t = 1 / fmadd(larger(-x, x), splat(0.2316419f), splat(1)), series = splat(1.330274429f);
@@ -104,4 +110,11 @@ INLINE vec normalized(const float *x, int i, const row_norm *norm, row_moments m
 INLINE void normalize_row(const float *x, const row_norm *norm, float *out) {
     const row_moments moments = moments_of(x, norm);
     for (int i = 0; i < norm->size; i += LANES) store_some(out + i, normalized(x, i, norm, moments), norm->size - i);
+}
+
+INLINE void normalize_or_copy(const float *x, int size, const row_norm *norm, float *out) {
+    if (norm->weight)
+        normalize_row(x, norm, out);
+    else
+        memcpy(out, x, size * sizeof *x);
 }

@@ -11,7 +11,7 @@ from support import kernel_cases as cases
 from support.kernel_cases import Case, Span
 
 
-@pytest.mark.parametrize("case", cases.CASES, ids=str)
+@pytest.mark.parametrize("case", cases.CASES + cases.CPU_ONLY, ids=str)
 def test_float32_matches_the_reference(library, case):
     cases.check(CpuTarget(library, threads=2, exact=True), case)
 
@@ -30,6 +30,16 @@ def test_nan_in_fresh_pages_reaches_no_result(library, case, exact):
             keys[:] = values[:] = np.nan
 
     target = CpuTarget(library, threads=1, exact=exact)
+    assert cases.run(target, case, prepare=poison).tobytes() == cases.run(target, case).tobytes()
+
+
+@pytest.mark.parametrize("case", cases.RECURRENT, ids=str)
+def test_what_a_slot_held_before_reaches_no_result(library, case):
+    def poison(executor):
+        for state in executor.states.values():
+            state[:] = np.nan
+
+    target = CpuTarget(library, threads=1, exact=True)
     assert cases.run(target, case, prepare=poison).tobytes() == cases.run(target, case).tobytes()
 
 
