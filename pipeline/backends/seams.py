@@ -85,6 +85,8 @@ class PipelineDecoderComponent(ABC):
     use_kv: bool  # if not, every chunk must start at the sequence's first token
     # Pages hold all of a sequence's state, so it can start from, or go back to, any position.
     resumes_from_pages = True
+    # A step that fails can be repeated for each of its sequences alone.
+    repeats_safely = True
     sliding_window: int | None  # the widest of the layers'; None if any layer sees everything
     sink_tokens: int
     # It holds the every-step components, so generated tokens need no `extras`.

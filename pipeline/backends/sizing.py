@@ -1,4 +1,4 @@
-"""How large a page pool is, and which pages a model's layers can see."""
+"""How many pages and slots there are, and which pages a model's layers can see."""
 
 from collections.abc import Sequence
 
@@ -36,6 +36,15 @@ def count_pages(limits: Limits, page_bytes: int, other_bytes: int = 0) -> int:
             )
     wanted = max(sequences * -(-limits.context // PAGE_TOKENS), _LEAST_POOL_TOKENS // PAGE_TOKENS)
     return limits.pages or max(1, min(wanted, room // max(page_bytes, 1)))
+
+
+def count_slots(limits: Limits, slot_bytes: int, other_bytes: int) -> int:
+    """A full batch, if it fits in half of what a budget leaves, or else a quarter of the host."""
+    if limits.memory is None:
+        room = psutil.virtual_memory().total // 4
+    else:
+        room = (limits.memory - other_bytes) // 2
+    return max(1, min(limits.batch, room // slot_bytes)) if slot_bytes else limits.batch
 
 
 def widest_window(windows: Sequence[int | None]) -> int | None:

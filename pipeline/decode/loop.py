@@ -92,8 +92,7 @@ class DecodeLoop:
         """False if there is nothing to do until the next add, cancel or supply."""
         running_before = len(self.scheduler.running)
         if batch := [(self.jobs[sequence.id], 1) for sequence in self.scheduler.next_decode()]:
-            # A failed step is repeated, which would advance recurrent state twice in a batch.
-            for work in [batch] if self.decoder.resumes_from_pages else ([one] for one in batch):
+            for work in [batch] if self.decoder.repeats_safely else ([one] for one in batch):
                 self._step(work, is_decode=True)
         if prefill := self.scheduler.next_prefill():
             self._step([(self.jobs[prefill[0].id], prefill[1])], is_decode=False)

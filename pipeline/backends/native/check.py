@@ -4,6 +4,7 @@ It runs every bucket, so it also leaves every graph captured before the first re
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,17 +31,24 @@ def check(decoder: NativeDecoder, lowered: DecoderPlan) -> None:
             decoder.step([chunk], eagerly=True)
             trial.compare("prefill", [chunk])
 
-    # Rows past the first few repeat a sequence, and write the same KV to the same place.
     steps = [trial.chunk(number, length, length + 1) for number, length in enumerate(lengths)]
+    if not decoder.resumes_from_pages:  # state lets this step run only once
+        decoder.step(steps)
+        trial.compare("a decode step", steps)
+        steps = [trial.chunk(number, 0, 1) for number in range(trial.sequences)]
+
+    # Rows past the first few repeat a sequence, and write the same KV to the same place.
     fewest_rows = {decoder.executor.bucket(n): n for n in range(decoder.limits.batch, 0, -1)}
     for turn, rows in enumerate(sorted(fewest_rows.values())):
         chunks = [steps[(turn + row) % len(steps)] for row in range(rows)]
+        if not decoder.resumes_from_pages:
+            chunks = [replace(chunk, sequence=row) for row, chunk in enumerate(chunks)]
         replayed = _results(decoder, rows) if decoder.step(chunks) else None
         decoder.step(chunks, eagerly=True)
         trial.compare(f"a step of {rows}", chunks)
         if replayed and replayed != _results(decoder, rows):
             decoder.stop_capturing(f"at load, a replayed step of {rows} differed from an eager one")
-    for number in range(trial.sequences):
+    for number in range(decoder.limits.batch):
         decoder.reset(number)
 
 
@@ -55,7 +63,9 @@ class _Trial:
         plan, random = lowered.plan, np.random.default_rng(0)
         self.length = min(_LENGTH, decoder.limits.context, decoder.page_count * PAGE_TOKENS)
         self._pages_each = -(-self.length // PAGE_TOKENS)
-        self.sequences = min(_SEQUENCES, decoder.page_count // self._pages_each)
+        self.sequences = min(
+            _SEQUENCES, decoder.page_count // self._pages_each, decoder.limits.batch
+        )
         self._decoder = decoder
         self._banned = [t for op in plan.ops if isinstance(op, Sample) for t in op.banned]
         allowed = np.delete(np.arange(plan.outputs[LOGITS].width), self._banned)
@@ -63,6 +73,10 @@ class _Trial:
         self._extras = {
             name: random.uniform(-1, 1, (1, self.length, plan.inputs[name].width))
             for name in ([] if decoder.embeds_tokens else decoder.routed)
+        }
+        self._frames = {
+            name: random.uniform(-1, 1, shape).astype(np.float32)
+            for name, shape in lowered.frame_shapes.items()
         }
 
         limits = Limits(self.length, self.length, self._pages_each, batch=self.length)
@@ -72,7 +86,7 @@ class _Trial:
 
     def chunk(self, sequence: int, start: int, end: int, logits: Logits = Logits.LAST) -> Chunk:
         pages = range(sequence * self._pages_each, (sequence + 1) * self._pages_each)
-        extras = {name: rows[:, start:end] for name, rows in self._extras.items()}
+        extras = {name: rows[:, start:end] for name, rows in self._extras.items()} | self._frames
         settings = Draw(temperature=sequence % 2, key=draw_key(sequence, end))
         return Chunk(sequence, self._tokens[start:end], start, pages, extras, logits, settings)
 

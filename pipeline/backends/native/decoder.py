@@ -1,21 +1,23 @@
 """The decoder seam on a plan. It works on any target."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from greenroom.kernels import plan as ops
 from greenroom.kernels.capture import CapturedStep
-from greenroom.kernels.executor import Capacity, Target, footprint
+from greenroom.kernels.executor import Capacity, Target, footprint, slot_bytes
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.native.lowering import (
+    AXES,
     DRAWN,
     LOGITS,
     POSITIONS,
     TOKENS,
     DecoderPlan,
 )
+from greenroom.pipeline.backends.native.slots import Slots
 from greenroom.pipeline.backends.seams import (
     Chunk,
     Engine,
@@ -24,7 +26,8 @@ from greenroom.pipeline.backends.seams import (
     Picker,
     PipelineDecoderComponent,
 )
-from greenroom.pipeline.backends.sizing import count_pages, widest_window
+from greenroom.pipeline.backends.sizing import count_pages, count_slots, widest_window
+from greenroom.pipeline.errors import InputError
 
 
 class NativeDecoder(PipelineDecoderComponent):
@@ -32,24 +35,29 @@ class NativeDecoder(PipelineDecoderComponent):
         self, lowered: DecoderPlan, target: Target, limits: Limits, *, capture: bool
     ) -> None:
         plan = self._plan = lowered.plan
-        attention = [op for op in plan.ops if isinstance(op, ops.Attend)]
-        tables = [
-            op.rotary.positions for op in plan.ops if isinstance(op, ops.AppendKV) and op.rotary
-        ]
+        self._lowered = lowered
+        attention = [op for op in plan.ops if isinstance(op, ops.Attend) and not op.cache.length]
         self.engine = Engine("native", target.device, target.description)
-        self.limits = replace(limits, context=min([limits.context, *tables]))
         self.use_kv = True  # even with no attention to feed, no token needs to be seen twice
+        self.resumes_from_pages = not plan.recurrent
         self.sliding_window = widest_window([op.window for op in attention])
         self.sink_tokens = max((op.sinks for op in attention), default=0)
         self.embeds_tokens = lowered.embeds_tokens
 
-        capacity = Capacity(max(limits.chunk, limits.batch), limits.batch, 0, self.limits.context)
-        costs = target.page_bytes(plan), footprint(plan, capacity)
-        self.page_count = count_pages(self.limits, *costs)
-        self.executor = target.load(plan, replace(capacity, pages=self.page_count))
-        self._from_tokens = CapturedStep(self.executor, plan.ops, capture=capture)
+        context = min([limits.context, *_position_tables(plan)])
+        capacity = Capacity(max(limits.chunk, limits.batch), limits.batch, 0, context)
+        fixed, each = footprint(plan, capacity), slot_bytes(plan)
+        slots = count_slots(limits, each, fixed)
+        self.limits = replace(limits, context=context, batch=slots)
+        self.page_count = count_pages(self.limits, target.page_bytes(plan), fixed + slots * each)
+        capacity = replace(capacity, head_rows=slots, pages=self.page_count, slots=slots)
+        self.executor = target.load(plan, capacity)
+        self._slots = Slots(slots) if each else None
+
+        step = plan.embed + plan.body + plan.head
+        self._from_tokens = CapturedStep(self.executor, step, capture=capture)
         self._from_extras = CapturedStep(self.executor, plan.body + plan.head, capture=capture)
-        self.routed = [name for name in plan.inputs if name not in (TOKENS, POSITIONS)]
+        self.routed = [name for name in plan.inputs if name not in (TOKENS, POSITIONS, AXES)]
         self._fields = {name: self.executor.records[name] for name in _RECORD_FIELDS}
         self._row_numbers = np.arange(capacity.rows, dtype=np.int32)
         self._lengths: dict[int, int] = {}
@@ -66,8 +74,11 @@ class NativeDecoder(PipelineDecoderComponent):
 
     def step(self, chunks: Sequence[Chunk], *, eagerly: bool = False) -> bool:
         self._decoded_rows, self._prefilled, captured = 0, [], False
+        for chunk in chunks:
+            self._begin(chunk)
         if self._is_decode_step(chunks):
             self._fill_decode(chunks)
+            self._unsettle(chunks)
             run = self._from_extras if self._has_extras(chunks[0]) else self._from_tokens
             captured = run(len(chunks), eagerly=eagerly or self.why_eager is not None)
             self._decoded_rows = len(chunks)
@@ -97,11 +108,50 @@ class NativeDecoder(PipelineDecoderComponent):
         return self._lengths.get(sequence, 0)
 
     def rewind(self, sequence: int, length: int) -> None:
-        if kept := min(length, self._lengths.pop(sequence, 0)):
+        held = self._lengths.pop(sequence, 0)
+        if kept := min(length, held) if self.resumes_from_pages or length >= held else 0:
             self._lengths[sequence] = kept
+        elif self._slots:
+            self._slots.release(sequence)
+
+    def _begin(self, chunk: Chunk) -> None:
+        """Give a sequence that starts, or resumes from pages, its slot and its cross KV."""
+        if not self.resumes_from_pages and chunk.past_len not in (
+            0,
+            self._lengths.get(chunk.sequence),
+        ):
+            raise ValueError("this model's state cannot be rebuilt from pages")
+        if self._slots and not (chunk.past_len and chunk.sequence in self._slots):
+            frames = self._frames(chunk)
+            self._prime(self._slots.take(chunk.sequence), frames)
+
+    def _unsettle(self, chunks: Sequence[Chunk]) -> None:
+        """Should the kernels fail, nobody may go on from the state that they leave."""
+        for chunk in () if self.resumes_from_pages else chunks:
+            self._lengths.pop(chunk.sequence, None)
+
+    def _frames(self, chunk: Chunk) -> dict[ops.Rows, Array]:
+        """The request's cross inputs, with the frames on the first axis."""
+        frames = {}
+        for port, shape in self._lowered.frame_shapes.items():
+            if (array := chunk.extras[port]).shape != shape:
+                raise InputError(f"{port} is {list(array.shape)}, not {list(shape)}")
+            frames[self._plan.frames[port]] = np.moveaxis(array, -2, 0)
+        return frames
+
+    def _prime(self, slot: int, frames: dict[ops.Rows, Array]) -> None:
+        total, most = max(map(len, frames.values()), default=0), self.executor.capacity.rows
+        for first in range(0, total, most):
+            count = min(most, total - first)
+            self._fields["position"][:count] = first + self._row_numbers[:count]
+            self._fields["owner"][:count], self._fields["slot"][:count] = 0, slot
+            for rows, array in frames.items():
+                self.executor.write(rows, array[first : first + count].reshape(count, -1))
+            self.executor.upload(count)
+            self.executor.run(self._plan.prime, count)
 
     def _has_extras(self, chunk: Chunk) -> bool:
-        return bool(chunk.extras) or not self.embeds_tokens
+        return not self.embeds_tokens or self.routed[0] in chunk.extras
 
     def _is_decode_step(self, chunks: Sequence[Chunk]) -> bool:
         return (
@@ -147,10 +197,16 @@ class NativeDecoder(PipelineDecoderComponent):
         for name in self.routed if self._has_extras(chunk) else ():
             rows = chunk.extras[name].reshape(count, -1)
             self.executor.inputs[name][first : first + count] = rows
+        if self._slots:
+            self._fields["slot"][first : first + count] = self._slots[chunk.sequence]
+        if port := self._lowered.axes_port:
+            axes = chunk.extras.get(port, np.arange(chunk.past_len, end))
+            self.executor.inputs[AXES][first : first + count] = axes.reshape(-1, count).T
 
     def _prefill(self, chunk: Chunk) -> None:
         executor, plan, count = self.executor, self._plan, len(chunk.input_tokens)
         self._fill_prefill(chunk)
+        self._unsettle([chunk])
         executor.upload(count)
         executor.run(plan.body if self._has_extras(chunk) else plan.embed + plan.body, count)
         if chunk.logits is Logits.NONE:
@@ -170,4 +226,14 @@ class NativeDecoder(PipelineDecoderComponent):
         return self.executor.read(self._plan.outputs[output], first, count)
 
 
-_RECORD_FIELDS = ("position", "owner", "pages", "temperature", "key")
+def _position_tables(plan: ops.Plan) -> Iterator[int]:
+    """The length of each table that is read by position."""
+    positions = {rows.buffer for name, rows in plan.inputs.items() if name in (POSITIONS, AXES)}
+    for op in plan.ops:
+        if isinstance(op, ops.AppendKV) and op.rotary:
+            yield op.rotary.positions
+        elif isinstance(op, ops.Gather) and op.index.buffer in positions:
+            yield op.shape[0]
+
+
+_RECORD_FIELDS = ("position", "owner", "slot", "pages", "temperature", "key")

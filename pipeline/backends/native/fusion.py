@@ -11,10 +11,15 @@ from greenroom.kernels.plan import (
     AppendKV,
     Buffer,
     Constant,
+    DeltaRule,
+    Gates,
     Linear,
     Map,
+    Mix,
+    Norm,
     Normalize,
     Op,
+    Rotate,
     Rows,
     reads,
     redirect,
@@ -42,7 +47,7 @@ class Dataflow:
         return self.writer(operand) if is_private else None
 
 
-def _operand_orders(op: Op, function: str) -> list[tuple[Rows | Constant, ...]]:
+def _operand_orders(op: Op | None, function: str) -> list[tuple[Rows | Constant, ...]]:
     return [op.args, op.args[::-1]] if isinstance(op, Map) and op.function == function else []
 
 
@@ -55,6 +60,55 @@ def _silu(op: Op, flow: Dataflow) -> Op:
         match flow.writer(gate):
             case Map("sigmoid", args) if args == (x,):
                 return Map("silu", args, op.out)
+    return op
+
+
+def _scaled_norm(op: Op, flow: Dataflow) -> Op:
+    for normed, factor in _operand_orders(op, "mul"):
+        before = flow.private_writer(normed)
+        if isinstance(before, Normalize) and isinstance(factor, Constant) and not before.norm.bias:
+            if factor.array.size == 1 or factor.array.size == before.norm.size == op.out.width:
+                weight = np.multiply(before.norm.weight.array, factor.array.ravel(), dtype="f4")
+                return Normalize(
+                    before.x, replace(before.norm, weight=Constant(None, weight)), op.out
+                )
+    return op
+
+
+def _with_constant(
+    operand: Rows | Constant, function: str, flow: Dataflow
+) -> tuple[Rows, Constant] | None:
+    """The operands, if this is `function` of some rows and one constant for each column."""
+    for rows, constant in _operand_orders(flow.writer(operand), function):
+        if isinstance(rows, Rows) and isinstance(constant, Constant):
+            if isinstance(operand, Rows) and constant.array.size == rows.width == operand.width:
+                return rows, constant
+    return None
+
+
+def _delta_gates(op: Op, flow: Dataflow) -> Op:
+    if isinstance(op, DeltaRule) and (scaled := _with_constant(op.decay, "mul", flow)):
+        match flow.writer(scaled[0]), flow.writer(op.beta):
+            case Map("softplus", (total,)), Map("sigmoid", (Rows() as beta,)):
+                if shifted := _with_constant(total, "add", flow):
+                    return replace(
+                        op, decay=shifted[0], beta=beta, gates=Gates(shifted[1], scaled[1])
+                    )
+    return op
+
+
+def _delta_norm(op: Op, flow: Dataflow) -> Op:
+    if isinstance(op, Normalize) and isinstance(rule := flow.private_writer(op.x), DeltaRule):
+        if op.norm.size == rule.value_size:
+            return replace(rule, out_norm=op.norm, out=op.out)
+    return op
+
+
+def _delta_output(op: Op, flow: Dataflow) -> Op:
+    for result, gate in _operand_orders(op, "mul"):
+        match flow.private_writer(result), flow.writer(gate):
+            case DeltaRule() as rule, Map("silu", (Rows() as raw,)) if raw.width == rule.out.width:
+                return replace(rule, out_gate=raw, out=op.out)
     return op
 
 
@@ -88,23 +142,25 @@ def _bias(op: Op, flow: Dataflow) -> Op:
 def _residual(op: Op, flow: Dataflow) -> Op:
     for skip, product in _operand_orders(op, "add"):
         linear = flow.private_writer(product)
-        if isinstance(linear, Linear) and not linear.residual and isinstance(skip, Rows):
+        if isinstance(linear, Linear | Mix) and not linear.residual and isinstance(skip, Rows):
             if skip.width == linear.out.width:
                 return replace(linear, residual=skip, out=op.out)
     return op
 
 
 def _norms(op: Op, flow: Dataflow) -> Op:
-    if isinstance(op, Linear):
-        before = flow.writer(op.x)
-        if isinstance(before, Normalize) and before.norm.size == op.x.width:
-            return replace(op, x=before.x, norm=before.norm)
-    if isinstance(op, AppendKV):
-        q, k = flow.writer(op.q), flow.writer(op.k)
-        if isinstance(q, Normalize) and q.norm.size == op.cache.head_size:
-            op = replace(op, q=q.x, q_norm=q.norm)
-        if isinstance(k, Normalize) and k.norm.size == op.cache.head_size:
-            op = replace(op, k=k.x, k_norm=k.norm)
+    def normalised(rows: Rows, size: int) -> tuple[Rows, Norm | None]:
+        if isinstance(before := flow.writer(rows), Normalize) and before.norm.size == size:
+            return before.x, before.norm
+        return rows, None
+
+    if isinstance(op, Linear | Rotate):
+        x, norm = normalised(op.x, op.x.width if isinstance(op, Linear) else op.head_size)
+        return replace(op, x=x, norm=norm)
+    if isinstance(op, AppendKV | DeltaRule):
+        size = op.cache.head_size if isinstance(op, AppendKV) else op.key_size
+        (q, q_norm), (k, k_norm) = normalised(op.q, size), normalised(op.k, size)
+        return replace(op, q=q, k=k, q_norm=q_norm, k_norm=k_norm)
     return op
 
 
@@ -124,7 +180,7 @@ def _merge_siblings(ops: Sequence[Op], results: Sequence[Rows]) -> list[Op]:
     leaving = {rows.buffer for rows in results}
     for op in ops:
         if isinstance(op, Linear) and not (op.gated or op.residual or op.out.buffer in leaving):
-            families[op.x, op.norm, op.format, op.activation, op.bias is None].append(op)
+            families[op.x, op.norm, op.format, op.activation].append(op)
 
     moved: dict[Buffer, Rows] = {}
     merged: dict[Op, Op | None] = {}
@@ -134,17 +190,26 @@ def _merge_siblings(ops: Sequence[Op], results: Sequence[Rows]) -> list[Op]:
             moved[op.out.buffer] = out.columns(start, op.out.width)
             start += op.out.width
         weights = tuple(weight for op in family for weight in op.weights)
-        biases = [op.bias.array.astype(np.float32) for op in family if op.bias]
-        bias = Constant(None, np.concatenate(biases)) if biases else None
+        biases = [op.bias.array if op.bias else np.zeros(op.out.width) for op in family]
+        joined = np.concatenate([bias.astype(np.float32) for bias in biases])
+        bias = Constant(None, joined) if any(op.bias for op in family) else None
         merged |= dict.fromkeys(family)
         merged[family[0]] = replace(family[0], weights=weights, bias=bias, out=out)
     return [redirect(kept, moved) for op in ops if (kept := merged.get(op, op))]
 
 
+# The delta rule goes first, or the products before it would take its gates' pieces.
+_REWRITES = (
+    *(_silu, _scaled_norm),
+    *(_delta_gates, _delta_norm, _delta_output),
+    *(_bias, _activation, _gate, _residual, _norms),
+)
+
+
 def fuse(ops: Sequence[Op], results: Sequence[Rows]) -> list[Op]:
     """Each rewrite makes an operation absorb its feeders, which then fall out as unused."""
     ops = _drop_unused(ops, results)
-    for rewrite in (_silu, _bias, _activation, _gate, _residual, _norms):
+    for rewrite in _REWRITES:
         flow = Dataflow(ops, results)
         ops = _drop_unused([rewrite(op, flow) for op in ops], results)
     return _merge_siblings(ops, results)

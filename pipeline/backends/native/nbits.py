@@ -10,7 +10,7 @@ from greenroom.pipeline.backends.native.values import is_float
 def read_nbits(
     codes: Constant,
     scales: Constant,
-    zeros: Constant | None,
+    zeros: Constant | None = None,
     *,
     bits: int,
     block_size: int,

@@ -1,35 +1,80 @@
-"""Which weights `int8` and `int4` quantise."""
+"""The number format of each weight, at each precision."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from greenroom.kernels.plan import Constant, Linear, Op, Ops, Plan, Weight
+import ml_dtypes
+import numpy as np
+
+from greenroom.kernels.plan import Array, Constant, Experts, Linear, Op, Ops, Plan, Weight
 from greenroom.kernels.quantize import quantized
 from greenroom.pipeline.options import Precision
 
 BITS: dict[Precision, int] = {"int8": 8, "int4": 4}
 # Narrower products are routers and gates: they cost nothing, and their errors are magnified.
 _FEWEST_COLUMNS = 64
+_NUMBERS_AT_ONCE = 1 << 18
 
 
 def at_precision(plan: Plan, precision: Precision) -> Plan:
     """Weights that came quantised stay as they are, and so do tables, of which little is read."""
-    if precision not in BITS:
-        return plan
-    bits = BITS[precision]
     # No later layer averages out the errors of the product that gives the logits.
     last = [op for op in plan.head if isinstance(op, Linear)][-1:]
 
-    def convert(ops: Iterable[Op]) -> Ops:
-        return tuple(_with_bits(op, 8 if op in last else bits) for op in ops)
+    def convert(op: Op) -> Op:
+        if precision not in BITS or (isinstance(op, Linear) and op.out.width < _FEWEST_COLUMNS):
+            return _narrowed(op)
+        return _with_weights(op, partial(quantized, bits=8 if op in last else BITS[precision]))
 
-    return replace(plan, body=convert(plan.body), head=convert(plan.head))
+    def stage(ops: Ops) -> Ops:
+        return tuple(map(convert, ops))
+
+    return replace(plan, prime=stage(plan.prime), body=stage(plan.body), head=stage(plan.head))
 
 
-def _with_bits(op: Op, bits: int) -> Op:
-    def convert(weight: Weight) -> Weight:
-        return quantized(weight, bits) if isinstance(weight, Constant) else weight
+def _with_weights(op: Op, convert: Callable[[Constant], Weight]) -> Op:
+    def each(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
+        return tuple(convert(w) if isinstance(w, Constant) else w for w in weights)
 
-    if isinstance(op, Linear) and op.out.width >= _FEWEST_COLUMNS:
-        return replace(op, weights=tuple(map(convert, op.weights)))
+    if isinstance(op, Experts):
+        return replace(op, weights=tuple(map(each, op.weights)))
+    return replace(op, weights=each(op.weights)) if isinstance(op, Linear) else op
+
+
+def _narrowed(op: Op) -> Op:
+    """Exporters widen 16-bit checkpoints to float32. Undoing that halves what a step reads."""
+    products = op.products if isinstance(op, Experts) else [op] if isinstance(op, Linear) else []
+    if not products or products[0].format != "float32":
+        return op
+    arrays = [w.array for product in products for w in product.weights if isinstance(w, Constant)]
+    if all(_holds_throughout(_fits_bfloat16, array) for array in arrays):
+        return _with_weights(op, partial(_converted, "bfloat16", _upper_halves))
+    if all(_holds_throughout(_fits_float16, array) for array in arrays):
+        return _with_weights(op, partial(_converted, "float16", lambda a: a.astype(np.float16)))
     return op
+
+
+def _converted(label: str, convert: Callable[[Array], Array], weight: Constant) -> Constant:
+    return Constant(weight.name and f"{weight.name} as {label}", convert(weight.array))
+
+
+def _holds_throughout(test: Callable[[Array], bool], matrix: Array) -> bool:
+    """A few lines at a time, so that true float32 is told at once."""
+    lines = matrix if matrix.strides[0] >= matrix.strides[1] else matrix.T
+    step = max(1, _NUMBERS_AT_ONCE // lines.shape[1])
+    return all(test(lines[first : first + step]) for first in range(0, len(lines), step))
+
+
+def _fits_bfloat16(numbers: Array) -> bool:
+    return not np.bitwise_or.reduce(numbers.view(np.uint32), axis=None) & 0xFFFF
+
+
+def _fits_float16(numbers: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(numbers.astype(np.float16), numbers)
+
+
+def _upper_halves(matrix: Array) -> Array:
+    halves: Array = matrix[..., None].view(ml_dtypes.bfloat16)
+    return halves[..., 1]  # a view, so it costs no memory

@@ -8,8 +8,8 @@ import numpy as np
 from greenroom.kernels.executor import Capacity, Executor, Target
 from greenroom.kernels.plan import Constant, Plan
 from greenroom.pipeline.backends.native.fusion import fuse
-from greenroom.pipeline.backends.native.lowering import Lowering, per_token_input
 from greenroom.pipeline.backends.native.values import PerToken
+from greenroom.pipeline.backends.native.walk import Lowering, per_token_input
 from greenroom.pipeline.backends.seams import MAX_BATCH, DeclinedError, Engine
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors

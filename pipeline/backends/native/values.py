@@ -1,61 +1,117 @@
 """What the lowering knows about each tensor of a graph."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from greenroom.kernels.plan import Array, Constant, Rows
+from greenroom.kernels.plan import Array, Cache, Constant, Rows
 
-# Lengths of the masks on which a mask subgraph is evaluated, to learn what it computes.
-PROBE_LENGTHS = (1, 5, 38)
 MAX_EXACT_INTEGER = 2**24  # rows are float32
+
+
+class Probe(NamedTuple):
+    """A call on one sequence, with so many tokens cached and so many new."""
+
+    past: int
+    new: int
+
+    @property
+    def total(self) -> int:
+        return self.past + self.new
+
+
+def probes_for(context: int) -> tuple[Probe, ...]:
+    """The last one fills the context, so that it shows any window."""
+    longest = min(max(context, 64), 2**22)
+    return Probe(0, 1), Probe(0, 5), Probe(3, 4), Probe(37, 1), Probe(longest - 3, 3)
 
 
 @dataclass(frozen=True)
 class PerToken:
-    """A tensor of [batch, tokens * fold, *dims], held as one row a token."""
+    """A tensor of [*lead, tokens * fold, *dims]. A token's row is [*lead, fold, *dims].
+
+    The batch axis, where there is one, has size 1: a graph is read as it runs on one sequence.
+    """
 
     rows: Rows
     dims: tuple[int, ...]
     dtype: np.dtype[Any]
     fold: int = 1
+    lead: tuple[int, ...] = (1,)
 
     @staticmethod
-    def new(dims: tuple[int, ...], dtype: np.dtype[Any], fold: int = 1) -> "PerToken":
-        return PerToken(Rows.new(fold * math.prod(dims)), dims, dtype, fold)
+    def new(
+        dims: tuple[int, ...], dtype: np.dtype[Any], fold: int = 1, lead: tuple[int, ...] = (1,)
+    ) -> "PerToken":
+        return PerToken(Rows.new(math.prod((*lead, fold, *dims))), dims, dtype, fold, lead)
 
     @property
     def rank(self) -> int:
-        return 2 + len(self.dims)
+        return len(self.shape(1))
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether all of a token's numbers lie along the last axis."""
+        return self.dims[-1:] == (self.rows.width,)
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether it is [batch, tokens, ...]."""
+        return (self.lead, self.fold) == ((1,), 1)
+
+    def shape(self, tokens: int) -> tuple[int, ...]:
+        return *self.lead, tokens * self.fold, *self.dims
+
+    def like(self, last: int | None = None) -> "PerToken":
+        """A new tensor of this shape, or with a last axis of another size."""
+        dims = self.dims if last is None else (*self.dims[:-1], last)
+        return PerToken.new(dims, self.dtype, self.fold, self.lead)
+
+    def holding(self, rows: Rows) -> "PerToken":
+        """This vector's other axes, around other rows."""
+        return replace(self, rows=rows, dims=(*self.dims[:-1], rows.width))
 
 
 @dataclass(frozen=True)
-class FromMask:
-    """A function of the attention mask alone, known by its value for each probe."""
+class Probed:
+    """A function of a call's lengths alone, such as a mask, known by its value for each probe."""
 
     samples: tuple[Array, ...]
-
-    @staticmethod
-    def mask(dtype: np.dtype[Any]) -> "FromMask":
-        return FromMask(tuple(np.ones((1, length), dtype) for length in PROBE_LENGTHS))
-
-    def is_length_plus(self, offset: int) -> bool:
-        return all(
-            sample.size == 1 and sample.item() == length + offset
-            for sample, length in zip(self.samples, PROBE_LENGTHS, strict=True)
-        )
 
 
 @dataclass(frozen=True)
 class Past:
-    """A KV input, with the output that should continue it."""
+    """An input that continues from the last call, with the output that should continue it."""
 
     present: str
+    sizes: tuple[int | None, ...] = ()  # after the batch axis; None stands for the cached tokens
 
 
-Value = Constant | PerToken | FromMask | Past
+@dataclass(frozen=True)
+class Stored:
+    """A layer's keys or values so far, which a later layer may attend to.
+
+    `axes` spells the tensor's shape: batch, heads, tokens, size, and width for heads * size.
+    """
+
+    cache: Cache
+    half: str
+    axes: str = "bhts"
+
+
+@dataclass(frozen=True)
+class Squares:
+    """A norm that is spelled out, as far as its divisor: mean(x * x) * gain + epsilon."""
+
+    x: PerToken
+    gain: float
+    epsilon: float = 0
+    is_root: bool = False
+
+
+Value = Constant | PerToken | Probed | Past | Stored | Squares
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -74,6 +74,7 @@ class OrtDecoder(PipelineDecoderComponent):
         self.limits = limits
         self.use_kv = bool(io.kv or io.state)
         self.resumes_from_pages = bool(io.kv) and not (io.state or io.first_call)
+        self.repeats_safely = self.resumes_from_pages
         graph_window = widest_window(graph.windows()) if is_all_attention else None
         self.sliding_window, self.sink_tokens = io.window or graph_window, io.sinks
         self.page_count = self._count_pages(graph)

@@ -11,7 +11,8 @@ from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.executor import Capacity
 from greenroom.pipeline.backends import select
 from greenroom.pipeline.backends.native.fusion import fuse
-from greenroom.pipeline.backends.native.lowering import Lowering, lower_decoder, per_token_input
+from greenroom.pipeline.backends.native.lowering import lower_decoder
+from greenroom.pipeline.backends.native.walk import Lowering, per_token_input
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.package.graph import Graph
@@ -134,7 +135,7 @@ def set_input(number, value):
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (set_attribute(softcap=30.0), "softcap=30.0 is not supported"),
+        (set_attribute(softcap=-1.0), "bad soft cap"),
         (set_attribute(smooth_softmax=1), "smooth_softmax=1 is not supported"),
         (set_attribute(do_rotary=7), "do_rotary=7 is not supported"),
         (set_attribute(local_window_size=0), "local_window_size=0 is not supported"),
@@ -142,9 +143,10 @@ def set_input(number, value):
         (set_attribute(scale="large"), "must be real number"),
         (set_input(3, "past_key_values.0.key"), "not the manifest's pairs"),
         (set_input(5, 6), "seqlens_k is not the length"),
-        (set_input(7, ""), "cos must be a constant"),
-        (set_input(9, "extra"), "positions of its own"),
-        (set_input(10, "extra"), "inputs past position_ids"),
+        (set_input(7, ""), "a rotary table must be a constant"),
+        (set_input(9, "extra"), "several indices"),
+        (set_input(10, "extra"), "the mask must be computed from the lengths"),
+        (set_input(11, "extra"), "head sinks"),
         (set_input(1, "nothing"), "'nothing' is not available"),
     ],
 )
@@ -174,8 +176,11 @@ def test_an_omitted_output_does_not_fill_a_later_omitted_input(tmp_path):
         ("Cast", [], {"to": TensorProto.UINT8}, "would change the values"),
         ("Cast", [], {"to": TensorProto.FLOAT8E4M3FN}, "would change the values"),
         ("Add", [[1, 2, 3]], {}, "spans tokens"),
-        ("Reshape", [[-1, 1]], {}, "mixes tokens"),
-        ("Unsqueeze", [[0]], {}, "moves the token axis"),
+        ("Slice", [[1], [99], [1]], {}, "mixes tokens"),
+        ("Slice", [[99], [-99], [1], [-1]], {}, "mixes tokens"),
+        ("Tile", [[1, 2]], {}, "mixes tokens"),
+        ("Gather", [0], {"axis": 1}, "mixes tokens"),
+        ("Unsqueeze", [[0]], {}, "not one row a token"),
         ("CumSum", [1], {"exclusive": 1}, "exclusive"),
     ],
 )
@@ -237,8 +242,8 @@ def test_auto_takes_ort_for_a_declined_graph_and_native_fails(tmp_path):
     spec = read_package(Toy(concat_kv=True).write(tmp_path))
     opened = select.open_decoder(spec, engine_options("auto"))
     assert opened.component.engine.backend == "ort"
-    assert "(Transpose): this operator is not supported" in opened.declined
-    with pytest.raises(ModelError, match=r"native declines decoder: node 'Transpose_\d+'"):
+    assert "(Concat): this operator is not supported" in opened.declined
+    with pytest.raises(ModelError, match=r"native declines decoder: node 'present.0.key'"):
         select.open_decoder(spec, engine_options("native"))
 
 
