@@ -91,8 +91,6 @@ def build_request(
     builder: PromptBuilder,
     conversation: Conversation | None,
     options: Mapping[str, Any],
-    *,
-    prompt_logprobs: int | None = None,
 ) -> Request:
     given = {name: value for name, value in options.items() if value is not None}
     if unknown := sorted(given.keys() - {"n", "prompt_logprobs", *RequestOptions.__annotations__}):
@@ -102,7 +100,7 @@ def build_request(
         settings = {"seed": secrets.randbits(63), **spec.generation}
         settings |= {name: given[name] for name in given.keys() & Sampling.model_fields.keys()}
         settings["grammar"] = compile_constraint(output.json_schema, output.regex, output.grammar)
-        sampling = Sampling.model_validate(settings | {"prompt_logprobs": prompt_logprobs})
+        sampling = Sampling.model_validate(settings)
     except ValidationError as error:
         raise InputError(one_line(error)) from None
     builder.check_vocabulary(list(sampling.logit_bias), "logit_bias")

@@ -1,0 +1,49 @@
+"""Errors in OpenAI's shape, with its status codes."""
+
+import logging
+import re
+import traceback
+from typing import Any
+
+from greenroom.pipeline.errors import GreenroomError, InputError, OverloadedError
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+_TOO_LONG = re.compile(r"the prompt has \d+ tokens, but")
+
+
+class ApiError(GreenroomError):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retryable = status in (408, 429, 503)
+        self.body = error_body(status, message, param=param, code=code)
+
+    @staticmethod
+    def of(error: Exception) -> "ApiError":
+        message = str(error)
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, InputError):
+            code = "context_length_exceeded" if _TOO_LONG.match(message) else None
+            return ApiError(400, message, code=code)
+        if isinstance(error, OverloadedError):
+            return ApiError(429, message, code="rate_limit_exceeded")
+        if isinstance(error, GreenroomError):
+            return ApiError(503 if error.retryable else 500, message)
+        # Where it happened, but not what it says: that may quote a prompt.
+        where = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("a request failed with %s at\n%s", type(error).__name__, where)
+        return ApiError(500, f"the server failed with {type(error).__name__}")
+
+
+def error_body(
+    status: int, message: str, *, param: str | None = None, code: str | None = None
+) -> Json:
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else kind
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}

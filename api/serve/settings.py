@@ -1,0 +1,40 @@
+"""What an operator decides about the HTTP side of the service."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator
+
+_NAME_AND_PORT = r"([\w-]+(\.[\w-]+)*|\[[0-9a-f:.]+\])(:\d{1,5})?"
+
+
+def _media_host(text: str) -> str:
+    if not re.fullmatch(rf"(\*\.)?{_NAME_AND_PORT}", host := text.lower()):
+        raise ValueError(f"{text!r} is not like example.com, *.example.com or example.com:8080")
+    return host
+
+
+def _origin(text: str) -> str:
+    if not re.fullmatch(rf"[a-z][\w+.-]*://{_NAME_AND_PORT}", origin := text.lower().rstrip("/")):
+        raise ValueError(f"{text!r} is not like https://example.com or http://localhost:3000")
+    return origin
+
+
+class HttpSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    served_name: str = Field(min_length=1)
+    api_key: SecretStr | None = None
+    host: str = "127.0.0.1"  # where the service listens
+    media_hosts: list[Annotated[str, AfterValidator(_media_host)]] = []
+    allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
+    page: bool = True
+    max_queue: int = Field(default=512, ge=1, le=512)
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        """An empty one is what an unset variable gives, and must not pass for no key."""
+        if key is not None and not re.fullmatch("[!-~]+", key.get_secret_value()):
+            raise ValueError("it must be one or more ASCII characters, with no spaces")
+        return key
