@@ -62,6 +62,8 @@ Attend = _struct(
     window=c_int32,
     sinks=c_int32,
     softcap=c_float,
+    parts=c_void_p,
+    parts_bytes=c_int64,
 )
 Normalize = _struct("normalize_args", x=View, out=View, norm=Norm)
 Map = _struct("map_args", a=View, b=View, c=View, out=View, function=c_int32)

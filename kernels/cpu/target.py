@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, assert_never
 
@@ -140,8 +140,9 @@ class CpuExecutor(Executor):
                 return ["append_kv"], args
             case ops.Attend():
                 window = min(op.window or _NO_WINDOW, _NO_WINDOW)
-                settings = op.scale, window, op.sinks, op.softcap
-                return ["attend"], abi.Attend(view(op.q), out, self._cache(op.cache), *settings)
+                settings = op.scale, window, op.sinks, op.softcap, *self._attention_parts
+                args = abi.Attend(view(op.q), out, self._cache(op.cache), *settings)
+                return ["attend", "merge_attention"], args
             case ops.Normalize():
                 return ["normalize"], abi.Normalize(view(op.x), out, norm(op.norm))
             case ops.Map():
@@ -178,6 +179,12 @@ class CpuExecutor(Executor):
                 banned = self._address(np.array(op.banned, np.int32))
                 return ["sample"], abi.Sample(view(op.logits), out, banned, len(op.banned))
         assert_never(op)
+
+    @cached_property
+    def _attention_parts(self) -> tuple[int, int]:
+        """Only what is used costs memory. A step that needs more does not share its segments."""
+        parts = memory.untouched_zeros((16 << 20,), np.uint8)
+        return self._address(parts), parts.nbytes
 
     def _delta_rule(self, op: ops.DeltaRule) -> ctypes.Structure:
         gates = (op.gates.bias, op.gates.scale) if op.gates else (None, None)

@@ -1,10 +1,11 @@
-// Attend. The queries that share a KV head and a sequence go through the pages together, a tile
-// at a time, under a running softmax. Its segments sit at fixed positions, and a position that a
-// query cannot see adds an exact zero, so a query's bits do not depend on its companions.
+// Attend. The queries that share a KV head and a sequence go through the pages together, a tile at
+// a time. Each segment of pages gets a softmax of its own, and segments are merged in order. They sit
+// at fixed positions, and a position that a query cannot see adds an exact zero, so a query's bits
+// depend neither on its companions nor on whether threads shared its segments.
 #include "kv_cache.h"
 #include "vector_math.h"
 
-enum { SEGMENT_PAGES = 8, MAX_STRIPS = MAX_HEAD_SIZE / PANEL };
+enum { SEGMENT_PAGES = 8, SEGMENT_TOKENS = SEGMENT_PAGES * PAGE_TOKENS, MAX_STRIPS = MAX_HEAD_SIZE / PANEL };
 
 typedef struct {
     rows_view q, out;
@@ -12,19 +13,31 @@ typedef struct {
     float scale;
     int32_t window, sinks;  // without a window, `window` is INT32_MAX
     float softcap;
+    char *parts;  // where threads leave their segments' sums for gr_merge_attention
+    int64_t parts_bytes;
 } attend_args;
 
 // Up to TILE_ROWS queries of one sequence, in order of position.
 typedef struct {
     int count, head, position[TILE_ROWS];  // the last that each query sees
-    const step *step;
-    int row;  // any of the sequence's
+    int row;                               // any of the sequence's
     float *out[TILE_ROWS];
-    float top_score[TILE_ROWS], total_weight[TILE_ROWS];
-    tile q[MAX_STRIPS], weighted_values[MAX_STRIPS];
+    tile q[MAX_STRIPS];
 } queries;
 
+// The softmax of some positions, before its division. Only the head's own strips are touched.
+typedef struct {
+    float top_score[TILE_ROWS], total_weight[TILE_ROWS];
+    tile weighted_values[MAX_STRIPS];
+} softmax_sums;
+
+static const float NO_SCORE = -0x1p127f;  // finite, so that a fully masked segment gives no NaN
+
 static int query_group(const attend_args *op) { return op->q.width / (op->cache.heads * op->cache.head_size); }
+
+static int last_seen(const attend_args *op, const step *step, int row) {
+    return op->cache.length ? op->cache.length - 1 : record_of(step, row)->position;
+}
 
 // Sets the scores of what a query at `position` cannot see to -inf, whatever the page held there.
 static void mask_page(const attend_args *op, int position, int first_token, float *scores) {
@@ -37,90 +50,117 @@ static void mask_page(const attend_args *op, int position, int first_token, floa
     }
 }
 
-// Turns one query's scores into weights, and rescales what it has summed to the new maximum.
-static void weigh(const attend_args *op, queries *block, int query, tile *scores, const int *pages, int page_count) {
-    vec top = splat(block->top_score[query]);
-    for (int p = 0; p < page_count; p++) {
-        float *page_scores = scores[p].at[query];
-        for (int i = 0; op->softcap && i < PAGE_TOKENS; i += LANES)
-            store(page_scores + i, op->softcap * hyperbolic_tangent(load(page_scores + i) / op->softcap));
-        mask_page(op, block->position[query], pages[p] * PAGE_TOKENS, page_scores);
-        for (int i = 0; i < PAGE_TOKENS; i += LANES) top = larger(load(page_scores + i), top);
-    }
-    const float new_top = lane_max(top);
+static void cap_scores(float cap, float *scores) {
+    for (int i = 0; i < PAGE_TOKENS; i += LANES) store(scores + i, cap * hyperbolic_tangent(load(scores + i) / cap));
+}
 
-    vec total = {0};
+// Turns one query's scores into weights.
+static void weigh(tile *scores, int page_count, int query, softmax_sums *sums) {
+    vec top = splat(NO_SCORE), total = {0};
+    for (int p = 0; p < page_count; p++) {
+        vec page_top = load(scores[p].at[query]);
+        for (int i = LANES; i < PAGE_TOKENS; i += LANES) page_top = larger(load(scores[p].at[query] + i), page_top);
+        top = larger(page_top, top);
+    }
+    const float top_score = lane_max(top);
     for (int p = 0; p < page_count; p++) {
         for (int i = 0; i < PAGE_TOKENS; i += LANES) {
-            vec weights = exponential(load(scores[p].at[query] + i) - new_top);
+            vec weights = exponential(load(scores[p].at[query] + i) - top_score);
             store(scores[p].at[query] + i, weights);
             total += weights;
         }
     }
-
-    if (new_top > block->top_score[query]) {
-        vec decay = exponential(splat(block->top_score[query] - new_top));
-        block->top_score[query] = new_top;
-        block->total_weight[query] *= decay[0];
-        for (int strip = 0; strip < value_strips(&op->cache); strip++) {
-            float *sums = block->weighted_values[strip].at[query];
-            for (int i = 0; i < PANEL; i += LANES) store(sums + i, load(sums + i) * decay);
-        }
-    }
-    block->total_weight[query] += lane_sum(total);
+    sums->top_score[query] = top_score;
+    sums->total_weight[query] = lane_sum(total);
 }
 
-static void attend_segment(const attend_args *op, queries *block, int first_page) {
+static void clear_sums(const attend_args *op, int count, softmax_sums *sums) {
+    for (int query = 0; query < count; query++) {
+        sums->top_score[query] = NO_SCORE;
+        sums->total_weight[query] = 0;
+        for (int strip = 0; strip < value_strips(&op->cache); strip++)
+            for (int i = 0; i < PANEL; i += LANES) store(sums->weighted_values[strip].at[query] + i, (vec){0});
+    }
+}
+
+static void attend_segment(const attend_args *op, const step *step, const queries *block, int segment,
+                           softmax_sums *sums) {
     const kv_cache *cache = &op->cache;
     const int oldest = block->position[0] - op->window + 1, end = block->position[block->count - 1] + 1;
 
     // Pages that slid out of the window may have been given away: they must not be read.
-    int pages[SEGMENT_PAGES], page_count = 0;
-    for (int page = first_page; page < first_page + SEGMENT_PAGES && page * PAGE_TOKENS < end; page++)
-        if ((page + 1) * PAGE_TOKENS > oldest || page * PAGE_TOKENS < op->sinks) pages[page_count++] = page;
-    if (!page_count) return;
+    int first_tokens[SEGMENT_PAGES], pages[SEGMENT_PAGES], page_count = 0;
+    for (int token = segment * SEGMENT_TOKENS; token < min((segment + 1) * SEGMENT_TOKENS, end); token += PAGE_TOKENS) {
+        if (token + PAGE_TOKENS <= oldest && token >= op->sinks) continue;
+        first_tokens[page_count] = token;
+        pages[page_count++] = page_of(cache, step, block->row, token / PAGE_TOKENS);
+    }
+    if (!page_count) {
+        clear_sums(op, block->count, sums);
+        return;
+    }
 
     tile scores[SEGMENT_PAGES];
     for (int p = 0; p < page_count; p++) {
-        const char *keys = key_panel(cache, block->head, page_of(cache, block->step, block->row, pages[p]));
+        const char *keys = key_panel(cache, block->head, pages[p]);
         multiply_tile(cache->format, block->count, block->q, keys, cache->head_size, false, &scores[p]);
-    }
-    for (int query = 0; query < block->count; query++) weigh(op, block, query, scores, pages, page_count);
-    for (int p = 0; p < page_count; p++) {
-        const int written = min(PAGE_TOKENS, end - pages[p] * PAGE_TOKENS);
-        for (int strip = 0; strip < value_strips(cache); strip++) {
-            const char *values = value_panel(cache, block->head, page_of(cache, block->step, block->row, pages[p]), strip);
-            multiply_tile(cache->format, block->count, &scores[p], values, written, true,
-                          &block->weighted_values[strip]);
+        for (int query = 0; query < block->count; query++) {
+            if (op->softcap) cap_scores(op->softcap, scores[p].at[query]);
+            mask_page(op, block->position[query], first_tokens[p], scores[p].at[query]);
         }
+    }
+    for (int query = 0; query < block->count; query++) weigh(scores, page_count, query, sums);
+
+    const int written = (page_count - 1) * PAGE_TOKENS + min(PAGE_TOKENS, end - first_tokens[page_count - 1]);
+    for (int strip = 0; strip < value_strips(cache); strip++) {
+        const char *values[SEGMENT_PAGES];
+        for (int p = 0; p < page_count; p++) values[p] = value_panel(cache, block->head, pages[p], strip);
+        multiply_stack(cache->format, block->count, scores, values, written, &sums->weighted_values[strip]);
+    }
+}
+
+static void merge_sums(const attend_args *op, int count, const softmax_sums *more, softmax_sums *sums) {
+    for (int query = 0; query < count; query++) {
+        const float ours = sums->top_score[query], theirs = more->top_score[query], top = ours > theirs ? ours : theirs;
+        const vec decays = exponential((vec){ours, theirs} - top);
+        sums->top_score[query] = top;
+        sums->total_weight[query] = sums->total_weight[query] * decays[0] + more->total_weight[query] * decays[1];
+        for (int strip = 0; strip < value_strips(&op->cache); strip++) {
+            float *values = sums->weighted_values[strip].at[query];
+            for (int i = 0; i < PANEL; i += LANES)
+                store(values + i, load(values + i) * decays[0] + load(more->weighted_values[strip].at[query] + i) * decays[1]);
+        }
+    }
+}
+
+static void write_answer(const attend_args *op, const softmax_sums *sums, int query, float *out) {
+    const int size = op->cache.head_size;
+    for (int i = 0; i < size; i += LANES) {
+        vec values = load(&sums->weighted_values[i / PANEL].at[query][i % PANEL]);
+        store_some(out + i, values / sums->total_weight[query], size - i);
     }
 }
 
 static void add_query(const attend_args *op, const step *step, queries *block, int row, int query_head) {
     const int size = op->cache.head_size, query = block->count++;
     const float *q = row_of(op->q, row) + query_head * size;
-    for (int i = 0; i < value_strips(&op->cache) * PANEL; i += LANES) {
+    for (int i = 0; i < size; i += LANES)
         store(&block->q[i / PANEL].at[query][i % PANEL], load_some(q + i, size - i) * op->scale);
-        store(&block->weighted_values[i / PANEL].at[query][i % PANEL], (vec){0});
-    }
-    block->step = step;
+    block->head = query_head / query_group(op);
     block->row = row;
-    block->position[query] = op->cache.length ? op->cache.length - 1 : record_of(step, row)->position;
+    block->position[query] = last_seen(op, step, row);
     block->out[query] = row_of(op->out, row) + query_head * size;
-    block->top_score[query] = -0x1p127f;  // finite, so that a fully masked segment gives no NaN
-    block->total_weight[query] = 0;
 }
 
-static void answer_queries(const attend_args *op, queries *block) {
+static void answer_queries(const attend_args *op, const step *step, queries *block) {
     if (!block->count) return;
-    const int size = op->cache.head_size, last_page = block->position[block->count - 1] / PAGE_TOKENS;
-    for (int page = 0; page <= last_page; page += SEGMENT_PAGES) attend_segment(op, block, page);
-    for (int query = 0; query < block->count; query++) {
-        for (int i = 0; i < size; i += LANES) {
-            vec sums = load(&block->weighted_values[i / PANEL].at[query][i % PANEL]);
-            store_some(block->out[query] + i, sums / block->total_weight[query], size - i);
-        }
+    softmax_sums sums, more;
+    attend_segment(op, step, block, 0, &sums);
+    for (int segment = 1; segment * SEGMENT_TOKENS <= block->position[block->count - 1]; segment++) {
+        attend_segment(op, step, block, segment, &more);
+        merge_sums(op, block->count, &more, &sums);
     }
+    for (int query = 0; query < block->count; query++) write_answer(op, &sums, query, block->out[query]);
     block->count = 0;
 }
 
@@ -130,27 +170,79 @@ static int rows_in_task(const attend_args *op, const step *step) {
     return record_of(step, last)->owner == last ? 1 : max(1, TILE_ROWS / query_group(op));
 }
 
+static void attend_rows(const attend_args *op, const step *step, int task) {
+    const int rows = rows_in_task(op, step), runs = ceil_div(step->rows, rows), group = query_group(op);
+    const int first = (runs - 1 - task % runs) * rows;  // late rows see the most, so they go first
+    const int head = task / runs;
+
+    queries block;
+    block.count = 0;
+    for (int row = first; row < min(first + rows, step->rows); row++) {
+        if (record_of(step, row)->owner == row) answer_queries(op, step, &block);
+        for (int member = 0; member < group; member++) {
+            if (block.count == TILE_ROWS) answer_queries(op, step, &block);
+            add_query(op, step, &block, row, head * group + member);
+        }
+    }
+    answer_queries(op, step, &block);
+}
+
+// A few rows have too few heads to keep the threads busy. Then each tile of a row's queries is cut by segment.
+
+static int tiles_in_head(const attend_args *op) { return ceil_div(query_group(op), TILE_ROWS); }
+static int query_tiles(const attend_args *op, const step *step) { return step->rows * op->cache.heads * tiles_in_head(op); }
+static size_t part_bytes(const attend_args *op) { return offsetof(softmax_sums, weighted_values) + value_strips(&op->cache) * sizeof(tile); }
+static softmax_sums *part_at(const attend_args *op, int part) { return (softmax_sums *)(op->parts + part * part_bytes(op)); }
+
+// Into how many segments each tile of queries is cut; 0 if it is not.
+static int shared_segments(const attend_args *op, const step *step) {
+    if (step->threads == 1 || query_tiles(op, step) >= 4 * step->threads) return 0;
+    int last = 0;
+    for (int row = 0; row < step->rows; row++) last = max(last, last_seen(op, step, row));
+    const int segments = last / SEGMENT_TOKENS + 1;
+    const bool fits = (size_t)query_tiles(op, step) * segments * part_bytes(op) <= (size_t)op->parts_bytes;
+    return segments > 1 && fits ? segments : 0;
+}
+
+static void fill_query_tile(const attend_args *op, const step *step, int number, queries *block) {
+    const int tiles = tiles_in_head(op), group = query_group(op), first = number % tiles * TILE_ROWS;
+    const int head = number / tiles % op->cache.heads, row = number / tiles / op->cache.heads;
+    block->count = 0;
+    for (int member = first; member < min(first + TILE_ROWS, group); member++)
+        add_query(op, step, block, row, head * group + member);
+}
+
 static int count_tasks(const void *args, const step *step) {
     const attend_args *op = args;
-    return ceil_div(step->rows, rows_in_task(op, step)) * op->cache.heads;
+    const int segments = shared_segments(op, step);
+    return segments ? query_tiles(op, step) * segments : ceil_div(step->rows, rows_in_task(op, step)) * op->cache.heads;
 }
 
 static void run_task(const void *args, const step *step, int task) {
     const attend_args *op = args;
-    const int rows = rows_in_task(op, step), runs = ceil_div(step->rows, rows), group = query_group(op);
-    const int first = (runs - 1 - task % runs) * rows;  // late rows see the most, so they go first
-
-    queries block;
-    block.count = 0;
-    block.head = task / runs;
-    for (int row = first; row < min(first + rows, step->rows); row++) {
-        if (record_of(step, row)->owner == row) answer_queries(op, &block);
-        for (int member = 0; member < group; member++) {
-            if (block.count == TILE_ROWS) answer_queries(op, &block);
-            add_query(op, step, &block, row, block.head * group + member);
-        }
+    if (shared_segments(op, step)) {
+        queries block;
+        fill_query_tile(op, step, task % query_tiles(op, step), &block);
+        attend_segment(op, step, &block, task / query_tiles(op, step), part_at(op, task));
+    } else {
+        attend_rows(op, step, task);
     }
-    answer_queries(op, &block);
+}
+
+static int count_merges(const void *args, const step *step) { return shared_segments(args, step) > 0; }
+
+static void merge_parts(const void *args, const step *step, int task) {
+    const attend_args *op = args;
+    const int tiles = query_tiles(op, step);
+    for (int number = 0; number < tiles; number++) {
+        queries block;
+        fill_query_tile(op, step, number, &block);
+        const int last = last_seen(op, step, number / (tiles / step->rows));
+        for (int segment = 1; segment * SEGMENT_TOKENS <= last; segment++)
+            merge_sums(op, block.count, part_at(op, segment * tiles + number), part_at(op, number));
+        for (int query = 0; query < block.count; query++) write_answer(op, part_at(op, number), query, block.out[query]);
+    }
 }
 
 EXPORT const kernel gr_attend = {count_tasks, run_task};
+EXPORT const kernel gr_merge_attention = {count_merges, merge_parts};

@@ -2,8 +2,6 @@
 
 #include "dots.h"
 
-enum { PREFETCH_BYTES = 2048 };
-
 // A line's codes, in the one or two parts that a dot product takes at once.
 INLINE int line_parts(number_format format) { return format == Q4 || stages_words(format) ? 2 : 1; }
 
@@ -50,17 +48,24 @@ INLINE void add_block(number_format format, int rows, int vectors, const staged_
     }
 }
 
-INLINE void multiply(number_format format, int rows, const staged_block *left, const char *panel, int blocks, tile *out) {
+INLINE void multiply(number_format format, int rows, const staged_block *left, const char *panel, int blocks,
+                     bool accumulate, tile *out) {
     // Unpacking the codes takes registers that a float32 tile would give to sums.
     const int vectors = (rows + 1) * PANEL_VECTORS <= ACCUMULATORS || PANEL_VECTORS == 2 ? PANEL_VECTORS : PANEL_VECTORS / 2;
-    memset(out, 0, rows * sizeof out->at[0]);
+    if (!accumulate)
+        UNROLLED for (int r = 0; r < rows; r++)
+            for (int i = 0; i < PANEL; i += LANES) {
+                vec zeros = {0};
+                KEEP_IN_REGISTER(zeros);  // or this becomes a call to memset, which is slow to start
+                store(&out->at[r][i], zeros);
+            }
     for (int b = 0; b < blocks; b++, panel += block_panel_bytes(format))
         ROLLED for (int column = 0; column < PANEL; column += vectors * LANES)
             add_block(format, rows, vectors, left + b, (const block_panel *)panel, column, out);
 }
 
 void multiply_block_tile(number_format format, int rows, const staged_block *left, const void *panel, int blocks,
-                         tile *out) {
-    if (format == Q8) WITH_CONSTANT_HEIGHT(rows, multiply(Q8, HEIGHT, left, panel, blocks, out));
-    if (format == Q4) WITH_CONSTANT_HEIGHT(rows, multiply(Q4, HEIGHT, left, panel, blocks, out));
+                         bool accumulate, tile *out) {
+    if (format == Q8) WITH_CONSTANT_HEIGHT(rows, multiply(Q8, HEIGHT, left, panel, blocks, accumulate, out));
+    if (format == Q4) WITH_CONSTANT_HEIGHT(rows, multiply(Q4, HEIGHT, left, panel, blocks, accumulate, out));
 }

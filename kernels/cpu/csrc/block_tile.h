@@ -31,7 +31,7 @@ static inline bool stages_words(number_format format) { return false; }
 static inline bool stages_words(number_format format) { return format == Q8; }
 #endif
 
-// out = left @ panel, for the first `rows` rows. Sums within a block are exact and blocks are added
+// out (+)= left @ panel, for the first `rows` rows. Sums within a block are exact and blocks are added
 // in order, so a row's result is the same whatever `rows` is.
 void multiply_block_tile(number_format format, int rows, const staged_block *left, const void *panel, int blocks,
-                         tile *out);
+                         bool accumulate, tile *out);

@@ -4,7 +4,10 @@
 
 #include "vector_math.h"
 
-enum { TASKS_PER_THREAD = 4 };
+enum {
+    STREAMS = 4,               // a core fetches a fifth more from several places than from one
+    CACHED_BYTES = 192 << 10,  // of panels, to stay in any second-level cache
+};
 
 typedef struct {
     rows_view x, out, residual;  // residual.data may be null
@@ -31,24 +34,49 @@ static void stage_tile(const void *args, const step *step, int task) {
         stage_row(op->format, row_of(op->x, first + r), op->x.width, &op->norm, staged_tile(op, first), r);
 }
 
-static void finish_tile(const linear_args *op, const tile *products, int first_row, int rows, int panel) {
-    const int first_column = panel * panel_outputs(op);
-    const int columns = min(panel_outputs(op), op->out.width - first_column);
+// `columns` is a constant for all but a last, ragged panel.
+INLINE void finish_columns(const linear_args *op, const tile *products, int first_row, int rows, int first_column,
+                           int columns) {
+    const linear_args own = *op;  // the compiler cannot tell that the stores leave it alone
     for (int r = 0; r < rows; r++) {
-        for (int i = 0; i < columns; i += LANES) {
+        _Pragma("GCC unroll 2") for (int i = 0; i < columns; i += LANES) {
             const int column = first_column + i, left = columns - i;
             vec y = load(&products->at[r][i]);
-            if (op->bias) y += load_some(op->bias + column, left);
-            y = activate(op->activation, y);
-            if (op->gated) y *= load(&products->at[r][PANEL / 2 + i]);
-            if (op->residual.data) y += load_some(row_of(op->residual, first_row + r) + column, left);
-            store_some(row_of(op->out, first_row + r) + column, y, left);
+            if (own.bias) y += load_some(own.bias + column, left);
+            if (own.activation) y = activate(own.activation, y);
+            if (own.gated) y *= load(&products->at[r][PANEL / 2 + i % (PANEL / 2)]);
+            if (own.residual.data) y += load_some(row_of(own.residual, first_row + r) + column, left);
+            store_some(row_of(own.out, first_row + r) + column, y, left);
         }
     }
 }
 
+static void finish_tile(const linear_args *op, const tile *products, int first_row, int rows, int panel) {
+    const int first_column = panel * panel_outputs(op);
+    const int columns = min(panel_outputs(op), op->out.width - first_column);
+    if (columns == PANEL)
+        finish_columns(op, products, first_row, rows, first_column, PANEL);
+    else if (columns == PANEL / 2)
+        finish_columns(op, products, first_row, rows, first_column, PANEL / 2);
+    else
+        finish_columns(op, products, first_row, rows, first_column, columns);
+}
+
+// So that the lines which finish_tile needs arrive while the product is computed.
+static void prefetch_results(const linear_args *op, int first_row, int rows, int panel) {
+    for (int row = first_row; row < first_row + rows; row++) {
+        for (int i = 0; i < panel_outputs(op); i += CACHE_LINE / sizeof(float)) {
+            const int column = panel * panel_outputs(op) + i;
+            __builtin_prefetch(row_of(op->out, row) + column, 1);
+            if (op->residual.data) __builtin_prefetch(row_of(op->residual, row) + column);
+        }
+    }
+}
+
+static bool waits_for_memory(const step *step) { return step->rows <= TILE_ROWS; }
+
 static int count_panel_runs(const void *args, const step *step) {
-    return min(panel_count(args), TASKS_PER_THREAD * step->threads);
+    return min(panel_count(args), (waits_for_memory(step) ? 2 : 6) * step->threads);
 }
 
 // Runs taper: long ones keep the memory streaming, and short last ones let the threads end together.
@@ -57,18 +85,42 @@ static int first_panel(const linear_args *op, const step *step, int task) {
     return task + spare - spare * left * left / (tasks * tasks);
 }
 
-static void multiply_panels(const void *args, const step *step, int task) {
-    const linear_args *op = args;
-    const int end = first_panel(op, step, task + 1);
-    for (int panel = first_panel(op, step, task); panel < end; panel++) {
-        const char *weights = op->panels + panel * panel_bytes(op->format, op->x.width);
-        for (int row = 0; row < step->rows; row += TILE_ROWS) {
-            const int rows = min(TILE_ROWS, step->rows - row);
-            tile products;
-            multiply_panel(op->format, rows, staged_tile(op, row), weights, op->x.width, &products);
-            finish_tile(op, &products, row, rows, panel);
+static const char *panel_at(const linear_args *op, int panel) {
+    return op->panels + panel * panel_bytes(op->format, op->x.width);
+}
+
+// Cuts the run into STREAMS parts, and takes a block from each in turn.
+static void stream_panels(const linear_args *op, int rows, int first, int end) {
+    const int part = ceil_div(end - first, STREAMS), blocks = ceil_div(op->x.width, BLOCK);
+    for (int lead = first; lead < first + part; lead++) {
+        const int streams = ceil_div(end - lead, part);
+        tile products[STREAMS];
+        for (int block = 0; block < blocks; block++)
+            for (int s = 0; s < streams; s++)
+                multiply_blocks(op->format, rows, op->staged, panel_at(op, lead + s * part), block, 1, &products[s]);
+        for (int s = 0; s < streams; s++) finish_tile(op, &products[s], 0, rows, lead + s * part);
+    }
+}
+
+// Takes all the tiles past a few panels, which stay in the cache, and then past the next few.
+static void sweep_panels(const linear_args *op, int rows, int first, int end) {
+    const int cached = max(1, CACHED_BYTES / panel_bytes(op->format, op->x.width));
+    for (; first < end; first += cached) {
+        for (int row = 0; row < rows; row += TILE_ROWS) {
+            for (int panel = first; panel < min(first + cached, end); panel++) {
+                const int height = min(TILE_ROWS, rows - row);
+                tile products;
+                prefetch_results(op, row, height, panel);
+                multiply_panel(op->format, height, staged_tile(op, row), panel_at(op, panel), op->x.width, &products);
+                finish_tile(op, &products, row, height, panel);
+            }
         }
     }
+}
+
+static void multiply_panels(const void *args, const step *step, int task) {
+    const int first = first_panel(args, step, task), end = first_panel(args, step, task + 1);
+    (waits_for_memory(step) ? stream_panels : sweep_panels)(args, step->rows, first, end);
 }
 
 EXPORT const int gr_tile_rows = TILE_ROWS;

@@ -14,11 +14,20 @@ static inline size_t panel_bytes(number_format format, int depth) {
 // Normalises `x`, if `norm` has a weight, and makes it row `row` of a staged tile.
 void stage_row(number_format format, const float *x, int depth, const row_norm *norm, void *staged, int row);
 
-// out = the first `rows` rows of a staged tile @ panel.
+// out (+)= the first `rows` rows of a staged tile @ panel, over `count` blocks of depth from block `first`.
+// It adds to `out` unless `first` is 0. How the depth is cut does not change the result.
+static inline void multiply_blocks(number_format format, int rows, const void *staged, const void *panel, int first,
+                                   int count, tile *out) {
+    panel = (const char *)panel + panel_bytes(format, first * BLOCK);
+    if (is_quantized(format)) {
+        multiply_block_tile(format, rows, (const staged_block *)staged + first, panel, count, first > 0, out);
+    } else {
+        staged = (const char *)staged + first * (format == BF16_DOT ? sizeof(tile) / 2 : sizeof(tile));
+        multiply_tile(format, rows, staged, panel, count * BLOCK, first > 0, out);
+    }
+}
+
 static inline void multiply_panel(number_format format, int rows, const void *staged, const void *panel, int depth,
                                   tile *out) {
-    if (is_quantized(format))
-        multiply_block_tile(format, rows, staged, panel, ceil_div(depth, BLOCK), out);
-    else
-        multiply_tile(format, rows, staged, panel, ceil_div(depth, PANEL) * PANEL, false, out);
+    multiply_blocks(format, rows, staged, panel, 0, ceil_div(depth, BLOCK), out);
 }

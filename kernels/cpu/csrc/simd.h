@@ -45,8 +45,18 @@ INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
-INLINE vec larger(vec a, vec b) { return blend(a > b, a, b); }  // b when either is NaN
+
+// Both give b when either is NaN.
+#if defined(GR_AVX512) && defined(__AVX512F__)
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
+#elif defined(GR_AVX2) && defined(__AVX2__)
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
+#else
+INLINE vec larger(vec a, vec b) { return blend(a > b, a, b); }
 INLINE vec smaller(vec a, vec b) { return blend(a < b, a, b); }
+#endif
 
 INLINE ivec lane_numbers(void) {
     ivec numbers;

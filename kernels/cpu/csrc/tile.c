@@ -1,7 +1,5 @@
 #include "tile.h"
 
-enum { PREFETCH_BYTES = 2048 };
-
 typedef vec sums[TILE_ROWS][PANEL_VECTORS];
 
 // Lanes of the panel's line, widened to float32. A bfloat16 line holds two depths: `odd` picks one.
@@ -32,8 +30,9 @@ INLINE void add_outer_product(number_format format, int rows, int vectors, const
     }
 }
 
-INLINE void multiply(number_format format, int rows, const char *left, const char *panel, int depth, bool accumulate,
-                     tile *out) {
+// The right side is one panel, or with `is_stack` a panel for each PANEL of the depth.
+INLINE void multiply(number_format format, int rows, const char *left, const char *const *panels, bool is_stack,
+                     int depth, bool accumulate, tile *out) {
     const int vectors = rows * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : PANEL_VECTORS / 2;
     const int depths_in_line = format >= BF16 ? 2 : 1, left_bytes = format == BF16_DOT ? 2 : 4;
     const int line_bytes = PANEL * depths_in_line * format_bytes(format);
@@ -44,14 +43,13 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
             UNROLLED for (int v = 0; v < vectors; v++)
                 sums[r][v] = accumulate ? load(&out->at[r][column + v * LANES]) : (vec){0};
 
-        const char *line = panel;
+        const char *line = panels[0];
         for (int start = 0; start < depth; start += PANEL) {
+            if (is_stack) line = panels[start / PANEL];
             const char *x = left + (size_t)start * TILE_ROWS * left_bytes;
             const char *end = x + min(PANEL, depth - start) * left_bytes;
             for (; x < end; x += depths_in_line * left_bytes, line += line_bytes) {
-                // The hardware follows a pass over whole lines, but not one that skips half of each.
-                if (vectors < PANEL_VECTORS)
-                    for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + PREFETCH_BYTES + i);
+                for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + PREFETCH_BYTES + i);
                 add_outer_product(format, rows, vectors, x, line, column, false, sums);
                 if (format == BF16) add_outer_product(format, rows, vectors, x + 4, line, column, true, sums);
             }
@@ -64,10 +62,16 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
 
 void multiply_tile(number_format format, int rows, const void *left, const void *panel, int depth, bool accumulate,
                    tile *out) {
-    if (format == F32) WITH_CONSTANT_HEIGHT(rows, multiply(F32, HEIGHT, left, panel, depth, accumulate, out));
-    if (format == F16) WITH_CONSTANT_HEIGHT(rows, multiply(F16, HEIGHT, left, panel, depth, accumulate, out));
-    if (format == BF16) WITH_CONSTANT_HEIGHT(rows, multiply(BF16, HEIGHT, left, panel, depth, accumulate, out));
+    const char *right = panel;
+    if (format == F32) WITH_CONSTANT_HEIGHT(rows, multiply(F32, HEIGHT, left, &right, false, depth, accumulate, out));
+    if (format == F16) WITH_CONSTANT_HEIGHT(rows, multiply(F16, HEIGHT, left, &right, false, depth, accumulate, out));
+    if (format == BF16) WITH_CONSTANT_HEIGHT(rows, multiply(BF16, HEIGHT, left, &right, false, depth, accumulate, out));
 #if defined(GR_BF16)
-    if (format == BF16_DOT) WITH_CONSTANT_HEIGHT(rows, multiply(BF16_DOT, HEIGHT, left, panel, depth, accumulate, out));
+    if (format == BF16_DOT) WITH_CONSTANT_HEIGHT(rows, multiply(BF16_DOT, HEIGHT, left, &right, false, depth, accumulate, out));
 #endif
+}
+
+void multiply_stack(number_format format, int rows, const tile *left, const char *const *panels, int depth, tile *out) {
+    if (format == F32) WITH_CONSTANT_HEIGHT(rows, multiply(F32, HEIGHT, (const char *)left, panels, true, depth, false, out));
+    if (format == F16) WITH_CONSTANT_HEIGHT(rows, multiply(F16, HEIGHT, (const char *)left, panels, true, depth, false, out));
 }

@@ -6,7 +6,7 @@
 
 // A panel is PANEL columns of a matrix, stored [depth][PANEL]; in bfloat16, [depth / 2][PANEL][2].
 // The left operand is stored in blocks of PANEL along the depth: [depth / PANEL][TILE_ROWS][PANEL].
-enum { PANEL = 32, PANEL_VECTORS = PANEL / LANES, CACHE_LINE = 64 };
+enum { PANEL = 32, PANEL_VECTORS = PANEL / LANES, CACHE_LINE = 64, PREFETCH_BYTES = 1024 };
 _Static_assert((int)PANEL == (int)PAGE_TOKENS, "a page of keys is a panel");
 
 typedef struct {
@@ -25,6 +25,9 @@ typedef struct {
         const int HEIGHT = n;          \
         if (HEIGHT <= TILE_ROWS) call; \
     } break;
+
+// out = left @ the panels, stacked; each is PANEL deep but the last. For F32 and F16.
+void multiply_stack(number_format format, int rows, const tile *left, const char *const *panels, int depth, tile *out);
 
 // out (+)= left @ panel, for the first `rows` rows. Each lane sums one output in order of depth,
 // so a row's result is the same whatever `rows` is. In bfloat16, `depth` is even.

@@ -18,7 +18,7 @@ CASES = [
     cases.normalize(40, 21, 3),
     cases.elementwise("silu", 40, 37),
     cases.attention(2, 3, 24, length=300, pairs=12, features=["norms"]),
-    cases.attention(1, 13, 8, length=60),
+    cases.attention(1, 13, 8, length=270),
     cases.convolve(1100, 4, "bias", "silu", length=40),
     cases.delta_rule(2, 4, 20, 36, *cases.FUSED_DELTA_RULE, length=40),
     cases.experts(40, 5, 2, 67, 141, BF16, "silu"),
