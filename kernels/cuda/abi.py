@@ -24,11 +24,20 @@ class Struct:
 
 Step = Struct(records=Pointer, record_bytes=Int, rows=Int)
 View = Struct(data=Pointer, stride=Int, width=Int)
-Norm = Struct(weight=Pointer, epsilon=np.float32, size=Int)
+Norm = Struct(weight=Pointer, bias=Pointer, epsilon=np.float32, size=Int, centered=Int)
+Matrix = Struct(data=Pointer, line_bytes=Int, lines=Int, strips=Int)
 Linear = Struct(
-    x=View, out=View, bias=View, residual=View, norm=Norm, weights=Pointer, pairs=Int, gated=Int
+    x=View,
+    out=View,
+    bias=View,
+    residual=View,
+    norm=Norm,
+    weights=Matrix,
+    pairs=Int,
+    gated=Int,
+    activation=Int,
 )
-Cache = Struct(keys=Pointer, values=Pointer, heads=Int)
+Cache = Struct(keys=Pointer, values=Pointer, heads=Int, length=Int)
 Rotary = Struct(cos=Pointer, sin=Pointer, pairs=Int, interleaved=Int)
 Projections = Struct(q=View, k=View, v=View, q_norm=Norm, k_norm=Norm, rotary=Rotary)
-Attention = Struct(out=View, scale=np.float32, window=Int, sinks=Int)
+Attention = Struct(out=View, scale=np.float32, softcap=np.float32, window=Int, sinks=Int)

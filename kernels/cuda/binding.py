@@ -11,8 +11,10 @@ import numpy as np
 from greenroom.kernels import plan as ops
 from greenroom.kernels.cuda import abi, tiling
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
-from greenroom.kernels.cuda.tiling import Tiling, ceil_div, in_octets
+from greenroom.kernels.cuda.packing import ceil_div, in_octets
+from greenroom.kernels.cuda.tiling import Tiling
 from greenroom.kernels.cuda.weights import Weights
+from greenroom.kernels.executor import Capacity
 from greenroom.kernels.plan import PAGE_TOKENS, Array, Constant, Op, Plan, Rows, reads
 
 _NO_WINDOW = 2**31 - 1
@@ -29,21 +31,8 @@ class Layout(Enum):
 
 
 def has_kernel(op: Op) -> bool:
-    norms = [getattr(op, name, None) for name in ("norm", "q_norm", "k_norm")]
-    if any(norm and (norm.centered or norm.bias) for norm in norms):
-        return False
-    match op:
-        case ops.Linear():
-            return "int" not in op.format and op.activation == ("silu" if op.gated else None)
-        case ops.Gather():
-            return "int" not in op.format
-        case ops.Map():
-            return op.function not in ("gelu", "gelu_tanh", "tanh")
-        case ops.AppendKV():
-            return not op.cache.length
-        case ops.Attend():
-            return not op.softcap
-    return isinstance(op, ops.Normalize | ops.CumSum | ops.Sample)
+    rowwise = ops.Normalize | ops.Map | ops.Gather | ops.CumSum | ops.Sample
+    return isinstance(op, ops.Linear | ops.AppendKV | ops.Attend | rowwise)
 
 
 def kv_dtype(*, exact: bool) -> np.dtype[Any]:
@@ -64,21 +53,20 @@ class Binder:
         view: Callable[[Rows], DeviceMatrix],
         device: Device,
         weights: Weights,
+        capacity: Capacity,
         *,
-        pages: int,
         exact: bool,
     ) -> None:
         self._rows = view
         self._device = device
         self._weights = weights
+        self._capacity = capacity
         self._exact = exact
         self._kv_dtype = kv_dtype(exact=exact)
         self._scratch: dict[Hashable, DeviceMatrix] = {}
         self._absorbed = self._find_absorbed_appends(plan)
-        self.pools = {
-            cache: [device.empty((pages, page_numbers(cache)), self._kv_dtype) for _ in "kv"]
-            for cache in plan.caches
-        }
+        shapes = {cache: (capacity.pages_of(cache), page_numbers(cache)) for cache in plan.caches}
+        self.pools = {c: [device.empty(s, self._kv_dtype) for _ in "kv"] for c, s in shapes.items()}
 
     def bind(self, op: Op, rows: int, layout: Layout) -> Bound | None:
         """None if another operation's launch does the work."""
@@ -99,14 +87,12 @@ class Binder:
                 operands = (*op.args, None, None)[:3]
                 return tiling.elementwise(op, rows), (*map(view, operands), out)
             case ops.Gather():
-                assert isinstance(op.table, Constant)
-                table = self._weights.table(op.table)
-                entries = (abi.Pointer(table.address), abi.Int(table.shape[0]))
-                return tiling.gather(op, rows), (view(op.index), *entries, out)
+                return tiling.gather(op, rows), (view(op.index), self._weights.table(op.table), out)
             case ops.CumSum():
                 return tiling.cumsum(rows), (view(op.x), out)
             case ops.Sample():
-                bids, tickets = self._zeros("bids", 2 * rows), self._zeros("tickets", rows)
+                most = self._capacity.rows
+                bids, tickets = self._zeros("bids", 2 * most), self._zeros("tickets", most)
                 logits, banned = view(op.logits), self._banned(op)
                 return tiling.sample(op, rows), (logits, banned, out, bids, tickets)
         raise NotImplementedError(op)
@@ -120,6 +106,7 @@ class Binder:
             for append, attend in pairwise(plan.ops)
             if isinstance(append, ops.AppendKV) and isinstance(attend, ops.Attend)
             if (attend.q, attend.cache) == (append.out, append.cache) and uses[attend.q.buffer] == 1
+            if not attend.cache.length
             # Attend's output may have been given the memory of a projection that AppendKV ends.
             if all(self._rows(r).owner is not self._rows(attend.out).owner for r in reads(append))
         }
@@ -133,9 +120,10 @@ class Binder:
             bias=self._view(op.bias),
             residual=self._view(op.residual),
             norm=self._norm(op.norm),
-            weights=self._weights.lines(op).address,
+            weights=self._weights.columns(op.weights, gated=op.gated),
             pairs=tiling.pairs_of(op),
             gated=op.gated,
+            activation=tiling.function_number(op.activation),
         )
         if rows == 1 or self._exact:
             return tiling.gemv(op, rows, aligned=aligned), (args,)
@@ -144,7 +132,8 @@ class Binder:
 
     def _attend(self, op: ops.Attend, rows: int, layout: Layout) -> Bound:
         cache, window = self._cache(op.cache), min(op.window or _NO_WINDOW, _NO_WINDOW)
-        args = abi.Attention(out=self._view(op.out), scale=op.scale, window=window, sinks=op.sinks)
+        scores = {"scale": op.scale, "softcap": op.softcap}
+        args = abi.Attention(out=self._view(op.out), **scores, window=window, sinks=op.sinks)
         fits_tensor_cores = not self._exact and op.cache.head_size <= tiling.MAX_PROMPT_HEAD
         if layout is Layout.PROMPT and fits_tensor_cores:
             return tiling.attend_prompt(op, rows, self._kv_dtype), (self._view(op.q), cache, args)
@@ -160,7 +149,7 @@ class Binder:
     def _projections(self, op: ops.AppendKV) -> Array:
         rotary = abi.Rotary()
         if op.rotary:
-            cos, sin = (self._weights.floats(t).address for t in (op.rotary.cos, op.rotary.sin))
+            cos, sin = map(self._weights.floats, (op.rotary.cos, op.rotary.sin))
             pairing = {"pairs": op.rotary.pairs, "interleaved": op.rotary.interleaved}
             rotary = abi.Rotary(cos=cos, sin=sin, **pairing)
         q, k, v = map(self._view, (op.q, op.k, op.v))
@@ -171,19 +160,21 @@ class Binder:
         if operand is None:
             return abi.View()
         if isinstance(operand, Constant):
-            return abi.View(data=self._weights.floats(operand).address, width=operand.array.size)
+            return abi.View(data=self._weights.floats(operand), width=operand.array.size)
         matrix = self._rows(operand)
         return abi.View(data=matrix.address, stride=matrix.pitch // 4, width=operand.width)
 
     def _norm(self, norm: ops.Norm | None) -> Array:
         if norm is None:
             return abi.Norm()
-        weight = self._weights.floats(norm.weight).address
-        return abi.Norm(weight=weight, epsilon=norm.epsilon, size=norm.size)
+        weight, bias = map(self._weights.floats, (norm.weight, norm.bias))
+        return abi.Norm(
+            weight=weight, bias=bias, epsilon=norm.epsilon, size=norm.size, centered=norm.centered
+        )
 
     def _cache(self, cache: ops.Cache) -> Array:
-        keys, values = self.pools[cache]
-        return abi.Cache(keys=keys.address, values=values.address, heads=cache.heads)
+        keys, values = (pool.address for pool in self.pools[cache])
+        return abi.Cache(keys=keys, values=values, heads=cache.heads, length=cache.length or 0)
 
     def _banned(self, op: ops.Sample) -> np.uint64:
         if op not in self._scratch:

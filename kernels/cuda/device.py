@@ -88,11 +88,14 @@ class Device:
         array.view(np.uint8).fill(0)
         return array.reshape(shape)
 
+    def fill(self, matrix: DeviceMatrix, make: Callable[[], Array]) -> None:
+        self.copy(matrix, make())
+        self.wait()
+
     def put(self, array: Array) -> DeviceMatrix:
         array = np.ascontiguousarray(np.atleast_2d(array))
         matrix = self.empty(array.shape, array.dtype)
-        self.copy(matrix, array)
-        self.wait()
+        self.fill(matrix, lambda: array)
         return matrix
 
     def copy(self, destination: Matrix, source: Matrix) -> None:
@@ -151,3 +154,25 @@ class Device:
         except DEVICE_ERRORS as error:
             raise CaptureError(str(error.__context__ or error)) from error
         return lambda: graph.launch(stream)
+
+
+class Tally(Device):
+    """Counts the memory that a load would take on `device`. It takes none, and packs no weight."""
+
+    def __init__(self, device: Device) -> None:
+        self.processors = device.processors
+        self.nbytes = 0
+
+    def empty(self, shape: tuple[int, int], dtype: DTypeLike) -> DeviceMatrix:
+        pitch = shape[1] * np.dtype(dtype).itemsize
+        self.nbytes += shape[0] * pitch
+        return DeviceMatrix(0, shape, np.dtype(dtype), pitch, object())
+
+    def zeros(self, shape: tuple[int, int], dtype: DTypeLike) -> DeviceMatrix:
+        return self.empty(shape, dtype)
+
+    def pinned_zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return np.zeros(shape, dtype)
+
+    def fill(self, matrix: DeviceMatrix, make: Callable[[], Array]) -> None:
+        pass

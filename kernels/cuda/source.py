@@ -4,15 +4,16 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-
-from greenroom.kernels.plan import WEIGHT_DTYPES
 
 _SOURCES = Path(__file__).parent / "csrc"
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-_TYPE_NAMES = dict(zip(WEIGHT_DTYPES, ("float", "Float16", "BFloat16"), strict=True))
+_TYPE_NAMES = {
+    "float32": "float",
+    "float16": "Float16",
+    "bfloat16": "BFloat16",
+    "int8": "Code<8>",
+    "int4": "Code<4>",
+}
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,11 @@ class Kernel:
     constants: tuple[tuple[str, str], ...]
 
     @staticmethod
-    def of(name: str, /, **constants: int | np.dtype[Any]) -> "Kernel":
-        def spell(value: int | np.dtype[Any]) -> str:
-            return _TYPE_NAMES[value] if isinstance(value, np.dtype) else str(int(value))
+    def of(name: str, /, **constants: int | str) -> "Kernel":
+        """A string is the name of a number format."""
+
+        def spell(value: int | str) -> str:
+            return _TYPE_NAMES[value] if isinstance(value, str) else str(int(value))
 
         return Kernel(name, tuple((key, spell(value)) for key, value in constants.items()))
 
@@ -37,11 +40,18 @@ class Kernel:
 
 @cache
 def _with_headers(name: str) -> str:
-    """Pasted in, since CuPy's cache would not notice a change in a header. Each has one parent."""
+    """Pasted in, since CuPy's cache would not notice a change in a header."""
+    return _paste(name, set())
+
+
+def _paste(name: str, pasted: set[str]) -> str:
+    if name in pasted:
+        return ""
+    pasted.add(name)
     text = (_SOURCES / name).read_text()
 
     def paste(include: re.Match[str]) -> str:
         next_line = text.count("\n", 0, include.end()) + 2
-        return f'{_with_headers(include[1])}#line {next_line} "{name}"'
+        return f'{_paste(include[1], pasted)}#line {next_line} "{name}"'
 
     return f'#line 1 "{name}"\n{_INCLUDE.sub(paste, text)}'

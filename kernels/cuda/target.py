@@ -8,7 +8,7 @@ import numpy as np
 
 from greenroom.kernels.cuda import abi
 from greenroom.kernels.cuda.binding import Binder, Layout, has_kernel, kv_dtype, page_numbers
-from greenroom.kernels.cuda.device import Device, DeviceMatrix
+from greenroom.kernels.cuda.device import Device, DeviceMatrix, Tally
 from greenroom.kernels.cuda.tiling import bucket_of
 from greenroom.kernels.cuda.weights import Weights
 from greenroom.kernels.executor import (
@@ -35,12 +35,18 @@ class CudaTarget:
         self.named_weights: dict[Hashable, DeviceMatrix] = {}
 
     def page_bytes(self, plan: Plan) -> int:
-        return 2 * sum(map(page_numbers, plan.caches)) * kv_dtype(exact=self.exact).itemsize
+        return 2 * sum(map(page_numbers, plan.paged_caches)) * kv_dtype(exact=self.exact).itemsize
+
+    def footprint(self, plan: Plan, capacity: Capacity) -> int:
+        """The bytes of device memory that `load` and its steps would take, found by a dry run."""
+        tally = Tally(self.gpu)
+        CudaExecutor(plan, capacity, tally, {}, exact=self.exact).allocate()
+        return tally.nbytes
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor:
         if lacking := [op for op in plan.ops if not has_kernel(op)]:
             raise NotImplementedError(f"there is no kernel for this {type(lacking[0]).__name__}")
-        return CudaExecutor(self, plan, capacity)
+        return CudaExecutor(plan, capacity, self.gpu, self.named_weights, exact=self.exact)
 
 
 class _Call(NamedTuple):
@@ -51,23 +57,34 @@ class _Call(NamedTuple):
 
 
 class CudaExecutor(Executor):
-    def __init__(self, target: CudaTarget, plan: Plan, capacity: Capacity) -> None:
-        gpu = self._gpu = target.gpu
+    def __init__(
+        self,
+        plan: Plan,
+        capacity: Capacity,
+        gpu: Device,
+        named_weights: dict[Hashable, DeviceMatrix],
+        *,
+        exact: bool,
+    ) -> None:
+        self._gpu = gpu
         records = gpu.pinned_zeros((capacity.rows,), record_dtype(plan, capacity))
         self._host_words = as_words(records)
         self._device_words = self._zeros(self._host_words.shape)
         super().__init__(plan, capacity, records, self._device_words)
 
-        weights = Weights(gpu, target.named_weights)
-        self._binder = Binder(
-            plan, self.view, gpu, weights, pages=capacity.pages, exact=target.exact
-        )
+        weights = Weights(gpu, named_weights)
+        self._binder = Binder(plan, self.view, gpu, weights, capacity, exact=exact)
         self.pools = self._binder.pools
         self._calls: dict[tuple[Op, int, Layout], _Call | None] = {}
         self._mirrors: dict[Rows, Array] = {}
         # What the next launches are for. A launch takes a copy of its arguments.
         self._step = abi.Step(records=self._device_words.address, record_bytes=records.itemsize)
         self._layout = Layout.DECODE
+
+    def allocate(self) -> None:
+        """Take now the weights and scratch that steps would take as they come to need them."""
+        for op in self.plan.ops:
+            self._binder.bind(op, 1, Layout.MIXED)
 
     def upload(self, rows: int) -> None:
         self._gpu.copy(self._device_words[:rows], self._host_words[:rows])

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from greenroom.kernels import plan as ops
+from greenroom.kernels.cuda.packing import Line, ceil_div, line_of
 from greenroom.kernels.cuda.source import Kernel
 from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS
 
 WARP = 32
 MAX_PROMPT_HEAD = 128  # a wider head does not fit attend_prompt's registers
-_GEMV_SPAN_BYTES = 2048
+_GEMV_STRIPS = {"float32": 2, "float16": 4, "bfloat16": 4, "int8": 2, "int4": 1}
 _MAX_SPLITS = 32
 _SAMPLE_BLOCK_TOKENS = 2048
 
@@ -24,15 +25,6 @@ class Tiling(NamedTuple):
     block: tuple[int, ...]
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def in_octets(count: int) -> int:
-    """Rounded up to the eight numbers of one wide load."""
-    return ceil_div(count, 8) * 8
-
-
 def bucket_of(rows: int) -> int:
     return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, 32) * 32
 
@@ -41,20 +33,28 @@ def pairs_of(op: ops.Linear) -> int:
     return op.out.width if op.gated else ceil_div(op.out.width, 2)
 
 
+def function_number(name: str | None) -> int:
+    return list(MAP_ARITY).index(name or "copy")
+
+
 def gemv(op: ops.Linear, rows: int, *, aligned: bool) -> Tiling:
+    line = line_of(op.weights[0])
     at_once = 1 if rows == 1 else 4
-    splits = min(8, ceil_div(op.x.width * np.dtype(op.format).itemsize, _GEMV_SPAN_BYTES))
-    block_pairs = max(1, 4 // splits)  # small blocks spread a small matrix evenly over the chip
-    kernel = Kernel.of("gemv", **_linear_constants(op, aligned), ROWS=at_once)
-    grid = (ceil_div(pairs_of(op), block_pairs), ceil_div(rows, at_once))
-    return Tiling(kernel, grid, (WARP, splits, block_pairs))
+    strips, pairs = _GEMV_STRIPS[line.format], 2 if line.is_quantized and rows == 1 else 1
+    splits = min(8, ceil_div(line.strips, strips * WARP))
+    side_by_side = max(1, 4 // splits)  # small blocks spread a small matrix evenly over the chip
+    tile = {"ROWS": at_once, "STRIPS": strips, "PAIRS": pairs}
+    kernel = Kernel.of("gemv", **_linear_constants(op, aligned), **tile)
+    grid = (ceil_div(pairs_of(op), pairs * side_by_side), ceil_div(rows, at_once))
+    return Tiling(kernel, grid, (WARP, splits, side_by_side))
 
 
 def gemm(op: ops.Linear, rows: int, processors: int, *, aligned: bool) -> tuple[Tiling, int]:
     """The widest tile that leaves nearly every processor a block, and its count of row groups."""
     row_tiles = 1 if rows <= 16 else 2
     row_groups = ceil_div(rows, 16 * row_tiles)
-    for line_tiles in (8, 2, 1):
+    widest = 4 if line_of(op.weights[0]).is_quantized else 8  # scales and zeros take registers
+    for line_tiles in (widest, 2, 1):
         blocks = row_groups * ceil_div(pairs_of(op), 4 * line_tiles)
         if blocks >= 0.9 * processors:
             break
@@ -64,7 +64,8 @@ def gemm(op: ops.Linear, rows: int, processors: int, *, aligned: bool) -> tuple[
 
 
 def _linear_constants(op: ops.Linear, aligned: bool) -> dict[str, Any]:
-    return {"Weight": np.dtype(op.format), "NORMED": op.norm is not None, "ALIGNED": aligned}
+    norm = 0 if op.norm is None else 2 if op.norm.centered or op.norm.bias else 1
+    return {"Weight": op.format, "NORM": norm, "ALIGNED": aligned}
 
 
 def append_kv(op: ops.AppendKV, rows: int, kv_dtype: np.dtype[Any]) -> Tiling:
@@ -88,17 +89,22 @@ def attend(op: ops.Attend, rows: int, kv_dtype: np.dtype[Any], processors: int) 
     share = sharing_heads(op)
     sets = op.cache.heads * ceil_div(op.group, share)
     splits = min(_MAX_SPLITS, max(1, most_split_blocks(processors) // (rows * sets)))
-    kernel = Kernel.of("attend", **_cache_constants(op.cache, op.group, kv_dtype), SHARE=share)
+    kernel = Kernel.of("attend", **_attention_constants(op, kv_dtype), SHARE=share)
     return Tiling(kernel, (splits, sets, rows), (4 * WARP,))
 
 
 def attend_prompt(op: ops.Attend, rows: int, kv_dtype: np.dtype[Any]) -> Tiling:
-    kernel = Kernel.of("attend_prompt", **_cache_constants(op.cache, op.group, kv_dtype))
+    kernel = Kernel.of("attend_prompt", **_attention_constants(op, kv_dtype))
     return Tiling(kernel, (ceil_div(rows * op.group, 16), op.cache.heads), (4 * WARP,))
 
 
+def _attention_constants(op: ops.Attend, kv_dtype: np.dtype[Any]) -> dict[str, Any]:
+    return {**_cache_constants(op.cache, op.group, kv_dtype), "CAPPED": op.softcap > 0}
+
+
 def _cache_constants(cache: ops.Cache, group: int, kv_dtype: np.dtype[Any]) -> dict[str, Any]:
-    return {"Kv": kv_dtype, "HEAD": cache.head_size, "GROUP": group, "PAGE_TOKENS": PAGE_TOKENS}
+    sizes = {"HEAD": cache.head_size, "GROUP": group, "PAGE_TOKENS": PAGE_TOKENS}
+    return {"Kv": kv_dtype.name, **sizes}
 
 
 def sample(op: ops.Sample, rows: int) -> Tiling:
@@ -107,17 +113,18 @@ def sample(op: ops.Sample, rows: int) -> Tiling:
 
 
 def elementwise(op: ops.Map, rows: int) -> Tiling:
-    kernel = Kernel.of("map", FUNCTION=list(MAP_ARITY).index(op.function))
+    kernel = Kernel.of("map", FUNCTION=function_number(op.function))
     return Tiling(kernel, (ceil_div(op.out.width, 256), rows), (256,))
 
 
 def gather(op: ops.Gather, rows: int) -> Tiling:
-    kernel = Kernel.of("gather", Entry=np.dtype(op.format))
-    return Tiling(kernel, (ceil_div(op.out.width, 256), rows), (256,))
+    strips = Line(op.format, op.out.width).strips
+    return Tiling(Kernel.of("gather", Weight=op.format), (ceil_div(strips, 128), rows), (128,))
 
 
 def normalize(op: ops.Normalize, rows: int) -> Tiling:
-    return Tiling(Kernel.of("normalize"), (rows, op.x.width // op.norm.size), (WARP,))
+    warps = min(8, ceil_div(op.norm.size, 4 * WARP))
+    return Tiling(Kernel.of("normalize"), (rows, op.x.width // op.norm.size), (warps * WARP,))
 
 
 def cumsum(rows: int) -> Tiling:

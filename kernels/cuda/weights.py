@@ -1,30 +1,14 @@
 """A plan's constants on the device."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from greenroom.kernels.blocks import Quantized
+from greenroom.kernels.cuda import abi
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
-from greenroom.kernels.cuda.tiling import in_octets, pairs_of
-from greenroom.kernels.plan import Array, Constant, Linear, Weight
-
-_SLAB = 64  # transposing so few rows at a time stays in the cache
-
-
-def pack(op: Linear) -> Array:
-    """The lines of `csrc/linear.cuh`: [2 * pairs, depth], padded with zeros."""
-    bits = np.dtype(f"u{np.dtype(op.format).itemsize}")  # NumPy moves integers faster than bfloat16
-    lines = np.zeros((2 * pairs_of(op), in_octets(op.x.width)), bits)
-    first = 0
-    for weight in op.weights:
-        assert isinstance(weight, Constant)
-        matrix = weight.array.view(bits)
-        depth, width = matrix.shape
-        own = lines[first::2, :depth] if op.gated else lines[first : first + width, :depth]
-        for k in range(0, depth, _SLAB):
-            own[:, k : k + _SLAB] = matrix[k : k + _SLAB].T
-        first += 1 if op.gated else width
-    return lines
+from greenroom.kernels.cuda.packing import Line, line_of, pack_columns, pack_entries
+from greenroom.kernels.plan import Array, Constant, Weight, format_of
 
 
 class Weights:
@@ -35,18 +19,42 @@ class Weights:
         self._shared = shared
         self._own: dict[Hashable, DeviceMatrix] = {}
 
-    def lines(self, op: Linear) -> DeviceMatrix:
-        return self._get("gated" if op.gated else "lines", op.weights, lambda: pack(op))
+    def columns(self, weights: Sequence[Weight], *, gated: bool = False) -> Array:
+        """An `abi.Matrix`, as is a table."""
+        line, count = line_of(weights[0]), sum(weight.shape[1] for weight in weights)
+        form, shape = "gated" if gated else "columns", (count, line.nbytes)
+        lines = self._get(form, weights, shape, lambda: pack_columns(weights, interleaved=gated))
+        return _matrix(lines, line)
 
-    def table(self, constant: Constant) -> DeviceMatrix:
-        return self._get("table", (constant,), lambda: constant.array)
+    def table(self, table: Weight) -> Array:
+        if isinstance(table, Quantized):  # so a head that is tied to it shares its memory
+            return self.columns([table])
+        line = Line(format_of(table), table.shape[1])
+        shape = table.shape[0], line.nbytes
+        return _matrix(self._get("table", [table], shape, lambda: pack_entries(table.array)), line)
 
-    def floats(self, constant: Constant) -> DeviceMatrix:
-        return self._get("floats", (constant,), lambda: constant.array.astype(np.float32).ravel())
+    def floats(self, constant: Constant | None) -> int:
+        """Its address as float32, or null."""
+        if constant is None:
+            return 0
 
-    def _get(self, form: str, parts: tuple[Weight, ...], make: Callable[[], Array]) -> DeviceMatrix:
-        names = tuple(part.name for part in parts)
-        store, key = (self._shared, (form, names)) if all(names) else (self._own, (form, parts))
+        def widen() -> Array:
+            return constant.array.astype(np.float32, order="C").reshape(1, -1).view(np.uint8)
+
+        return self._get("floats", [constant], (1, 4 * constant.array.size), widen).address
+
+    def _get(
+        self, form: str, parts: Sequence[Weight], shape: tuple[int, int], make: Callable[[], Array]
+    ) -> DeviceMatrix:
+        names = [part.name for part in parts]
+        store, key = (self._shared, (form, *names)) if all(names) else (self._own, (form, *parts))
         if key not in store:
-            store[key] = self._device.put(make())
+            matrix = self._device.empty(shape, np.uint8)
+            self._device.fill(matrix, make)
+            store[key] = matrix
         return store[key]
+
+
+def _matrix(lines: DeviceMatrix, line: Line) -> Array:
+    count = lines.shape[0]
+    return abi.Matrix(data=lines.address, line_bytes=line.nbytes, lines=count, strips=line.strips)

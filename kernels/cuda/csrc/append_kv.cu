@@ -12,5 +12,5 @@ KERNEL(WARPS * WARP) append_kv(Step step, Projections from, Cache cache, View ou
     if (role == QUERY)
         store_head<HEAD>(row_of(out, row) + head * HEAD, share);
     else
-        store_kv(cache, role, slot_of(cache, pages_of(step, row), head, position), share);
+        store_kv(cache, role, offset_of(cache, pages_of(step, row, cache), head, position), share);
 }

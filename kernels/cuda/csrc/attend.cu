@@ -26,23 +26,23 @@ DEVICE int index_of(int start, int key) { return start + key * TEAMS + threadIdx
 DEVICE int column_of(int octet) { return (octet * TEAM + threadIdx.x % TEAM) * 8; }
 
 // The block's attention over the visible keys from `begin` to `end`, as one part for each warp and query.
-DEVICE void attend_to_run(const float (&queries)[SHARE][STRIDE], float scale, Cache cache, const int *pages, int head,
+DEVICE void attend_to_run(const float (&queries)[SHARE][STRIDE], const Attention &op, Cache cache, Pages pages, int head,
                           Visible visible, int begin, int end, Part (&parts)[SHARE]) {
     float q[SHARE][OCTETS][8], sums[SHARE][OCTETS][8] = {}, top[SHARE], mass[SHARE] = {};
     UNROLLED for (int s = 0; s < SHARE; s++) {
         top[s] = NO_SCORE;
         UNROLLED for (int o = 0; o < OCTETS; o++)
             UNROLLED for (int i = 0; i < 8; i++)
-                q[s][o][i] = column_of(o) < STRIDE ? queries[s][column_of(o) + i] * scale : 0;
+                q[s][o][i] = column_of(o) < STRIDE ? queries[s][column_of(o) + i] * (op.scale * LOG2_E) : 0;
     }
 
     const auto load_from = [&](int start) {
         Batch batch;
         UNROLLED for (int k = 0; k < KEYS; k++) {
-            const long long slot = slot_of(cache, pages, head, visible.position(min(index_of(start, k), end - 1)));
+            const long long offset = offset_of(cache, pages, head, visible.position(min(index_of(start, k), end - 1)));
             UNROLLED for (int o = 0; o < OCTETS; o++) {
-                batch.keys[k][o] = load_kv(cache.keys, slot, column_of(o));
-                batch.values[k][o] = load_kv(cache.values, slot, column_of(o));
+                batch.keys[k][o] = load_kv(cache.keys, offset, column_of(o));
+                batch.values[k][o] = load_kv(cache.values, offset, column_of(o));
             }
         }
         return batch;
@@ -57,7 +57,7 @@ DEVICE void attend_to_run(const float (&queries)[SHARE][STRIDE], float scale, Ca
                 float dot = 0;
                 UNROLLED for (int o = 0; o < OCTETS; o++)
                     UNROLLED for (int i = 0; i < 8; i++) dot += q[s][o][i] * keys[k][o][i];
-                dot = lane_sum<1, TEAM>(dot);
+                dot = capped(lane_sum<1, TEAM>(dot), op);
                 scores[k] = index_of(start, k) < end ? dot : minus_infinity();
                 highest = fmaxf(highest, scores[k]);
             }
@@ -95,8 +95,8 @@ KERNEL(WARPS * WARP, 1) attend(Step step, Projections from, Cache cache, Attenti
     if (is_idle(step, row)) return;
 
     const int position = record_of(step, row).position;
-    const int *pages = pages_of(step, row);
-    const Visible visible(op, position, position);
+    const Pages pages = pages_of(step, row, cache);
+    const Visible visible(op, position, last_key_for(position, cache));
     const int run = max(MIN_RUN, ceil_div(visible.count, gridDim.x * PAGE_TOKENS) * PAGE_TOKENS);
     const int splits = ceil_div(visible.count, run);
     if (split >= splits) return;
@@ -110,10 +110,10 @@ KERNEL(WARPS * WARP, 1) attend(Step step, Projections from, Cache cache, Attenti
         if (role == QUERY)
             store_head<STRIDE>(queries[job], share);
         else
-            store_kv(cache, role, slot_of(cache, pages, head, position), share);
+            store_kv(cache, role, offset_of(cache, pages, head, position), share);
     }
     __syncthreads();
-    attend_to_run(queries, op.scale * LOG2_E, cache, pages, head, visible, split * run,
+    attend_to_run(queries, op, cache, pages, head, visible, split * run,
                   min(visible.count, (split + 1) * run), parts[warp]);
     __syncthreads();
 

@@ -21,9 +21,9 @@ KERNEL(WARPS * WARP, 1) attend_prompt(Step step, View queries, Cache cache, Atte
         return row_of(view, row_at(query)) + (head * GROUP + (first + min(query, count - 1)) % GROUP) * HEAD;
     };
     const int start_position = record_of(step, 0).position;
-    const int *pages = pages_of(step, 0);
-    const Visible visible(op, start_position + row_at(0), start_position + row_at(15));
-    const auto slot_at = [&](int key) { return slot_of(cache, pages, head, visible.position(min(key, visible.count - 1))); };
+    const Pages pages = pages_of(step, 0, cache);
+    const Visible visible(op, start_position + row_at(0), last_key_for(start_position + row_at(15), cache));
+    const auto offset_at = [&](int key) { return offset_of(cache, pages, head, visible.position(min(key, visible.count - 1))); };
 
     // A lane works on queries g and g + 8, its two halves.
     float q[2][KEY_OCTETS][8], sums[VALUE_OCTETS][8][4] = {}, top[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
@@ -39,10 +39,10 @@ KERNEL(WARPS * WARP, 1) attend_prompt(Step step, View queries, Cache cache, Atte
         Octet<Kv> keys[KEY_TILES][KEY_OCTETS], values[KEY_TILES][2][VALUE_OCTETS];
         UNROLLED for (int k = 0; k < KEY_TILES; k++) {
             UNROLLED for (int o = 0; o < KEY_OCTETS; o++)
-                keys[k][o] = load_kv(cache.keys, slot_at(start + 8 * k + g), (4 * o + t) * 8);
+                keys[k][o] = load_kv(cache.keys, offset_at(start + 8 * k + g), (4 * o + t) * 8);
             UNROLLED for (int j = 0; j < 2; j++)
                 UNROLLED for (int o = 0; o < VALUE_OCTETS; o++)
-                    values[k][j][o] = load_kv(cache.values, slot_at(start + 8 * k + 2 * t + j), (8 * o + g) * 8);
+                    values[k][j][o] = load_kv(cache.values, offset_at(start + 8 * k + 2 * t + j), (8 * o + g) * 8);
         }
 
         float scores[KEY_TILES][4] = {};
@@ -52,13 +52,13 @@ KERNEL(WARPS * WARP, 1) attend_prompt(Step step, View queries, Cache cache, Atte
                     mma_tf32(scores[k], q[0][o][i], q[1][o][i], q[0][o][i + 1], q[1][o][i + 1], keys[k][o][i], keys[k][o][i + 1]);
 
         UNROLLED for (int half = 0; half < 2; half++) {
-            const int own = start_position + row_at(8 * half + g);
+            const int own = last_key_for(start_position + row_at(8 * half + g), cache);
             float highest = top[half];
             UNROLLED for (int k = 0; k < KEY_TILES; k++)
                 UNROLLED for (int j = 0; j < 2; j++) {
                     const int position = visible.position(start + 8 * k + 2 * t + j);
                     const bool is_seen = position <= own && (position < op.sinks || own - position < op.window);
-                    if (!is_seen) scores[k][2 * half + j] = minus_infinity();
+                    scores[k][2 * half + j] = is_seen ? capped(scores[k][2 * half + j], op) : minus_infinity();
                     highest = fmaxf(highest, scores[k][2 * half + j]);
                 }
             highest = lane_max<1, 4>(highest);

@@ -4,8 +4,11 @@
 #include "ptx.cuh"
 
 #define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
-#define UNROLLED _Pragma("unroll")
+#define PRAGMA(words) _Pragma(#words)
+#define UNROLLED PRAGMA(unroll)
+#define UNROLLED_BY(count) PRAGMA(unroll count)
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
@@ -22,12 +25,6 @@ struct View {
     float *data;
     int stride;
     int width;
-};
-
-struct Norm {
-    const float *weight;
-    float epsilon;
-    int size;
 };
 
 // The start of executor.record_dtype. The page table runs on from `first_page`.
@@ -49,7 +46,6 @@ DEVICE float *row_of(View view, int row) { return view.data + (long long)row * v
 
 DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
-DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 // Over the lanes whose numbers differ only in the bits from FIRST up to END.
 template <int FIRST = 1, int END = WARP> DEVICE float lane_sum(float value) {

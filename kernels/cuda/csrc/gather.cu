@@ -1,14 +1,15 @@
-// Gather. Grid (column groups, rows). Constant: Entry.
-#include "numbers.cuh"
+// Gather. Grid (strip groups, rows); a thread widens one strip.
+#include "matrix.cuh"
 
-KERNEL(256) gather(Step step, View index, const Entry *table, int entries, View out) {
-    const int column = blockIdx.x * blockDim.x + threadIdx.x, row = blockIdx.y;
-    if (column >= out.width || is_idle(step, row)) return;
-    const float wanted = *row_of(index, row);
-    float value = __uint_as_float(0x7fc00000);  // NaN
-    if (wanted >= -entries && wanted < entries) {
-        const long long entry = (int)wanted;
-        value = widen(table[(entry < 0 ? entry + entries : entry) * out.width + column]);
-    }
-    row_of(out, row)[column] = value;
+KERNEL(128) gather(Step step, View index, Matrix table, View out) {
+    const int strip = blockIdx.x * blockDim.x + threadIdx.x, row = blockIdx.y;
+    if (strip >= table.strips || is_idle(step, row)) return;
+    const float wanted = *row_of(index, row), nan = __uint_as_float(0x7fc00000);
+    const bool exists = wanted >= -table.lines && wanted < table.lines;
+    const int entry = exists ? (int)wanted : 0;
+    const Strip numbers = load_strip(table, entry < 0 ? entry + table.lines : entry, strip);
+    UNROLLED for (int o = 0; o < Strip::OCTETS; o++)
+        UNROLLED for (int i = 0; i < 8; i++)
+            if (const int column = depth_of(strip, o) + i; column < out.width)
+                row_of(out, row)[column] = exists ? numbers.step(o, i) * numbers.scale(o) : nan;
 }

@@ -8,11 +8,13 @@
 #include "linear.cuh"
 
 constexpr int WARPS = 8;
-constexpr int OCTETS = ceil_div(4, ROW_TILES * LINE_TILES);  // of each line, in flight for each lane
-constexpr int SPAN = OCTETS * 4 * 8;
+constexpr int STRIPS = ceil_div(4, ROW_TILES * LINE_TILES * Strip::OCTETS);  // of each line, in flight for each lane
 constexpr int TILE_PAIRS = LINE_TILES * 4;
 
-DEVICE float as_tf32(float weight) { return sizeof(Weight) == 4 ? round_to_tf32(weight) : weight; }
+DEVICE float as_tf32(const Strip &strip, int octet, int index) {
+    const float weight = strip.step(octet, index) * strip.scale(octet);
+    return Strip::FITS_TF32 ? weight : round_to_tf32(weight);
+}
 
 KERNEL(WARPS * WARP, 1) gemm(Step step, Linear op, int row_groups) {
     __shared__ Pair warp_sums[WARPS][16][TILE_PAIRS + 4];  // the padding spreads a warp's rows over the banks
@@ -21,30 +23,44 @@ KERNEL(WARPS * WARP, 1) gemm(Step step, Linear op, int row_groups) {
     const int first_row = blockIdx.x % row_groups * ROW_TILES * 16, first_pair = blockIdx.x / row_groups * TILE_PAIRS;
     if (first_row >= step.rows) return;
 
-    float sums[ROW_TILES][LINE_TILES][4] = {}, squares[ROW_TILES][2] = {};
-    for (int start = warp * SPAN; start < op.x.width; start += WARPS * SPAN) {
-        const auto depth_of = [&](int octet) { return start + (octet * 4 + t) * 8; };
-        Octet<Weight> weights[OCTETS][LINE_TILES];
-        UNROLLED for (int o = 0; o < OCTETS; o++)
+    const auto x_row = [&](int down) { return row_of(op.x, min(first_row + down, step.rows - 1)); };
+    Input inputs[2 * ROW_TILES] = {};
+    UNROLLED for (int r = 0; r < 2 * ROW_TILES; r++) inputs[r].row = x_row(8 * r + g);
+    if constexpr (NORM == MOMENTS_FIRST) {
+        __shared__ Moments moments[16 * ROW_TILES];
+        for (int down = warp; down < 16 * ROW_TILES; down += WARPS) {
+            const Moments found = moments_of(x_row(down), op.norm);
+            if (threadIdx.x % WARP == 0) moments[down] = found;
+        }
+        __syncthreads();
+        UNROLLED for (int r = 0; r < 2 * ROW_TILES; r++) inputs[r].moments = moments[8 * r + g];
+    }
+
+    float sums[ROW_TILES][LINE_TILES][4] = {};
+    for (int start = warp * STRIPS * 4; start < op.weights.strips; start += WARPS * STRIPS * 4) {
+        Strip weights[STRIPS][LINE_TILES];
+        UNROLLED for (int s = 0; s < STRIPS; s++)
             UNROLLED for (int l = 0; l < LINE_TILES; l++)
-                weights[o][l] = load_octet(weights_at(op, 2 * first_pair + 8 * l + g, depth_of(o)));
+                weights[s][l] = load_strip(op.weights, 2 * first_pair + 8 * l + g, start + 4 * s + t);
 
-        float x[OCTETS][ROW_TILES][2][8];
-        UNROLLED for (int o = 0; o < OCTETS; o++)
-            UNROLLED for (int r = 0; r < 2 * ROW_TILES; r++) {
-                float(&octet)[8] = x[o][r / 2][r % 2];
-                load_inputs(op, min(first_row + 8 * r + g, step.rows - 1), depth_of(o), octet, squares[r / 2][r % 2]);
-                UNROLLED for (int i = 0; i < 8; i++) octet[i] = round_to_tf32(octet[i]);
-            }
+        UNROLLED for (int o = 0; o < Strip::OCTETS; o++) {
+            float x[STRIPS][2 * ROW_TILES][8];
+            UNROLLED for (int s = 0; s < STRIPS; s++)
+                UNROLLED for (int r = 0; r < 2 * ROW_TILES; r++) {
+                    inputs[r].load(op, depth_of(start + 4 * s + t, o), x[s][r]);
+                    UNROLLED for (int i = 0; i < 8; i++) x[s][r][i] = round_to_tf32(x[s][r][i]);
+                }
 
-        UNROLLED for (int o = 0; o < OCTETS; o++)
-            UNROLLED for (int i = 0; i < 8; i += 2)
-                UNROLLED for (int l = 0; l < LINE_TILES; l++)
-                    UNROLLED for (int r = 0; r < ROW_TILES; r++) {
-                        const float *upper = x[o][r][0], *lower = x[o][r][1];
-                        mma_tf32(sums[r][l], upper[i], lower[i], upper[i + 1], lower[i + 1],
-                                 as_tf32(weights[o][l][i]), as_tf32(weights[o][l][i + 1]));
+            UNROLLED for (int s = 0; s < STRIPS; s++)
+                UNROLLED for (int i = 0; i < 8; i += 2)
+                    UNROLLED for (int l = 0; l < LINE_TILES; l++) {
+                        const float even = as_tf32(weights[s][l], o, i), odd = as_tf32(weights[s][l], o, i + 1);
+                        UNROLLED for (int r = 0; r < ROW_TILES; r++) {
+                            const float *upper = x[s][2 * r], *lower = x[s][2 * r + 1];
+                            mma_tf32(sums[r][l], upper[i], lower[i], upper[i + 1], lower[i + 1], even, odd);
+                        }
                     }
+        }
     }
 
     UNROLLED for (int r = 0; r < ROW_TILES; r++) {
@@ -52,7 +68,7 @@ KERNEL(WARPS * WARP, 1) gemm(Step step, Linear op, int row_groups) {
         UNROLLED for (int half = 0; half < 2; half++) {
             UNROLLED for (int l = 0; l < LINE_TILES; l++)
                 warp_sums[warp][8 * half + g][4 * l + t] = {sums[r][l][2 * half], sums[r][l][2 * half + 1]};
-            const float square = NORMED ? lane_sum<1, 4>(squares[r][half]) : 0;
+            const float square = NORM == RMS ? lane_sum<1, 4>(inputs[2 * r + half].squares) : 0;
             if (t == 0) warp_squares[warp][8 * half + g] = square;
         }
         __syncthreads();

@@ -1,48 +1,56 @@
 // Linear in float32 arithmetic, for ROWS rows at a time. With one row it is bound by memory alone.
 //
-// Block (32, splits, pairs), grid (pair groups, row groups). A warp reads 2 KiB of each line of one
-// pair before it uses any, and `splits` warps share the depth, so a small matrix is wholly in flight.
+// Block (32, splits, warps' worth of PAIRS), grid (pair groups, row groups). A warp loads STRIPS strips
+// a lane from each of its lines before it uses any, and `splits` warps share the depth, so a small
+// matrix is wholly in flight. Quantised lines are short, so there a warp takes more of them.
 #include "linear.cuh"
 
 constexpr int MAX_WARPS = 8;
-constexpr int OCTETS = 8 / sizeof(Weight);  // of each line, for each lane
-constexpr int SPAN = OCTETS * WARP * 8;
+constexpr int LINES = 2 * PAIRS;
 
-KERNEL(MAX_WARPS * WARP, ROWS == 1 && ALIGNED ? 3 : 1) gemv(Step step, Linear op) {
-    __shared__ Pair warp_sums[MAX_WARPS][ROWS];
+KERNEL(MAX_WARPS * WARP, ROWS > 1 || !ALIGNED ? 1 : PAIRS == 1 && NORM != MOMENTS_FIRST ? 3 : 2) gemv(Step step, Linear op) {
+    __shared__ Pair warp_sums[MAX_WARPS][ROWS][PAIRS];
     __shared__ float warp_squares[MAX_WARPS][ROWS];
     const int lane = threadIdx.x, split = threadIdx.y, splits = blockDim.y, warp = threadIdx.z * splits + split;
-    const int pair = blockIdx.x * blockDim.z + threadIdx.z, first_row = blockIdx.y * ROWS;
+    const int first_pair = (blockIdx.x * blockDim.z + threadIdx.z) * PAIRS, first_row = blockIdx.y * ROWS;
     if (first_row >= step.rows) return;
 
-    Pair sums[ROWS] = {};
-    float squares[ROWS] = {};
-    for (int start = split * SPAN; start < op.x.width; start += splits * SPAN) {
-        const auto depth_of = [&](int octet) { return start + (octet * WARP + lane) * 8; };
-        Octet<Weight> first[OCTETS], second[OCTETS];
-        UNROLLED for (int o = 0; o < OCTETS; o++) {
-            first[o] = load_octet<ROWS == 1 ? ONCE : AGAIN>(weights_at(op, 2 * pair, depth_of(o)));
-            second[o] = load_octet<ROWS == 1 ? ONCE : AGAIN>(weights_at(op, 2 * pair + 1, depth_of(o)));
-        }
-        __syncwarp();  // or the assembler puts off half the loads, and pays the memory's latency twice
-        UNROLLED for (int r = 0; r < ROWS; r++) {
-            UNROLLED for (int o = 0; o < OCTETS; o++) {
-                float x[8];
-                load_inputs(op, min(first_row + r, step.rows - 1), depth_of(o), x, squares[r]);
-                UNROLLED for (int i = 0; i < 8; i++) {
-                    sums[r].first += x[i] * first[o][i];
-                    sums[r].second += x[i] * second[o][i];
-                }
-            }
-        }
+    Input inputs[ROWS] = {};
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        inputs[r].row = row_of(op.x, min(first_row + r, step.rows - 1));
+        if (NORM == MOMENTS_FIRST) inputs[r].moments = moments_of(inputs[r].row, op.norm);
     }
 
-    const bool stores = split == 0 && lane < ROWS && first_row + lane < step.rows && pair < op.pairs;
-    const Addends addends = stores ? load_addends(op, first_row + lane, pair) : Addends{};
+    float sums[ROWS][LINES] = {};
+    for (int start = split * STRIPS * WARP; start < op.weights.strips; start += splits * STRIPS * WARP) {
+        Strip weights[STRIPS][LINES];
+        UNROLLED for (int s = 0; s < STRIPS; s++)
+            UNROLLED for (int l = 0; l < LINES; l++)
+                weights[s][l] = load_strip<ROWS == 1 ? ONCE : AGAIN>(op.weights, 2 * first_pair + l, start + s * WARP + lane);
+        __syncwarp();  // or the assembler puts off half the loads, and pays the memory's latency twice
+        UNROLLED for (int s = 0; s < STRIPS; s++)
+            UNROLLED for (int o = 0; o < Strip::OCTETS; o++)
+                UNROLLED for (int r = 0; r < ROWS; r++) {
+                    float x[8];
+                    inputs[r].load(op, depth_of(start + s * WARP + lane, o), x);
+                    UNROLLED for (int l = 0; l < LINES; l++) {
+                        float dot = Strip::IS_SCALED ? 0 : sums[r][l];
+                        UNROLLED for (int i = 0; i < 8; i++) dot += x[i] * weights[s][l].step(o, i);
+                        sums[r][l] = Strip::IS_SCALED ? sums[r][l] + dot * weights[s][l].scale(o) : dot;
+                    }
+                }
+    }
+
+    const int down = lane / PAIRS, across = lane % PAIRS, row = first_row + down, pair = first_pair + across;
+    const bool stores = split == 0 && down < ROWS && row < step.rows && pair < op.pairs;
+    const Addends addends = stores ? load_addends(op, row, pair) : Addends{};
     UNROLLED for (int r = 0; r < ROWS; r++) {
-        const Pair sum = {lane_sum(sums[r].first), lane_sum(sums[r].second)};
-        const float square = NORMED ? lane_sum(squares[r]) : 0;
-        if (lane == 0) warp_sums[warp][r] = sum, warp_squares[warp][r] = square;
+        UNROLLED for (int p = 0; p < PAIRS; p++) {
+            const Pair sum = {lane_sum(sums[r][2 * p]), lane_sum(sums[r][2 * p + 1])};
+            if (lane == 0) warp_sums[warp][r][p] = sum;
+        }
+        const float square = NORM == RMS ? lane_sum(inputs[r].squares) : 0;
+        if (lane == 0) warp_squares[warp][r] = square;
     }
     __syncthreads();
     if (!stores) return;
@@ -50,9 +58,9 @@ KERNEL(MAX_WARPS * WARP, ROWS == 1 && ALIGNED ? 3 : 1) gemv(Step step, Linear op
     Pair sum = {};
     float square = 0;
     for (int w = warp; w < warp + splits; w++) {
-        sum.first += warp_sums[w][lane].first;
-        sum.second += warp_sums[w][lane].second;
-        square += warp_squares[w][lane];
+        sum.first += warp_sums[w][down][across].first;
+        sum.second += warp_sums[w][down][across].second;
+        square += warp_squares[w][down];
     }
-    store_outputs(op, first_row + lane, pair, sum, square, addends);
+    store_outputs(op, row, pair, sum, square, addends);
 }

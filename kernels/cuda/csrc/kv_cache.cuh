@@ -1,16 +1,19 @@
 // Reading and writing the page pool. Constants: Kv, HEAD, GROUP, PAGE_TOKENS.
 //
-// Keys and values are each [pages][heads][PAGE_TOKENS][STRIDE]. No kernel reads a slot that was not
+// Keys and values are each [pages][heads][PAGE_TOKENS][STRIDE]. No kernel reads a place that was not
 // written, so a fresh page may hold anything.
+#include "norm.cuh"
 #include "numbers.cuh"
 
 constexpr int STRIDE = ceil_div(HEAD, 8) * 8;
 constexpr int LANE_COLUMNS = ceil_div(STRIDE, WARP);
 
+// With a `length`, each of the records' slots has a run of pages of its own.
 struct Cache {
     void *keys;
     void *values;
     int heads;
+    int length;
 };
 
 struct Rotary {
@@ -30,9 +33,20 @@ struct Projections {
     Rotary rotary;
 };
 
-DEVICE const int *pages_of(Step step, int row) { return &record_of(step, record_of(step, row).owner).first_page; }
+struct Pages {
+    const int *table;
+    int first;
 
-DEVICE long long slot_of(Cache cache, const int *pages, int head, unsigned position) {
+    METHOD int operator[](int index) const { return table ? table[index] : first + index; }
+};
+
+DEVICE Pages pages_of(Step step, int row, Cache cache) {
+    const Record &record = record_of(step, row);
+    if (cache.length) return {nullptr, record.slot * ceil_div(cache.length, PAGE_TOKENS)};
+    return {&record_of(step, record.owner).first_page, 0};
+}
+
+DEVICE long long offset_of(Cache cache, Pages pages, int head, unsigned position) {
     return (((long long)pages[position / PAGE_TOKENS] * cache.heads + head) * PAGE_TOKENS + position % PAGE_TOKENS) * STRIDE;
 }
 
@@ -49,7 +63,9 @@ DEVICE HeadShare prepare_head(const Projections &from, Role role, int row, int h
     const Norm norm = role == QUERY ? from.q_norm : role == KEY ? from.k_norm : Norm{};
     const Rotary rotary = role == VALUE ? Rotary{} : from.rotary;
     const int lane = threadIdx.x % WARP;
-    const auto weighted = [&](int column) { return x[column] * (norm.weight ? norm.weight[column] : 1); };
+    const bool is_rms = norm.weight && !norm.centered && !norm.bias;
+    const Moments moments = norm.weight && !is_rms ? moments_of(x, norm) : Moments{0, 1};
+    const auto weighted = [&](int column) { return norm.weight ? normalized(x, column, norm, moments) : x[column]; };
     HeadShare head;
     float squares = 0;
     UNROLLED for (int i = 0; i < LANE_COLUMNS; i++) {
@@ -65,8 +81,8 @@ DEVICE HeadShare prepare_head(const Projections &from, Role role, int row, int h
         head.at[i] = exists ? weighted(column) * cos + partner * (is_second ? sin : -sin) : 0;
         squares += exists ? x[column] * x[column] : 0;
     }
-    // Rotation is linear, so the norm's scale can come last, when every load is already done.
-    const float scale = norm.weight ? rsqrtf(lane_sum(squares) / HEAD + norm.epsilon) : 1;
+    // Rotation is linear, so an RMS norm's scale can come last, when every load is already done.
+    const float scale = is_rms ? rsqrtf(lane_sum(squares) / HEAD + norm.epsilon) : 1;
     UNROLLED for (int i = 0; i < LANE_COLUMNS; i++) head.at[i] *= scale;
     return head;
 }
@@ -76,11 +92,11 @@ template <int WIDTH, class Number> DEVICE void store_head(Number *place, const H
         if (const int column = i * WARP + threadIdx.x % WARP; column < WIDTH) store(place + column, head.at[i]);
 }
 
-DEVICE void store_kv(Cache cache, Role role, long long slot, const HeadShare &head) {
-    store_head<STRIDE>(static_cast<Kv *>(role == KEY ? cache.keys : cache.values) + slot, head);
+DEVICE void store_kv(Cache cache, Role role, long long offset, const HeadShare &head) {
+    store_head<STRIDE>(static_cast<Kv *>(role == KEY ? cache.keys : cache.values) + offset, head);
 }
 
 // Zeros past the end of a head.
-DEVICE Octet<Kv> load_kv(const void *pool, long long slot, int column) {
-    return column < STRIDE ? load_octet(static_cast<const Kv *>(pool) + slot + column) : Octet<Kv>{};
+DEVICE Octet<Kv> load_kv(const void *pool, long long offset, int column) {
+    return column < STRIDE ? load_octet(static_cast<const Kv *>(pool) + offset + column) : Octet<Kv>{};
 }

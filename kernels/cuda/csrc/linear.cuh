@@ -1,10 +1,14 @@
-// What the two matrix products share. Constants: Weight, NORMED, ALIGNED.
+// What the two matrix products share. Constants: NORM, ALIGNED.
 //
-// `weights` has one line for each output column, padded with zeros to whole octets. Lines come in
-// pairs: two adjacent columns, or one column's gate and up.
-//
-// The norm's weight is applied to x as it is read, and 1 / rms to the sums, so x is read once.
-#include "numbers.cuh"
+// `weights` has one line for each output column. Lines come in pairs: two adjacent columns, or one
+// column's gate and up.
+#include "functions.cuh"
+#include "matrix.cuh"
+#include "norm.cuh"
+
+// RMS has its weight applied to x as it is read, and 1 / rms to the sums, so x is read once.
+// With a mean or a bias, the moments must come first.
+enum { NO_NORM, RMS, MOMENTS_FIRST };
 
 struct Linear {
     View x;
@@ -12,19 +16,11 @@ struct Linear {
     View bias;
     View residual;
     Norm norm;
-    const void *weights;
+    Matrix weights;
     int pairs;
     int gated;
+    int activation;
 };
-
-DEVICE int padded_depth(const Linear &op) { return ceil_div(op.x.width, 8) * 8; }
-
-// Here and below, a place past the end is clamped and not skipped: without branches between them,
-// the compiler puts all of a loop's loads in flight at once.
-DEVICE const Weight *weights_at(const Linear &op, int line, int k) {
-    const int depth = padded_depth(op);
-    return static_cast<const Weight *>(op.weights) + (long long)min(line, 2 * op.pairs - 1) * depth + min(k, depth - 8);
-}
 
 // Columns k to k + 7, with zeros past the width.
 DEVICE void load_columns(const float *row, int width, int k, float (&values)[8]) {
@@ -36,17 +32,27 @@ DEVICE void load_columns(const float *row, int width, int k, float (&values)[8])
     }
 }
 
-DEVICE void load_inputs(const Linear &op, int row, int k, float (&x)[8], float &squares) {
-    load_columns(row_of(op.x, row), op.x.width, k, x);
-    if constexpr (NORMED) {
-        float gains[8];
-        load_columns(op.norm.weight, op.x.width, k, gains);
-        UNROLLED for (int i = 0; i < 8; i++) {
-            squares += x[i] * x[i];
-            x[i] *= gains[i];
+// A row of x, and what its norm keeps track of.
+struct Input {
+    const float *row;
+    Moments moments;
+    float squares;
+
+    METHOD void load(const Linear &op, int k, float (&x)[8]) {
+        load_columns(row, op.x.width, k, x);
+        float gains[8], biases[8] = {};
+        if constexpr (NORM != NO_NORM) load_columns(op.norm.weight, op.x.width, k, gains);
+        if constexpr (NORM == RMS) {
+            UNROLLED for (int i = 0; i < 8; i++) {
+                squares += x[i] * x[i];
+                x[i] *= gains[i];
+            }
+        } else if constexpr (NORM == MOMENTS_FIRST) {
+            if (op.norm.bias) load_columns(op.norm.bias, op.x.width, k, biases);
+            UNROLLED for (int i = 0; i < 8; i++) x[i] = (x[i] - moments.mean) * moments.scale * gains[i] + biases[i];
         }
     }
-}
+};
 
 struct Pair {
     float first, second;
@@ -64,14 +70,13 @@ DEVICE Addends load_addends(const Linear &op, int row, int pair) {
 }
 
 DEVICE void store_outputs(const Linear &op, int row, int pair, Pair sums, float squares, Addends addends) {
-    const float scale = NORMED ? rsqrtf(squares / op.x.width + op.norm.epsilon) : 1;
-    const float first = sums.first * scale, second = sums.second * scale;
-    const Pair extra = {addends.bias.first + addends.residual.first, addends.bias.second + addends.residual.second};
+    const float scale = NORM == RMS ? rsqrtf(squares / op.x.width + op.norm.epsilon) : 1;
+    const float first = activate(op.activation, sums.first * scale + addends.bias.first), second = sums.second * scale;
     float *out = row_of(op.out, row);
     if (op.gated) {
-        out[pair] = first * sigmoid(first) * second + extra.first;
+        out[pair] = first * second + addends.residual.first;
     } else {
-        out[2 * pair] = first + extra.first;
-        if (2 * pair + 1 < op.out.width) out[2 * pair + 1] = second + extra.second;
+        out[2 * pair] = first + addends.residual.first;
+        if (2 * pair + 1 < op.out.width) out[2 * pair + 1] = activate(op.activation, second + addends.bias.second) + addends.residual.second;
     }
 }

@@ -1,4 +1,5 @@
 // What the two attention kernels share: the keys that a row sees, and a softmax taken in parts.
+// Constant: CAPPED.
 #include "kv_cache.cuh"
 
 constexpr float LOG2_E = 1.4426950408889634f;  // scores are kept in base 2, which the hardware has
@@ -7,9 +8,18 @@ constexpr float NO_SCORE = -1e30f;             // finite, so that a part without
 struct Attention {
     View out;
     float scale;
+    float softcap;
     int window;
     int sinks;
 };
+
+// Both in base 2.
+DEVICE float capped(float score, const Attention &op) {
+    const float cap = op.softcap * LOG2_E;
+    return CAPPED ? cap * tanhf(score * (1 / cap)) : score;
+}
+
+DEVICE int last_key_for(int position, Cache cache) { return cache.length ? cache.length - 1 : position; }
 
 // The keys that the positions from `first` to `last` see between them, numbered without a gap.
 struct Visible {

@@ -11,40 +11,50 @@ import pytest
 from greenroom.kernels import plan as ops
 from greenroom.kernels.cuda import source, tiling
 from greenroom.kernels.plan import MAP_ARITY, WEIGHT_DTYPES, Constant, Rows
+from support import kernel_cases as cases
 
 nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="CuPy is not installed")
 
 F32, F16, _ = WEIGHT_DTYPES
+FORMATS = (*WEIGHT_DTYPES, *cases.QUANTIZED)
 PROCESSORS = 132
 # (query heads for each KV head, head size): real models', then the widest and the oddest.
 HEADS = [(2, 128), (3, 64), (7, 128), (8, 128), (8, 256), (1, 80), (3, 512), (13, 2)]
 
 
+def product_of(dtype, width, *features):
+    return cases.linear(1, 8, [width], dtype, *features).plan.body[0]
+
+
 def linear_tilings():
-    for dtype, normed, aligned in product(WEIGHT_DTYPES, (True, False), (True, False)):
-        norm = ops.Norm(Constant(None, np.ones(8, F32)), 0) if normed else None
-        for rows, width in product((1, 16, 32), (8, 2048, 8192)):
-            weights = (Constant(None, np.empty((8, width), dtype)),)
-            op = ops.Linear(Rows.new(8), weights, Rows.new(width), norm)
-            yield tiling.gemv(op, rows, aligned=aligned)
-            yield tiling.gemm(op, rows, PROCESSORS, aligned=aligned)[0]
+    """Every tile in every format, and each other way to read x on the tile with most registers."""
+    for dtype in FORMATS:
+        for rows, width in product((1, 32), (8, 2048, 8192)):
+            op = product_of(dtype, width, "norm")
+            yield tiling.gemv(op, rows, aligned=True)
+            yield tiling.gemm(op, rows, PROCESSORS, aligned=True)[0]
+        for norm, aligned in [("no norm", True), ("layer norm", True), ("norm", False)]:
+            op = product_of(dtype, 8192, norm)
+            yield tiling.gemv(op, 1, aligned=aligned)
+            yield tiling.gemm(op, 32, PROCESSORS, aligned=aligned)[0]
 
 
 def attention_tilings():
     for (group, size), dtype in product(HEADS, (F16, F32)):
         cache, q, kv = ops.Cache(1, size), Rows.new(group * size), Rows.new(size)
         yield tiling.append_kv(ops.AppendKV(q, kv, kv, cache, q), 1, dtype)
-        yield tiling.attend(ops.Attend(q, cache, 1, q), 1, dtype, PROCESSORS)
+        attend = ops.Attend(q, cache, 1, q, softcap=50 * (group % 2 == 0))
+        yield tiling.attend(attend, 1, dtype, PROCESSORS)
         if dtype == F16 and size <= tiling.MAX_PROMPT_HEAD:
-            yield tiling.attend_prompt(ops.Attend(q, cache, 1, q), 1, dtype)
+            yield tiling.attend_prompt(attend, 1, dtype)
 
 
 def other_tilings():
     x = Rows.new(1)
     for function, arity in MAP_ARITY.items():
         yield tiling.elementwise(ops.Map(function, (x,) * arity, x), 1)
-    for dtype in WEIGHT_DTYPES:
-        yield tiling.gather(ops.Gather(Constant(None, np.ones((1, 1), dtype)), x, x), 1)
+    for dtype in FORMATS:
+        yield tiling.gather(*cases.gather(1, dtype).plan.body, 1)
     yield tiling.normalize(ops.Normalize(x, ops.Norm(Constant(None, np.ones(1)), 0), x), 1)
     yield tiling.sample(ops.Sample(x, (), x), 1)
     yield tiling.cumsum(1)

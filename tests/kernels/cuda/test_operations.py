@@ -10,7 +10,7 @@ from greenroom.kernels.cuda.binding import has_kernel
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.kernels.plan import Plan, Rows
 from support import kernel_cases as cases
-from support.kernel_cases import BF16, F16, F32, Span
+from support.kernel_cases import BF16, F16, F32, QUANTIZED, Span
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -22,6 +22,7 @@ def supported(some):
 
 
 ATTENTION = [*supported(cases.ATTENTION), cases.attention(1, 2, 128, pairs=64, features=["norms"])]
+CAUSAL = [case for case in ATTENTION if case.plan.paged_caches]
 
 
 def target(*, exact=False, processors=None):
@@ -63,7 +64,7 @@ def test_on_tensor_cores_with_16_bit_kv(case):
     cases.check(target(), replace(case, rounds=True), TF32)
 
 
-@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("dtype", [F32, BF16, *QUANTIZED], ids=str)
 @pytest.mark.parametrize("rows", [1, 6])
 @pytest.mark.parametrize("depth", [8, 1032, 8200])
 def test_wide_loads_with_the_depth_split_among_warps(dtype, rows, depth):
@@ -72,10 +73,38 @@ def test_wide_loads_with_the_depth_split_among_warps(dtype, rows, depth):
 
 
 @pytest.mark.parametrize("processors", [1, 12, 1000], ids=["wide", "middling", "narrow"])
-@pytest.mark.parametrize(("rows", "dtype"), [(2, F16), (15, BF16), (45, BF16), (32, F32)], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(2, F16), (15, "int8"), (45, "int4"), (32, F32)], ids=str
+)
 def test_every_tile_of_the_tensor_core_product(processors, rows, dtype):
     case = cases.linear(rows, 296, [131, 66], dtype, "norm", "bias", "residual")
     cases.check(target(processors=processors), replace(aligned(case), rounds=True), TF32)
+
+
+@pytest.mark.parametrize("rows", [1, 19])
+def test_a_layer_norm_of_rows_far_from_zero(rows):
+    case = aligned(cases.linear(rows, 384, [24], F16, "layer norm", "bias", "gelu"))
+    shifted = [{name: values + 300 for name, values in case.sequences[0].items()}]
+    cases.check(target(), replace(case, sequences=shifted), TF32)
+
+
+def test_layer_norms_on_the_heads():
+    case = cases.attention(2, 1, 40, pairs=9, features=["norms"])
+    append, attend = case.plan.body
+    q_norm = replace(append.q_norm, centered=True)
+    k_norm = replace(append.k_norm, bias=append.q_norm.weight)
+    body = (replace(append, q_norm=q_norm, k_norm=k_norm), attend)
+    cases.check(target(exact=True), replace(case, plan=replace(case.plan, body=body)))
+
+
+def test_float32_scales_keep_every_bit():
+    case = cases.gather(37, "int4")
+    [op] = case.plan.body
+    blocks = op.table.load()
+    fine = blocks._replace(scales=blocks.scales.astype(F32) * F32.type(np.pi))
+    body = (replace(op, table=replace(op.table, load=lambda: fine)),)
+    case = replace(case, plan=replace(case.plan, body=body))
+    np.testing.assert_array_equal(cases.run(target(), case), cases.expected(case))
 
 
 def test_activations_beyond_float16_do_not_overflow_on_tensor_cores():
@@ -84,14 +113,19 @@ def test_activations_beyond_float16_do_not_overflow_on_tensor_cores():
     cases.check(target(), replace(case, sequences=huge), TF32)
 
 
-@pytest.mark.parametrize("case", ATTENTION, ids=str)
+@pytest.mark.parametrize("case", CAUSAL, ids=str)
 def test_a_prompt_in_chunks_that_end_anywhere(case):
     cases.check(target(), case, TF32, steps=in_chunks(case, 37))
 
 
-@pytest.mark.parametrize("case", [c for c in ATTENTION if 40 < max(c.lengths) <= 150], ids=str)
+@pytest.mark.parametrize("case", [c for c in CAUSAL if 40 < max(c.lengths) <= 150], ids=str)
 def test_captured_decode_steps_with_the_append_inside_attention(case):
     cases.check(target(exact=True), case, steps=token_by_token(case), captured=True)
+
+
+def test_one_sequence_that_sees_all_of_itself_on_tensor_cores():
+    case = cases.full_attention(2, 1, 64, 70)
+    cases.check(target(), case, TF32, steps=in_chunks(case, 70))
 
 
 def test_more_splits_than_one_merge_takes():

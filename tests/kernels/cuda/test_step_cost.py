@@ -1,13 +1,18 @@
 """What a step asks of CUDA, as the stand-in counts it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from greenroom.kernels.cuda.target import CudaTarget
+from greenroom.kernels.executor import Capacity
+from greenroom.pipeline.backends.native.precision import at_precision
 from greenroom.pipeline.backends.seams import Limits
 from greenroom.pipeline.backends.sizing import GIB, count_pages, gpu_budget
 from greenroom.pipeline.errors import InputError
 from support.toy_decoder import CONTEXT, Toy
-from toy_on_cuda import greedy, on_cuda, requests
+from toy_on_cuda import greedy, lowered, on_cuda, requests
 
 
 @pytest.mark.parametrize("routed", [False, True])
@@ -43,6 +48,17 @@ def test_the_pool_fills_the_budget_and_stays_inside_it(tmp_path, standin):
     cuda = on_cuda(tmp_path, limits=Limits(CONTEXT, 24, memory=budget, batch=4))
     assert 0.98 * budget < sum(standin.allocations.values()) < 1.02 * budget
     assert cuda.generate(requests(30), 2) == greedy(requests(30), 2)
+
+
+@pytest.mark.parametrize("precision", ["auto", "int8", "int4"])
+def test_the_footprint_is_what_a_load_allocates(tmp_path, standin, precision):
+    plan, target = at_precision(lowered(tmp_path).plan, precision), CudaTarget(exact=False)
+    capacity = Capacity(24, 4, 0, CONTEXT)
+    expected = target.footprint(plan, capacity) + 3 * target.page_bytes(plan)
+    assert not standin.allocations
+    executor = target.load(plan, replace(capacity, pages=3))
+    executor.capture(plan.ops, 1)
+    assert sum(standin.allocations.values()) == expected
 
 
 def test_the_default_budget_leaves_room_for_an_encoder():

@@ -12,6 +12,8 @@ struct alignas(16) uint4 {
 };
 
 #define expf __builtin_expf
+#define erff __builtin_erff
+#define tanhf __builtin_tanhf
 #define exp2f __builtin_exp2f
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
@@ -25,6 +27,12 @@ struct alignas(16) uint4 {
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 inline uint4 __ldcs(const uint4 *place) { return *place; }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+    const unsigned long long bytes = (unsigned long long)high << 32 | low;
+    const auto byte = [&](int n) { return (unsigned)(bytes >> (choice >> 4 * n & 7) * 8 & 0xff) << 8 * n; };
+    return byte(0) | byte(1) | byte(2) | byte(3);
+}
 
 // Threads switch only where they meet, so these need no locks.
 inline void __threadfence() {}

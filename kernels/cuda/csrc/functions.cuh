@@ -1,0 +1,30 @@
+// The elementwise functions, for Map and for whatever ends in an activation.
+#include "common.cuh"
+
+// plan.MAP_ARITY's order
+enum Function { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, FUNCTIONS };
+
+DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+DEVICE float activate(int function, float x) {
+    switch (function) {
+    case SILU: return x * sigmoid(x);
+    case GELU: return 0.5f * x * (1 + erff(0.7071067811865476f * x));
+    case GELU_TANH: return x * sigmoid(1.5957691216057308f * (x + 0.044715f * x * x * x));  // (1 + tanh y) / 2 = sigmoid 2y
+    default: return x;
+    }
+}
+
+DEVICE float apply(int function, float a, float b, float c) {
+    switch (function) {
+    case SIGMOID: return sigmoid(a);
+    case TANH: return tanhf(a);
+    case ADD: return a + b;
+    case SUB: return a - b;
+    case MUL: return a * b;
+    case DIV: return a / b;
+    case EQUAL: return a == b;
+    case WHERE: return a != 0 ? b : c;
+    default: return activate(function, a);
+    }
+}
