@@ -438,12 +438,10 @@ ATTENTION = [
     full_attention(2, 1, 64, 70),
     full_attention(1, 2, 24, 300),
 ]
-_NOT_ON_CUDA = ("softplus", "max", "min")
-CPU_ONLY = [elementwise(function, 19, 37) for function in _NOT_ON_CUDA]
 ROWWISE = [
     *(normalize(*sizes) for sizes in [(1, 1, 1), (17, 67, 1), (5, 20, 3), (33, 576, 1)]),
     normalize(5, 21, 3, centered=True),
-    *(elementwise(function, 19, 37) for function in MAP_ARITY if function not in _NOT_ON_CUDA),
+    *(elementwise(function, 19, 37) for function in MAP_ARITY),
     *(elementwise("sub", 3, 21, operands) for operands in ("rn", "vr", "sr", "nv")),
     elementwise("where", 5, 64, "nrv"),
     elementwise("equal", 40, 1, "rs"),

@@ -2,9 +2,10 @@
 #include "common.cuh"
 
 // plan.MAP_ARITY's order
-enum Function { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, FUNCTIONS };
+enum Function { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAX, MIN, FUNCTIONS };
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
 DEVICE float activate(int function, float x) {
     switch (function) {
@@ -19,6 +20,9 @@ DEVICE float apply(int function, float a, float b, float c) {
     switch (function) {
     case SIGMOID: return sigmoid(a);
     case TANH: return tanhf(a);
+    case SOFTPLUS: return softplus(a);
+    case MAX: return a > b || a != a ? a : b;  // unlike fmaxf, these pass NaN on
+    case MIN: return a < b || a != a ? a : b;
     case ADD: return a + b;
     case SUB: return a - b;
     case MUL: return a * b;

@@ -11,7 +11,7 @@ from support import kernel_cases as cases
 from support.kernel_cases import Case, Span
 
 
-@pytest.mark.parametrize("case", cases.CASES + cases.CPU_ONLY, ids=str)
+@pytest.mark.parametrize("case", cases.CASES, ids=str)
 def test_float32_matches_the_reference(library, case):
     cases.check(CpuTarget(library, threads=2, exact=True), case)
 

@@ -17,6 +17,7 @@ struct alignas(16) uint4 {
 #define exp2f __builtin_exp2f
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
+#define fabsf __builtin_fabsf
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
 #define rsqrtf(x) (1 / __builtin_sqrtf(x))
@@ -38,6 +39,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
 inline void __threadfence() {}
 template <class T> T atomicExch(T *place, T value) { return __atomic_exchange_n(place, value, __ATOMIC_RELAXED); }
 template <class T> T atomicMax(T *place, T value) { return atomicExch(place, max(*place, value)); }
+template <class T> T atomicAdd(T *place, T value) { return atomicExch(place, *place + value); }
 inline unsigned atomicInc(unsigned *place, unsigned top) { return atomicExch(place, *place >= top ? 0 : *place + 1); }
 
 // A call's return address tells one meeting place from another.
