@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from dataclasses import asdict
 
 from greenroom.actors import wire
-from greenroom.actors.notices import with_warnings
+from greenroom.actors.base import Actor
 from greenroom.pipeline.backends.select import open_decoder, open_session
 from greenroom.pipeline.decode.grammar import Constraints
 from greenroom.pipeline.decode.inputs import LocalSource, SequenceInputs, routed_rows
@@ -17,61 +17,62 @@ from greenroom.pipeline.decode.scheduler import Sequence
 from greenroom.pipeline.decode.settings import Sampling
 from greenroom.pipeline.decode.thread import LoopThread
 from greenroom.pipeline.errors import GreenroomError
-from greenroom.pipeline.options import EngineOptions
-from greenroom.pipeline.package.fingerprint import short_hash, weights_fingerprint
-from greenroom.pipeline.package.spec import PipelineSpec
 
 logger = logging.getLogger(__name__)
 
 
-class DecoderActor:
+class DecoderActor(Actor):
     _thread: LoopThread
-
-    def __init__(self, spec: PipelineSpec, name: str, options: EngineOptions) -> None:
-        self._spec = spec
-        self._options = options
-        self._constraints = Constraints(spec)
-
-    async def open(self, _: bytes) -> bytes:
-        return await asyncio.to_thread(with_warnings, self._open, self._options)
+    _constraints: Constraints
 
     async def generate(self, message: bytes, *parcels: bytes) -> AsyncIterator[bytes]:
         """Streams updates. Closing or cancelling the stream frees the request's pages."""
+        self._require_open()
         updates: asyncio.Queue[Update | GreenroomError] = asyncio.Queue()
         event_loop = asyncio.get_running_loop()
 
         def send(update: Update | GreenroomError) -> None:
             event_loop.call_soon_threadsafe(updates.put_nowait, update)
 
-        job = Job(*await asyncio.to_thread(self._prepare, message, parcels), send)
+        order = wire.unpack(message)
+        job = await asyncio.to_thread(self._prepare, order, parcels, send)
         self._thread.submit(lambda loop: loop.add(job))
+        request, sent, ending = order["request"], len(order["generated"]), "cancelled"
+        begins = "request %s: decoding after %d prompt tokens and %d generated"
+        logger.info(begins, request, len(order["tokens"]), sent)
         try:
             while True:
                 if isinstance(update := await updates.get(), GreenroomError):
+                    ending = type(update).__name__  # its text may quote the request
                     raise update
+                sent, ending = sent + len(update.tokens), update.finish_reason or ending
                 yield wire.pack(vars(update))
                 if update.finish_reason:
                     return
         finally:
             self._thread.submit(lambda loop: loop.cancel(job.sequence.id))
+            logger.info("request %s: ended at %d tokens (%s)", request, sent, ending)
 
     async def supply(self, message: bytes, *parcels: bytes) -> bytes:
         """The routed inputs of a request's latest token."""
+        self._require_open()
         request_id = wire.unpack(message)["id"]
         rows = routed_rows(self._spec, wire.unpack_tensors(self._spec, parcels), 1)
         self._thread.submit(lambda loop: loop.supply(request_id, rows))
         return wire.pack({})
 
     async def stats(self, _: bytes) -> bytes:
+        self._require_open()
         answer: Future[wire.Message] = Future()
         answer.set_running_or_notify_cancel()
         self._thread.submit(lambda loop: answer.set_result(_stats(loop)))
         return wire.pack(await asyncio.wrap_future(answer))
 
     async def close(self, _: bytes) -> bytes:
+        closed = await super().close(_)  # which waits for an opening that is under way
         if hasattr(self, "_thread"):
             self._thread.close()
-        return wire.pack({})
+        return closed
 
     def _open(self) -> wire.Message:
         spec, options = self._spec, self._options
@@ -82,13 +83,13 @@ class DecoderActor:
         source = None if decoder.embeds_tokens else self._open_source()
         loop = DecodeLoop(decoder, source, share_prefixes=options.cache)
         self._thread = LoopThread(loop)
-        precisions = [options.for_component(name).precision for name in spec.components]
+        self._constraints = Constraints(spec)
         return {
             **asdict(decoder.engine),
             "context": decoder.limits.context,
             "max_length": loop.scheduler.max_length,
             "routes_steps": options.route_steps and source is not None,
-            "fingerprint": short_hash(weights_fingerprint(spec), precisions),
+            "shared_pages": decoder.page_count if loop.scheduler.policy.share_prefixes else 0,
         }
 
     def _open_source(self) -> Source | None:
@@ -101,21 +102,29 @@ class DecoderActor:
         return LocalSource(spec, {name: session.component for name, session in opened.items()})
 
     def _prepare(
-        self, message: bytes, parcels: tuple[bytes, ...]
-    ) -> tuple[Sequence, Sampler, SequenceInputs]:
-        request, spec = wire.unpack(message), self._spec
-        tokens, settings = request["tokens"], Sampling.model_construct(**request["sampling"])
+        self,
+        order: wire.Message,
+        parcels: tuple[bytes, ...],
+        send: Callable[[Update | GreenroomError], None],
+    ) -> Job:
+        """After the prompt's parcels come the generated tokens', where steps are routed."""
+        spec, prompt, generated = self._spec, order["tokens"], order["generated"]
+        settings = Sampling.model_construct(**order["sampling"])
         constraint = None if settings.grammar is None else self._constraints.start(settings.grammar)
-        return (
-            Sequence(request["id"], tokens, len(tokens), request["content_hashes"]),
-            Sampler(settings, tokens, list(spec.placeholders.values()), constraint),
-            SequenceInputs(
-                spec,
-                wire.unpack_tensors(self._spec, parcels),
-                len(tokens),
-                request.get("positions"),
-            ),
-        )
+        sampler = Sampler(settings, prompt, list(spec.placeholders.values()), constraint)
+        for token in generated:
+            sampler.accept(token)
+
+        known = wire.unpack_tensors(spec, parcels[: order["prompt_parcels"]])
+        inputs = SequenceInputs(spec, known, len(prompt), order["positions"])
+        if later := parcels[order["prompt_parcels"] :]:
+            rows = routed_rows(spec, wire.unpack_tensors(spec, later), len(generated))
+            inputs.generated = [
+                {port: array[:, at : at + 1] for port, array in rows.items()}
+                for at in range(len(generated))
+            ]
+        sequence = Sequence(order["id"], prompt + generated, len(prompt), order["content_hashes"])
+        return Job(sequence, sampler, inputs, send, order["flush_seconds"])
 
 
 def _stats(loop: DecodeLoop) -> wire.Message:

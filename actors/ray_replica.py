@@ -6,17 +6,36 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ObjectLostError, RayActorError, RayError, RayTaskError
 
 from greenroom.actors import wire
 from greenroom.actors.replica import Parcel, arguments
-from greenroom.pipeline.errors import GreenroomError, UnavailableError, one_line
+from greenroom.pipeline.errors import (
+    GreenroomError,
+    ReplicaLostError,
+    TensorsLostError,
+    UnavailableError,
+    one_line,
+)
+
+_LOADS = 3  # of a model whose loading kills the actor
 
 
 class RayReplica:
+    """Ray restarts the actor when it dies. The handle stays good, but the actor must be opened."""
+
     def __init__(self, name: str, handle: Any) -> None:
         self.name = name
         self.handle = handle
+
+    async def open(self) -> wire.Message:
+        for _ in range(_LOADS):
+            try:
+                await self._method("__ray_ready__").options(max_task_retries=-1).remote()
+                return await self.call("open", {})
+            except (RayActorError, ReplicaLostError) as error:
+                cause = type(error.__cause__ or error).__name__
+        raise UnavailableError(f"the {self.name} actor is gone ({cause})")
 
     async def call(
         self, method: str, message: wire.Message, parcels: Sequence[Parcel] = ()
@@ -44,9 +63,11 @@ class RayReplica:
                 if update["finish_reason"]:
                     return
 
-    async def close(self) -> None:
-        if ray.is_initialized():
-            ray.kill(self.handle)
+    def replace(self) -> None:
+        ray.kill(self.handle, no_restart=False)
+
+    async def release(self) -> None:
+        """Other drivers may use the actor still. It ends with whoever started it."""
 
     def _method(self, name: str) -> Any:
         if not ray.is_initialized():  # the call would start a new Ray
@@ -55,18 +76,29 @@ class RayReplica:
 
     @contextmanager
     def _waiting_for(self, task: Any) -> Iterator[None]:
-        """Cancels the task if its caller leaves, and turns Ray's errors into ours."""
+        """Cancels the task if its caller leaves."""
         try:
-            yield
+            with our_errors(self.name):
+                yield
         except (asyncio.CancelledError, GeneratorExit):
             if ray.is_initialized():
                 ray.cancel(task)
             raise
-        except RayTaskError as error:
-            if isinstance(error.cause, GreenroomError):
-                raise error.cause from None
-            raise GreenroomError(f"{self.name} failed: {one_line(error.cause)}") from error
-        except RayError as error:
-            raise UnavailableError(
-                f"the {self.name} actor is gone ({type(error).__name__})"
-            ) from error
+
+
+@contextmanager
+def our_errors(replica: str) -> Iterator[None]:
+    """Turns Ray's errors into ours."""
+    try:
+        yield
+    except RayError as error:
+        cause: BaseException = error
+        while isinstance(cause, RayTaskError):
+            cause = cause.cause
+        if isinstance(cause, GreenroomError):
+            raise cause from None
+        if isinstance(cause, ObjectLostError):
+            raise TensorsLostError(f"the inputs of {replica} were lost with a node") from error
+        if cause is not error:
+            raise GreenroomError(f"{replica} failed: {one_line(cause)}") from error
+        raise ReplicaLostError(f"the {replica} actor is gone ({type(error).__name__})") from error

@@ -1,14 +1,12 @@
-"""How the driver reaches one copy of a component, and the way that needs no Ray."""
+"""How the driver reaches one copy of a component."""
 
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from greenroom.actors import wire
 from greenroom.actors.component import ComponentActor
 from greenroom.actors.decoder import DecoderActor
-from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec, Tensors
 
 
@@ -26,7 +24,12 @@ class Parcel:
 
 
 class Replica(Protocol):
-    """A replica that dies makes its calls raise UnavailableError."""
+    """A replica that dies makes its calls raise ReplicaLostError."""
+
+    name: str
+
+    async def open(self) -> wire.Message:
+        """What it has loaded, once it has. Any other error than a loss means that it cannot."""
 
     async def call(
         self, method: str, message: wire.Message, parcels: Sequence[Parcel] = ()
@@ -38,7 +41,11 @@ class Replica(Protocol):
         self, message: wire.Message, parcels: Sequence[Parcel]
     ) -> AsyncGenerator[wire.Message]: ...
 
-    async def close(self) -> None: ...
+    def replace(self) -> None:
+        """End it, because it is stuck, so that a fresh one takes its place."""
+
+    async def release(self) -> None:
+        """The driver has done with it."""
 
 
 def actor_class(spec: PipelineSpec, name: str) -> type[ComponentActor | DecoderActor]:
@@ -47,30 +54,3 @@ def actor_class(spec: PipelineSpec, name: str) -> type[ComponentActor | DecoderA
 
 def arguments(message: wire.Message, parcels: Sequence[Parcel]) -> list[Any]:
     return [wire.pack(message), *(parcel.content for parcel in parcels)]
-
-
-class LocalReplica:
-    """The actor as a plain object. Its messages are still packed, so it behaves the same."""
-
-    def __init__(self, spec: PipelineSpec, name: str, options: EngineOptions) -> None:
-        self._actor: Any = actor_class(spec, name)(spec, name, options)
-
-    async def call(
-        self, method: str, message: wire.Message, parcels: Sequence[Parcel] = ()
-    ) -> wire.Message:
-        return wire.unpack(await getattr(self._actor, method)(*arguments(message, parcels)))
-
-    async def run(self, message: wire.Message, parcels: Sequence[Parcel]) -> Parcel:
-        size, content = await self._actor.run(*arguments(message, parcels))
-        return Parcel(content, size)
-
-    async def generate(
-        self, message: wire.Message, parcels: Sequence[Parcel]
-    ) -> AsyncGenerator[wire.Message]:
-        async with aclosing(self._actor.generate(*arguments(message, parcels))) as updates:
-            async for update in updates:
-                yield wire.unpack(update)
-
-    async def close(self) -> None:
-        await self.call("close", {})
-        del self._actor  # and with it the weights, though the caller may keep the pipeline

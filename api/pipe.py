@@ -9,10 +9,9 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, suppress
-from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
 
-from greenroom.actors.driver import Driver
-from greenroom.actors.replica import LocalReplica, Replica
+from greenroom.actors.local import local_driver
 from greenroom.actors.transcriber import Transcriber
 from greenroom.pipeline.decode.scheduler import check_length
 from greenroom.pipeline.errors import GreenroomError, InputError
@@ -26,6 +25,9 @@ from greenroom.pipeline.prompt.sounds import AudioSource, Sound
 from greenroom.pipeline.request import Conversation, RequestOptions, build_request
 from greenroom.pipeline.results import Piece, Result
 from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
+
+if TYPE_CHECKING:
+    from greenroom.cluster.actors import Actors
 
 T = TypeVar("T")
 Delivery: TypeAlias = T | BaseException | None  # None ends a stream
@@ -48,6 +50,9 @@ def load(
     kv_pages: int | None = None,
     prefill_chunk: int | None = None,
     cache: bool | None = None,
+    decoders: int | None = None,
+    encoders: int | None = None,
+    stuck_seconds: float | None = None,
     config: str | os.PathLike[str] | None = None,
     preprocessor: Preprocessor | None = None,
 ) -> "Pipeline":
@@ -93,10 +98,16 @@ class Pipeline:
         self._lock = threading.Lock()
         self._is_closed = False
         self._process = os.getpid()
+        self._options = options
+        self._preprocessor = preprocessor
         with ExitStack() as stack:
-            replicas = _start_replicas(spec, options, stack)
+            self._actors = None if options.in_process else _start_actors(spec, options, stack)
             self._loop = _start_event_loop(stack)
-            self._driver = Driver(spec, replicas, options, preprocessor)
+            self._driver = (
+                self._actors.driver(preprocessor=preprocessor)
+                if self._actors
+                else local_driver(spec, options, preprocessor=preprocessor)
+            )
             self._transcriber = Transcriber(self._driver)
             stack.callback(lambda: self._submit(self._shut_down()).result())
             self._submit(self._driver.open()).result()
@@ -267,20 +278,16 @@ class Pipeline:
         await self._driver.close()
 
 
-def _start_replicas(
-    spec: PipelineSpec, options: EngineOptions, stack: ExitStack
-) -> Mapping[str, Replica]:
-    if options.in_process:
-        return {name: LocalReplica(spec, name, options) for name in spec.components}
+def _start_actors(spec: PipelineSpec, options: EngineOptions, stack: ExitStack) -> "Actors":
     try:
+        from greenroom.cluster.actors import started_actors
         from greenroom.cluster.connection import connected
-        from greenroom.cluster.placement import start_actors
     except ModuleNotFoundError as error:
         raise InputError(
             f"{error.name} is not installed; install it, or use --in-process"
         ) from None
     stack.enter_context(connected(options.address))
-    return start_actors(spec, options)
+    return stack.enter_context(started_actors(spec, options))
 
 
 def _start_event_loop(stack: ExitStack) -> asyncio.AbstractEventLoop:

@@ -47,7 +47,8 @@ def guarded_ray(**init_options: Any) -> Iterator[None]:
                 address="local",
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                **{"include_dashboard": False} | init_options,
+                include_dashboard=init_options.pop("include_dashboard", False),
+                **init_options,
             )
         yield
 

@@ -25,6 +25,14 @@ class OverloadedError(UnavailableError):
     """The queue is full."""
 
 
+class ReplicaLostError(UnavailableError):
+    """A replica died or is stuck. Callers never see this: the driver goes on with another."""
+
+
+class TensorsLostError(UnavailableError):
+    """A component's outputs went with their node. The driver has them computed again."""
+
+
 def one_line(error: BaseException) -> str:
     """A library's error, fit to quote in one of ours."""
     if hasattr(error, "errors"):  # pydantic's; the back ends must import without it

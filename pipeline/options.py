@@ -11,10 +11,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from greenroom.pipeline.errors import InputError, one_line
 from greenroom.pipeline.files import read_mapping
+from greenroom.pipeline.package.spec import PipelineSpec
 
 Backend = Literal["auto", "native", "ort"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "f32", "int8", "int4"]
+
+MAX_REPLICAS = 1024
 
 
 class ComponentOptions(BaseModel):
@@ -25,6 +28,8 @@ class ComponentOptions(BaseModel):
     backend: Backend | None = None
     precision: Precision | None = None
     threads: int | None = Field(default=None, ge=1, le=1024)
+    replicas: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)
+    max_replicas: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)  # a service scales up to
     gpu_share: float | None = Field(default=None, ge=0, le=1)  # 0 keeps the component on the CPU
     memory_gib: float | None = Field(default=None, gt=0, le=1 << 20)  # for weights and KV
     accelerator_type: str | None = Field(default=None, min_length=1)
@@ -47,6 +52,9 @@ class EngineOptions(BaseModel):
     kv_pages: int | None = Field(default=None, ge=1, le=1 << 22)
     prefill_chunk: int = Field(default=256, ge=1, le=8192)
     cache: bool = True
+    decoders: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)
+    encoders: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)
+    stuck_seconds: float = Field(default=300, ge=1, le=1e6)  # in one step; then it is replaced
     components: dict[str, ComponentOptions] = {}
 
     @classmethod
@@ -66,6 +74,13 @@ class EngineOptions(BaseModel):
     def own(self, name: str) -> ComponentOptions:
         """What was said about this component alone."""
         return self.components.get(name, ComponentOptions())
+
+    def replicas_of(self, spec: PipelineSpec, name: str) -> int | None:
+        """As many as were asked for. Encoders are the components that see only the prompt."""
+        if name == spec.decoder_name:
+            return self.own(name).replicas or self.decoders
+        is_encoder = not spec.components[name].every_step
+        return self.own(name).replicas or (self.encoders if is_encoder else None)
 
     def for_component(self, name: str) -> "EngineOptions":
         own = self.own(name)

@@ -44,8 +44,9 @@ class Job:
     sampler: Sampler
     inputs: SequenceInputs
     send: Callable[[Update | GreenroomError], None]
+    flush_seconds: float | None = None  # for a caller who does not watch the tokens come
     unsent: Update = field(default_factory=Update)
-    flush_at: float = 0  # so the first token goes at once
+    flush_at: float | None = None
 
 
 class DecodeLoop:
@@ -70,14 +71,19 @@ class DecodeLoop:
         self.scheduler = Scheduler(PagePool(decoder.page_count), policy, decoder.rewind)
 
     def add(self, job: Job) -> None:
-        if job.sampler.settings.prompt_logprobs is not None:
-            job.sequence.unscored = range(job.sequence.prompt_len - 1)
+        """It may come with tokens that another decoder generated, and goes on from them."""
+        sequence, inputs = job.sequence, job.inputs
+        generated = sequence.tokens[sequence.prompt_len :]
+        if job.sampler.settings.prompt_logprobs is not None and not generated:
+            sequence.unscored = range(sequence.prompt_len - 1)
         try:
-            self.scheduler.add(job.sequence)
-        except GreenroomError as error:
-            job.send(error)
+            if self._source and not inputs.generated:
+                inputs.generated = [self._source(token, inputs.held) or {} for token in generated]
+            self.scheduler.add(sequence)
+        except Exception as error:
+            self._fail(job, error)
         else:
-            self.jobs[job.sequence.id] = job
+            self.jobs[sequence.id] = job
 
     def cancel(self, sequence_id: int) -> None:
         if job := self.jobs.pop(sequence_id, None):
@@ -190,9 +196,11 @@ class DecodeLoop:
                 self.supply(sequence.id, rows)
 
         now = time.monotonic()
+        if job.flush_at is None:  # who is watching gets the first token at once
+            job.flush_at = now + (job.flush_seconds or 0)
         if update.finish_reason or sequence.waits_for_inputs or now >= job.flush_at:
             update.cached_tokens = sequence.cached_tokens or 0
-            job.unsent, job.flush_at = Update(), now + FLUSH_SECONDS
+            job.unsent, job.flush_at = Update(), now + (job.flush_seconds or FLUSH_SECONDS)
             job.send(update)
 
     def _finish_reason(self, job: Job, token: int) -> FinishReason | None:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from greenroom.pipeline.decode.loop import DecodeLoop
-from greenroom.pipeline.errors import UnavailableError, one_line
+from greenroom.pipeline.errors import ReplicaLostError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -40,5 +40,5 @@ class LoopThread:
             except Exception as error:  # a fault of ours, in no one request: nobody may hang on it
                 logger.exception("the decode loop failed")
                 for sequence_id, job in list(self._loop.jobs.items()):
-                    job.send(UnavailableError(f"the decoder failed: {one_line(error)}"))
+                    job.send(ReplicaLostError(f"the decoder failed: {one_line(error)}"))
                     self._loop.cancel(sequence_id)

@@ -10,8 +10,9 @@ import ray
 from greenroom import InputError, UnavailableError
 from greenroom.actors import wire
 from greenroom.actors.replica import Parcel
-from greenroom.cluster.placement import start_actors
+from greenroom.cluster.actors import started_actors
 from greenroom.pipeline.decode.settings import Sampling
+from greenroom.pipeline.errors import ReplicaLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort
@@ -24,9 +25,10 @@ PROMPT = [10, *[TOKEN_IDS["<image>"]] * 4, 20]
 @pytest.fixture(scope="module")
 def actors(guarded_ray, tiny_vlm):
     options = EngineOptions(device="cpu", precision="f32", route_steps=True)
-    replicas = start_actors(read_package(tiny_vlm), options)
-    ray.get([replica.handle.open.remote(b"") for replica in replicas.values()])
-    return replicas
+    with started_actors(read_package(tiny_vlm), options) as started:
+        replicas = {name: replica for name, [replica] in started.replicas.items()}
+        ray.get([replica.handle.open.remote(b"") for replica in replicas.values()])
+        yield replicas
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +48,12 @@ def embed(tiny_vlm, features):
 def start(decoder, embeddings, **sampling):
     message = {
         "id": 7,
+        "request": "seven",
         "tokens": PROMPT,
+        "generated": [],
+        "positions": None,
+        "flush_seconds": None,
+        "prompt_parcels": 1,
         "content_hashes": [],
         "sampling": Sampling(**sampling).model_dump(),
     }
@@ -99,15 +106,15 @@ async def test_an_actors_error_arrives_as_itself(actors, embed):
 
 
 async def test_a_dead_actor_is_an_error_and_not_a_hang(guarded_ray, tiny_vlm, embed):
-    replicas = start_actors(read_package(tiny_vlm), EngineOptions(device="cpu", route_steps=True))
-    decoder = replicas["decoder"]
-    await decoder.call("open", {})
-    async with asyncio.timeout(60), start(decoder, embed(PROMPT)) as updates:
-        await anext(updates)
-        for replica in replicas.values():
-            await replica.close()
-        with pytest.raises(UnavailableError, match="decoder actor is gone") as caught:
+    options = EngineOptions(device="cpu", route_steps=True)
+    with started_actors(read_package(tiny_vlm), options) as started:
+        [decoder] = started.replicas["decoder"]
+        await decoder.open()
+        async with asyncio.timeout(60), start(decoder, embed(PROMPT)) as updates:
             await anext(updates)
-        with pytest.raises(UnavailableError, match="embedding actor is gone"):
-            await replicas["embedding"].run({"tokens": [1]}, [])
-    assert caught.value.retryable
+            ray.kill(decoder.handle)
+            with pytest.raises(ReplicaLostError, match="decoder-0 actor is gone"):
+                await anext(updates)
+            with pytest.raises(UnavailableError, match="decoder-0 actor is gone") as caught:
+                await decoder.open()
+    assert not isinstance(caught.value, ReplicaLostError)  # so nobody waits for it to come back

@@ -16,7 +16,7 @@ class Encoder:
 
     runs = 0
 
-    async def run(self, message, parcels):
+    async def __call__(self, parcels):
         self.runs += 1
         number = self.runs
         await asyncio.sleep(0)
@@ -27,8 +27,8 @@ def picture(name, feeds=lambda: iter([{"x": np.zeros(1)}] * 3)):
     return Media(Component("eye", None, {}, {}), name, 0, 3, feeds)
 
 
-async def encode(encodings, media):
-    return [part.content async for part in encodings.encode(media)]
+async def encode(encodings, encoder, media):
+    return [part.content async for part in encodings.encode(media, encoder)]
 
 
 @pytest.fixture
@@ -37,21 +37,21 @@ def encoder():
 
 
 async def test_equal_pictures_in_flight_are_encoded_once_even_with_no_cache(encoder):
-    encodings = Encodings({"eye": encoder}, 0)
-    results = await asyncio.gather(*(encode(encodings, picture(b"a")) for _ in range(12)))
+    encodings = Encodings(0)
+    results = await asyncio.gather(*(encode(encodings, encoder, picture(b"a")) for _ in range(12)))
     assert results == [[1, 2, 3]] * 12
 
 
 async def test_the_cache_is_bounded_and_drops_the_least_recently_used(encoder):
-    encodings = Encodings({"eye": encoder}, 600)
-    firsts = [(await encode(encodings, picture(name.encode())))[0] for name in "abacab"]
+    encodings = Encodings(600)
+    firsts = [(await encode(encodings, encoder, picture(name.encode())))[0] for name in "abacab"]
     assert firsts == [1, 4, 1, 7, 1, 10]
     assert encodings.cached_bytes == 600
 
 
 async def test_the_work_stops_when_its_last_waiter_leaves(encoder):
-    encodings = Encodings({"eye": encoder}, 600)
-    async with aclosing(encodings.encode(picture(b"a"))) as parts:
+    encodings = Encodings(600)
+    async with aclosing(encodings.encode(picture(b"a"), encoder)) as parts:
         await anext(parts)
     runs = encoder.runs
     await asyncio.sleep(0.05)
@@ -59,8 +59,10 @@ async def test_the_work_stops_when_its_last_waiter_leaves(encoder):
 
 
 async def test_one_waiter_leaving_does_not_disturb_another(encoder):
-    encodings = Encodings({"eye": encoder}, 600)
-    leaving, staying = (asyncio.create_task(encode(encodings, picture(b"a"))) for _ in range(2))
+    encodings = Encodings(600)
+    leaving, staying = (
+        asyncio.create_task(encode(encodings, encoder, picture(b"a"))) for _ in range(2)
+    )
     await asyncio.sleep(0)
     leaving.cancel()
     assert await staying == [1, 2, 3]
@@ -71,7 +73,7 @@ async def test_a_failure_is_not_remembered(encoder):
         raise InputError("damaged")
         yield
 
-    encodings = Encodings({"eye": encoder}, 600)
+    encodings = Encodings(600)
     with pytest.raises(InputError):
-        await encode(encodings, picture(b"a", broken))
-    assert await encode(encodings, picture(b"a")) == [1, 2, 3]
+        await encode(encodings, encoder, picture(b"a", broken))
+    assert await encode(encodings, encoder, picture(b"a")) == [1, 2, 3]

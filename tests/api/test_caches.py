@@ -117,7 +117,7 @@ def test_a_wholly_cached_prompt_of_whole_pages(pipes):
 def test_features_and_pages_may_be_evicted_apart(pipes):
     question = {"prompt": "what", "images": [noise(0)]}
     cached_tokens(pipes, **question)
-    runs, encodings = encoder_runs(pipes), pipes[0]._driver._encodings
+    runs, encodings = encoder_runs(pipes), pipes[0]._driver.encodings
 
     cached_tokens(pipes, input_ids=token_ids(1, 240))  # fills the pool
     assert (cached_tokens(pipes, **question), encoder_runs(pipes)) == (0, runs)

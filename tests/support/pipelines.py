@@ -9,7 +9,8 @@ PICTURES = Path(__file__).parents[2] / "docs" / "pictures"
 
 
 def stats(pipe, component="decoder"):
-    return pipe._submit(pipe._driver.replicas[component].call("stats", {})).result()
+    [member] = pipe._driver.pools[component].members
+    return pipe._submit(member.check()).result()
 
 
 def eventually(condition, seconds=60):

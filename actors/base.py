@@ -1,0 +1,84 @@
+"""What the actors share. They are plain classes, for Ray or Serve to wrap or a driver to hold."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import BufferingHandler
+
+from greenroom.actors import wire
+from greenroom.actors.identity import fingerprint
+from greenroom.pipeline.errors import ReplicaLostError
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.spec import PipelineSpec
+
+
+class Actor(ABC):
+    """`find_package` runs where the actor does, since each machine keeps its own copy."""
+
+    _spec: PipelineSpec
+
+    def __init__(
+        self, find_package: Callable[[], PipelineSpec], name: str, options: EngineOptions
+    ) -> None:
+        self._find_package = find_package
+        self._name = name
+        self._options = options
+        self._description: bytes | None = None
+        # One piece of work at a time, in order. A call cancelled while it waits here never starts.
+        self._worker = ThreadPoolExecutor(1, f"greenroom-{name}")
+
+    async def open(self, _: bytes) -> bytes:
+        """Loads once, however many drivers ask, and tells each what it has loaded.
+
+        Apart from the constructor, so that a failure reaches the caller as itself.
+        """
+        if self._description:  # the worker may have a long queue
+            return self._description
+        return await asyncio.wrap_future(self._worker.submit(self._open_once))
+
+    @abstractmethod
+    async def stats(self, _: bytes) -> bytes:
+        """Answers between two pieces of work, so an actor that is stuck in one never does."""
+
+    async def close(self, _: bytes) -> bytes:
+        self._worker.shutdown(cancel_futures=True)
+        return wire.pack({})
+
+    @abstractmethod
+    def _open(self) -> wire.Message: ...
+
+    def _require_open(self) -> None:
+        if not self._description:
+            raise ReplicaLostError(f"the {self._name} actor has been restarted")
+
+    def _open_once(self) -> bytes:
+        """Ray keeps an actor's log from the user, so its warnings travel back to the driver."""
+        if self._description:
+            return self._description
+        warnings, logger = BufferingHandler(capacity=1000), logging.getLogger("greenroom")
+        warnings.setLevel(logging.WARNING)
+        if not self._options.in_process:  # there the log is the user's own already
+            log_to_standard_error()
+            logger.addHandler(warnings)
+        try:
+            self._spec = self._find_package()
+            description = self._open()
+        finally:
+            logger.removeHandler(warnings)
+        description["fingerprint"] = fingerprint(self._spec, self._options)
+        description["warnings"] = [record.getMessage() for record in warnings.buffer]
+        self._description = wire.pack(description)
+        return self._description
+
+
+def log_to_standard_error() -> None:
+    """For a process of Ray's, whose standard error is a file among Ray's logs."""
+    logger = logging.getLogger("greenroom")
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

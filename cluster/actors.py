@@ -1,0 +1,92 @@
+"""A model's components as plain Ray actors, and a handle to them that any process can use."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import ray
+
+from greenroom.actors.driver import Driver, DriverSettings
+from greenroom.actors.identity import fingerprint
+from greenroom.actors.ray_replica import RayReplica
+from greenroom.actors.replica import actor_class
+from greenroom.cluster.package import SharedPackage
+from greenroom.cluster.placement import Node, Placement, place, with_counts, working_nodes
+from greenroom.pipeline.errors import UnavailableError
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.spec import PipelineSpec
+
+SCHEDULING_SECONDS = 120
+_CONCURRENT_CALLS = 4096  # past the queue's limit, so that the queue is what refuses
+
+
+@dataclass(frozen=True)
+class Actors:
+    """Pickles, so that workers on other nodes can drive the same actors."""
+
+    package: SharedPackage
+    options: EngineOptions
+    fingerprint: str
+    replicas: Mapping[str, Sequence[RayReplica]]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {name: len(replicas) for name, replicas in self.replicas.items()}
+
+    def driver(self, **settings: Unpack[DriverSettings]) -> Driver:
+        """Blocks while the package is copied, on a node that lacks it."""
+        return Driver(self.package.find(), self.replicas, self.options, **settings)
+
+
+@contextmanager
+def started_actors(
+    spec: PipelineSpec, options: EngineOptions, *, fill_cluster: bool = False
+) -> Iterator[Actors]:
+    """They restart when they die, and end with this block or this process."""
+    nodes = working_nodes()
+    placements = place(spec, options, nodes, "gpu" if fill_cluster else None)
+    package = SharedPackage.of(spec, options.variant)
+    replicas: dict[str, list[RayReplica]] = {}
+    try:
+        for name, placement in placements.items():
+            replicas[name] = [
+                _start(package, name, number, placement, nodes)
+                for number in range(placement.replicas)
+            ]
+            if placement.gpu_share and placement.replicas > 1:  # the order matters; see `place`
+                _wait_until_placed(replicas[name])
+        _wait_until_placed([replica for own in replicas.values() for replica in own])
+        yield Actors(
+            package, with_counts(options, placements), fingerprint(spec, options), replicas
+        )
+    finally:
+        for replica in (replica for own in replicas.values() for replica in own):
+            if ray.is_initialized():
+                ray.kill(replica.handle)
+
+
+def _start(
+    package: SharedPackage, name: str, number: int, placement: Placement, nodes: Sequence[Node]
+) -> RayReplica:
+    where: dict[str, Any] = {}
+    if not placement.gpu_share:  # nothing else would spread actors that reserve nothing
+        where["label_selector"] = {"ray.io/node-id": nodes[number % len(nodes)].id}
+        where["fallback_strategy"] = [{"label_selector": {}}]
+    actor = ray.remote(actor_class(package.spec, name)).options(
+        **placement.resources,
+        **where,
+        max_restarts=-1,
+        max_concurrency=_CONCURRENT_CALLS,
+        enable_task_events=False,
+    )
+    return RayReplica(f"{name}-{number}", actor.remote(package.find, name, placement.options))
+
+
+def _wait_until_placed(replicas: Sequence[RayReplica]) -> None:
+    """Ray would wait for ever for a GPU that others hold."""
+    names = {replica.handle.__ray_ready__.remote(): replica.name for replica in replicas}
+    _, pending = ray.wait(list(names), num_returns=len(names), timeout=SCHEDULING_SECONDS)
+    if pending:
+        problem = f"Ray found no room for {names[pending[0]]} in {SCHEDULING_SECONDS} s"
+        raise UnavailableError(f"{problem}; are its GPUs taken?")

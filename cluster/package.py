@@ -1,0 +1,95 @@
+"""A model's package on whichever node needs it."""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+from filelock import FileLock
+from ray.exceptions import RayError
+
+from greenroom.pipeline.errors import UnavailableError, one_line
+from greenroom.pipeline.files import home, writing_to
+from greenroom.pipeline.package.fingerprint import file_identity, short_hash, weights_fingerprint
+from greenroom.pipeline.package.graph import file_within
+from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.package.spec import PipelineSpec
+
+_CHUNK_BYTES = 32 << 20
+_SETTINGS = (".json", ".jinja", ".yaml", ".yml")
+
+
+@dataclass(frozen=True)
+class SharedPackage:
+    """Pickles. A node that lacks the files copies them through Ray, from the node that has them.
+
+    So nodes need neither a shared disk nor a network, and all have the same bytes.
+    """
+
+    spec: PipelineSpec  # as it is on its own node
+    variant: str | None
+    node_id: str
+    weights: str  # their fingerprint
+    sizes: dict[str, int]  # by path within the package
+    edition: str  # changes with any file
+
+    @staticmethod
+    def of(spec: PipelineSpec, variant: str | None) -> "SharedPackage":
+        settings = [path for path in spec.folder.iterdir() if path.suffix in _SETTINGS]
+        paths = {*spec.files, *filter(Path.is_file, settings), *filter(None, [spec.tokenizer])}
+        return SharedPackage(
+            spec,
+            variant,
+            ray.get_runtime_context().get_node_id(),
+            weights_fingerprint(spec),
+            {os.path.relpath(path, spec.folder): path.stat().st_size for path in paths},
+            short_hash(*map(file_identity, sorted(paths))),
+        )
+
+    def find(self) -> PipelineSpec:
+        with suppress(OSError):
+            if weights_fingerprint(self.spec) == self.weights:
+                return self.spec
+        return self.copy()
+
+    def copy(self) -> PipelineSpec:
+        """Once for each machine, however many of its processes ask."""
+        folder = home() / "packages" / "copies" / self.edition
+        partial = folder.with_suffix(".partial")
+        with writing_to(folder.parent):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if not folder.exists():
+                    try:
+                        self._fetch_into(partial)
+                        partial.replace(folder)
+                    finally:
+                        shutil.rmtree(partial, ignore_errors=True)
+        return read_package(folder, self.variant)
+
+    def _fetch_into(self, folder: Path) -> None:
+        read = ray.remote(_read).options(
+            num_cpus=0, label_selector={"ray.io/node-id": self.node_id}
+        )
+        try:
+            for name, size in self.sizes.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / name).open("wb") as file:
+                    for start in range(0, size, _CHUNK_BYTES):
+                        file.write(ray.get(read.remote(self.spec.folder, name, start)))
+                    os.fsync(file.fileno())
+        except RayError as error:
+            cause = one_line(getattr(error, "cause", error))
+            raise UnavailableError(
+                f"cannot copy {self.spec.folder} to this node: {cause}"
+            ) from None
+        if weights_fingerprint(read_package(folder, self.variant)) != self.weights:
+            raise UnavailableError(f"{self.spec.folder} has changed since it was loaded")
+
+
+def _read(folder: Path, name: str, start: int) -> bytes:
+    with file_within(folder, name).open("rb") as file:
+        file.seek(start)
+        return file.read(_CHUNK_BYTES)

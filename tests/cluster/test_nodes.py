@@ -1,0 +1,146 @@
+"""Plain actors on two nodes. Ray's GPUs are only a count, so the actors fall back to the CPU."""
+
+import asyncio
+import os
+import signal
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
+
+import psutil
+import pytest
+import ray
+
+from greenroom import UnavailableError
+from greenroom.actors.trace import Trace
+from greenroom.cluster import placement
+from greenroom.cluster.actors import started_actors
+from greenroom.cluster.package import SharedPackage
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.reader import read_package
+from support import plain_ort
+from support.clusters import local_cluster
+from support.pipelines import noise
+
+# Each step crosses actors, which makes an answer slow enough to be interrupted.
+OPTIONS = EngineOptions(precision="f32", route_steps=True, decoders=2, encoders=1, stuck_seconds=10)
+REQUEST = {"images": [noise(0)], "max_tokens": 30, "ignore_eos": True, "temperature": 1, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with local_cluster(gpus=(2, 2)) as cluster, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(placement, "find_spec", lambda name: True)  # whether or not CuPy is here
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def actors(cluster, tiny_vlm):
+    options = OPTIONS.model_copy(update={"device": "cpu"})
+    with started_actors(read_package(tiny_vlm), options) as actors:
+        yield actors
+
+
+def whereabouts(replica):
+    def look(_):
+        context = ray.get_runtime_context()
+        return context.get_node_id(), os.getenv("CUDA_VISIBLE_DEVICES"), os.getpid()
+
+    return ray.get(replica.handle.__ray_call__.remote(look))
+
+
+@asynccontextmanager
+async def driving(actors):
+    async with asyncio.timeout(180):
+        driver = actors.driver()
+        await driver.open()
+        try:
+            yield driver
+        finally:
+            await driver.close()
+
+
+async def answer(driver, disturb=None, trace=None):
+    """`disturb` gets the replica that is decoding, after five tokens."""
+    tokens = []
+    async with aclosing(driver.stream("what", REQUEST, trace)) as pieces:
+        async for piece in pieces:
+            tokens += piece.tokens
+            if disturb and len(tokens) == 5:
+                [busy] = [member for member in driver.pools["decoder"].members if member.load]
+                disturb(busy._replica)
+    return tokens
+
+
+async def until_all_are_back(driver):
+    while len(driver.pools["decoder"].members) < 2:
+        await asyncio.sleep(0.05)
+
+
+def test_filling_the_cluster_puts_a_decoder_and_an_encoder_on_each_gpu(cluster, tiny_vlm):
+    with started_actors(read_package(tiny_vlm), EngineOptions(), fill_cluster=True) as actors:
+        found = {
+            name: sorted(whereabouts(replica)[:2] for replica in replicas)
+            for name, replicas in actors.replicas.items()
+        }
+    every_gpu = sorted((node, gpu) for node in cluster.nodes for gpu in "01")
+    assert found["decoder"] == found["vision_encoder"] == every_gpu
+    assert not found["embedding"][0][1]
+
+
+def test_a_worker_on_another_node_drives_the_same_actors(cluster, actors, tiny_vlm):
+    @ray.remote(label_selector={"ray.io/node-id": cluster.nodes[1]})
+    def work(actors):
+        async def generate():
+            driver = actors.driver()
+            await driver.open()
+            options = {"input_ids": [1, 2], "max_tokens": 5}
+            pieces = [piece async for piece in driver.stream(None, options)]
+            await driver.close()
+            return pieces[-1].result
+
+        return asyncio.run(generate())
+
+    result = ray.get(work.remote(actors))
+    assert result.tokens == plain_ort.greedy(tiny_vlm, [1, 2], 5)
+    assert result.fingerprint == actors.fingerprint
+
+
+def test_a_node_that_lacks_the_model_copies_it(cluster, tiny_vlm, greenroom_home, tmp_path):
+    package = SharedPackage.of(read_package(tiny_vlm), None)
+    unseen = replace(package, spec=replace(package.spec, files=[tmp_path / "not-on-this-node"]))
+    copy = unseen.find()
+    assert copy.folder.is_relative_to(greenroom_home)
+    assert {path.name: path.read_bytes() for path in copy.folder.iterdir()} == {
+        path.name: path.read_bytes() for path in tiny_vlm.iterdir()
+    }
+    with pytest.raises(UnavailableError, match="has changed"):
+        replace(package, weights="of another time", edition="another").find()
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+async def test_a_lost_decoder_costs_no_token_and_comes_back(actors, fate):
+    def disturb(replica):
+        victims.append(psutil.Process(whereabouts(replica)[2]))
+        victims[0].send_signal(fate)
+
+    victims, trace = [], Trace()
+    async with driving(actors) as driver:
+        try:
+            assert await answer(driver) == await answer(driver, disturb, trace)
+            await until_all_are_back(driver)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                victims[0].kill()
+    assert trace.failovers == 1
+
+
+async def test_a_lost_node_costs_no_token(cluster, actors):
+    async with driving(actors) as driver:
+        expected, trace = await answer(driver), Trace()
+        for member in driver.pools["decoder"].members:  # the next goes to the second node
+            if whereabouts(member._replica)[0] == cluster.nodes[0]:
+                member.prefixes._keys.clear()
+                driver.pools["decoder"]._members.sort(key=lambda one, last=member: one is last)
+        found = await answer(driver, lambda _: cluster.kill_node(cluster.nodes[1]), trace)
+        await until_all_are_back(driver)
+    assert (found, trace.failovers) == (expected, 1)
