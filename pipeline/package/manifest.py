@@ -120,7 +120,7 @@ class Attention(Section):
 
 
 class Model(Section):
-    unread = "architecture vocab_size"
+    unread = "architecture vocab_size mixture_of_experts"
 
     max_sequence_length: PositiveInt | None = None
     attention: Attention = Attention()

@@ -111,7 +111,14 @@ class Squares:
     is_root: bool = False
 
 
-Value = Constant | PerToken | Probed | Past | Stored | Squares
+@dataclass(frozen=True)
+class LastToken:
+    """x[:, -1], with which a graph spares the other tokens its head. A plan does so by itself."""
+
+    x: PerToken
+
+
+Value = Constant | PerToken | Probed | Past | Stored | Squares | LastToken
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

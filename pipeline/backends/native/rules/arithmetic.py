@@ -114,7 +114,7 @@ def _converted(x: Input, dtype: np.dtype[Any]) -> PerToken:
 
 def gather(node: Node, table: Input, index: Input) -> list[Input]:
     if not isinstance(index, PerToken):
-        return views.move(node, table, index)
+        return views.take(node, table, index)
     table = expect(table, Constant, "the table")
     require(node.attributes.get("axis", 0) == 0 and table.array.ndim == 2, "it does not pick rows")
     out = PerToken.new(index.dims + table.shape[1:], table.array.dtype, lead=index.lead)

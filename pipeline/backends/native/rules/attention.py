@@ -84,7 +84,7 @@ def group_query(node: Node, *inputs: Input) -> list[Input]:
     require(not any(unlowered), "head sinks and quantised KV are not supported")
     settings = node.settings(
         smooth_softmax=[-1, 0],
-        sliding_window_cache=[0],
+        sliding_window_cache=[0, 1],  # only how the operator would lay out its cache
         causal=[1],
         do_rotary=[0, 1],
         rotary_interleaved=[0, 1],

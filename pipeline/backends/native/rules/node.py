@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from greenroom.kernels.plan import Buffer, Constant, Op, PlanError, Rows, reads, require
+from greenroom.kernels.plan import Buffer, Constant, Op, PlanError, RowByRow, Rows, reads, require
 from greenroom.pipeline.backends.native.values import Past, PerToken, Probe, Probed, Stored, Value
 
 V = TypeVar("V")
@@ -24,6 +24,7 @@ class Tape:
     positions: PerToken | None = None  # each token's place in its sequence
     # Buffers whose rows are not the decoder's tokens but an encoder's frames, and how many.
     frames: dict[Buffer, int] = field(default_factory=dict)
+    is_in_head: bool = False  # the graph has dropped all tokens but the last
     ops: list[Op] = field(default_factory=list)
     _writers: dict[Buffer, Op] = field(default_factory=dict)
     _shared: dict[Hashable, Rows] = field(default_factory=dict)
@@ -31,6 +32,7 @@ class Tape:
     def emit(self, op: Op) -> Rows:
         [frames, *others] = {self.frames.get(rows.buffer) for rows in reads(op)} or {None}
         require(not others, "it mixes the encoder's rows with the decoder's")
+        require(isinstance(op, RowByRow) or not self.is_in_head, "it follows the last token's cut")
         if frames:
             self.frames[op.out.buffer] = frames
         self.ops.append(op)

@@ -12,9 +12,16 @@ import numpy as np
 
 from greenroom.kernels import plan
 from greenroom.kernels.plan import Array, Constant, Rows, require
-from greenroom.pipeline.backends.native.folding import evaluate, settled
+from greenroom.pipeline.backends.native.folding import axes_of, evaluate, settled
 from greenroom.pipeline.backends.native.rules.node import Input, Node, expect
-from greenroom.pipeline.backends.native.values import Past, PerToken, Probe, Probed, Stored
+from greenroom.pipeline.backends.native.values import (
+    LastToken,
+    Past,
+    PerToken,
+    Probe,
+    Probed,
+    Stored,
+)
 
 
 def select(node: Node, rows: Rows, columns: Array) -> Rows:
@@ -28,6 +35,8 @@ def select(node: Node, rows: Rows, columns: Array) -> Rows:
 def move(node: Node, x: Input, *others: Input) -> list[Input]:
     if isinstance(x, Stored):
         return [_move_stored(node, x, *others)]
+    if isinstance(x, LastToken):
+        return [_restore_token_axis(node, x, *others)]
     x = expect(x, PerToken, "the input")
     origins = Probed(tuple(_origins(x, probe.new) for probe in node.tape.probes))
     moved = evaluate(node.operator, node.attributes, [origins, *map(_static, others)])
@@ -66,6 +75,21 @@ def _move_stored(node: Node, x: Stored, shape: Input = None) -> Stored:
     require(joins_heads, "it takes another layer's KV apart")
     require(expect(shape, Constant, "the shape").array.tolist() in joined, "it mixes tokens")
     return replace(x, axes="btw")
+
+
+def take(node: Node, x: Input, index: Input) -> list[Input]:
+    """Gather, by an index that no token decides."""
+    if isinstance(x, PerToken) and x.is_batched and node.attributes.get("axis") == 1:
+        if isinstance(index, Constant) and index.array.tolist() == -1 and node.tape.positions:
+            node.tape.is_in_head = True
+            return [LastToken(x)]
+    return move(node, x, index)
+
+
+def _restore_token_axis(node: Node, last: LastToken, axes: Input = None, *_: Input) -> PerToken:
+    added = axes_of(node.attributes, expect(axes, Constant, "axes").array if axes else None)
+    require((node.operator, added) == ("Unsqueeze", (1,)), "it mixes tokens")
+    return last.x
 
 
 def shape_of(node: Node, x: Input) -> list[Input]:
