@@ -42,6 +42,7 @@ class Chat(Generation):
         async with aclosing(pieces):
             # The first piece follows the decoding of the media, which may take gigabytes.
             async with AsyncExitStack() as turn:
+                turn.callback(self._conversation.close)
                 if self._conversation.has_media:
                     await turn.enter_async_context(self._media_turns)
                 first = await anext(pieces)

@@ -12,7 +12,9 @@ from greenroom.pipeline.decode.settings import MAX_TOP_LOGPROBS
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 128
+MAX_PARTS = 1024  # and tool calls, in one message
 
+_MANY = Field(max_length=MAX_PARTS, fail_fast=True)
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -75,9 +77,9 @@ class PastCall(Part):
 
 class ChatMessage(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] | None = None
+    content: str | Annotated[list[ContentPart], _MANY] | None = None
     name: str | None = None
-    tool_calls: Annotated[list[PastCall], Field(fail_fast=True)] | None = None
+    tool_calls: Annotated[list[PastCall], _MANY] | None = None
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None

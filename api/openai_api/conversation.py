@@ -19,7 +19,7 @@ from greenroom.openai_api.errors import Json
 from greenroom.openai_api.parameters import invalid
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.messages import MAX_MEDIA, PLURALS, Message
-from greenroom.pipeline.prompt.pictures import LowDetail, read_header
+from greenroom.pipeline.prompt.pictures import DeferredPicture, read_header
 
 MAX_REQUEST_MEDIA_BYTES = 256 << 20
 MAX_REQUEST_PIXELS = 1_000_000_000
@@ -27,6 +27,7 @@ MAX_REQUEST_PIXELS = 1_000_000_000
 # Gets each URL that is not a data: one, and raises InputError to refuse it.
 MediaLoader = Callable[[str], Awaitable[bytes]]
 
+_BLOCK_CHARS = 1 << 20  # decoding one holds up the other threads, and so every stream
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
 
 
@@ -37,6 +38,7 @@ class ConversationReader:
         self._messages = messages
         self._load = load
         self._bytes = self._pixels = 0
+        self._is_closed = False
         parts = [p for m in messages if isinstance(m.content, list) for p in m.content]
         modalities = [_modality(part) for part in parts if isinstance(part, MediaPart)]
         self.has_media = bool(modalities)
@@ -46,6 +48,10 @@ class ConversationReader:
 
     async def read(self) -> list[Message]:
         return [await self._message(m, f"messages[{n}]") for n, m in enumerate(self._messages)]
+
+    def close(self) -> None:
+        """No more of its pictures are decoded. The thread that does so cannot be cancelled."""
+        self._is_closed = True
 
     async def _message(self, given: ChatMessage, param: str) -> Message:
         message = given.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
@@ -69,7 +75,7 @@ class ConversationReader:
         except InputError as error:
             raise invalid(param, str(error)) from None
 
-    async def _media(self, part: MediaPart) -> bytes | LowDetail:
+    async def _media(self, part: MediaPart) -> bytes | DeferredPicture:
         if isinstance(part, AudioPart):
             return await asyncio.to_thread(_from_base64, part.input_audio.data)
         given = part.image_url if isinstance(part, ImagePart) else part.audio_url
@@ -82,7 +88,12 @@ class ConversationReader:
         self._pixels += header.width * header.height
         if self._pixels > MAX_REQUEST_PIXELS:
             raise InputError(f"the images pass the limit of {MAX_REQUEST_PIXELS:,} pixels in all")
-        return LowDetail(content) if source.detail == "low" else content
+        return DeferredPicture(lambda: self._if_wanted(content), source.detail == "low")
+
+    def _if_wanted(self, content: bytes) -> bytes:
+        if self._is_closed:
+            raise asyncio.CancelledError
+        return content
 
     async def _open(self, url: str) -> bytes:
         if url[:5].lower() == "data:":
@@ -105,8 +116,14 @@ def _modality(part: MediaPart) -> str:
 
 def _from_base64(text: str) -> bytes:
     """Also as tools write it: in lines, unpadded, URL-safe or percent-encoded."""
+    text, rest, blocks = unquote(text), "", []
     try:
-        text = unquote(text).translate(_URL_SAFE).rstrip("=")
-        return binascii.a2b_base64(text + "=" * (-len(text) % 4), strict_mode=True)
+        for start in range(0, len(text), _BLOCK_CHARS):
+            block = rest + text[start : start + _BLOCK_CHARS].translate(_URL_SAFE).rstrip("=")
+            whole = len(block) - len(block) % 4
+            blocks.append(binascii.a2b_base64(block[:whole], strict_mode=True))
+            rest = block[whole:]
+        blocks.append(binascii.a2b_base64(rest + "=" * (-len(rest) % 4), strict_mode=True))
     except ValueError:
         raise InputError("its base64 is not valid") from None
+    return b"".join(blocks)

@@ -67,15 +67,15 @@ class GenerationBody(Body):
     top_p: float | None = Field(default=None, ge=0, le=1)
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Biases | None = None
+    logit_bias: Annotated[Biases, Field(fail_fast=True)] | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=64, fail_fast=True)] | None = None
 
     # Beyond OpenAI's.
     top_k: int | None = Field(default=None, ge=-1, lt=2**31)
     min_p: float | None = Field(default=None, ge=0, le=1)
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    stop_token_ids: list[TokenId] = Field(default=[], max_length=1000)
+    stop_token_ids: list[TokenId] = Field(default=[], max_length=1000, fail_fast=True)
     ignore_eos: bool = False
     regex: str | None = None
     grammar: str | None = None

@@ -22,7 +22,7 @@ class Fetcher:
 
     async def fetch(self, address: str) -> bytes:
         try:
-            url = self._checked(URL(address))
+            url = self.checked(URL(address))
             async with (
                 asyncio.timeout(MAX_FETCH_SECONDS),
                 aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar()) as session,
@@ -31,7 +31,7 @@ class Fetcher:
                     async with session.get(url, allow_redirects=False) as response:
                         if response.status not in _REDIRECTS:
                             return await _content(response)
-                        url = self._checked(url.join(URL(response.headers.get("location", ""))))
+                        url = self.checked(url.join(URL(response.headers.get("location", ""))))
         except InputError:
             raise
         except TimeoutError:
@@ -42,7 +42,7 @@ class Fetcher:
             raise InputError(f"it could not be fetched: {type(error).__name__}") from None
         raise InputError(f"it redirects more than {MAX_REDIRECTS} times")
 
-    def _checked(self, url: URL) -> URL:
+    def checked(self, url: URL) -> URL:
         name = url.raw_host
         if url.scheme not in ("http", "https") or not name:
             raise InputError("its URL must start with data:, https: or http:; no files are read")

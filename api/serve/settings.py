@@ -5,11 +5,12 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator
 
-_NAME_AND_PORT = r"([\w-]+(\.[\w-]+)*|\[[0-9a-f:.]+\])(:\d{1,5})?"
+_NAME_AND_PORT = r"([\w-]+(\.[\w-]+)*|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1,5}))?"
 
 
 def _media_host(text: str) -> str:
-    if not re.fullmatch(rf"(\*\.)?{_NAME_AND_PORT}", host := text.lower()):
+    match = re.fullmatch(rf"(\*\.)?{_NAME_AND_PORT}", host := text.lower())
+    if not match or int(match["port"] or 0) >= 2**16:
         raise ValueError(f"{text!r} is not like example.com, *.example.com or example.com:8080")
     return host
 

@@ -11,7 +11,7 @@ from typing import Any
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors
 from greenroom.pipeline.prompt import tensors
-from greenroom.pipeline.prompt.pictures import LowDetail, Picture
+from greenroom.pipeline.prompt.pictures import DeferredPicture, Picture
 from greenroom.pipeline.prompt.preprocessor import Preprocessor, preprocess
 from greenroom.pipeline.prompt.processors import choice
 from greenroom.pipeline.prompt.processors.base import Layout, Markup, Processor, Resolution
@@ -87,8 +87,10 @@ class Intake:
         return [self._attach(each, number, resolution) for number, each in enumerate(sources, 1)]
 
     def _attach(self, source: Any, number: int, resolution: Resolution) -> Attachment:
-        if isinstance(source, LowDetail):
-            source, resolution = source.source, resolution.model_copy(update={"detail": "low"})
+        if isinstance(source, DeferredPicture):
+            if source.is_low_detail:
+                resolution = resolution.model_copy(update={"detail": "low"})
+            source = source.open()
         item = self._modality.open(source, number)
         return self._by_operator(item) or self._by_package(item, resolution)
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,10 +23,11 @@ _FORMATS = ["JPEG", "PNG", "WEBP", "HEIF", "AVIF", "GIF", "TIFF", "BMP", "PPM", 
 
 
 @dataclass(frozen=True)
-class LowDetail:
-    """One picture to be seen as one tile, whatever its request says of the others."""
+class DeferredPicture:
+    """`open` is called just before it is decoded, and may raise to end the work on its prompt."""
 
-    source: ImageSource
+    open: Callable[[], bytes]
+    is_low_detail: bool  # whatever its request says of the others
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,14 @@ from greenroom.pipeline.prompt.tool_dialects import Dialect, Schemas
 
 # As templates print the calls of earlier turns.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIST = '"[" call (", " call)* "]"'
 _ANY_TEXT = "TEXT: /(?s:.*)/"
 
 
 def calls_only(schemas: Schemas, *, parallel: bool) -> str:
     """In plain JSON, whatever the model's dialect."""
-    several = ' | "[" call (", " call)* "]"' if parallel else ""
-    return "\n".join([f"start: call{several}", _call_rule(schemas, "arguments")])
+    start = f"start: call | {_LIST}" if parallel else "start: call"
+    return f"{start}\n{_call_rule(schemas, 'arguments')}"
 
 
 def calls_or_answer(
@@ -37,7 +38,8 @@ def calls_or_answer(
         return f"<[{added[marker]}]>" if marker in added else json.dumps(marker)
 
     opening, closing = dialect.opening, dialect.closing
-    rest = f'"\\n"? (call | "[" call "]") "\\n"? {spelt(closing)}' if opening else "call"
+    listed = _LIST if parallel else '"[" call "]"'
+    rest = f'("\\n" | " ")? (call | {listed}) "\\n"? {spelt(closing)}' if opening else "call"
     more = f'("\\n"? {spelt(opening)} rest)*' if parallel and closing else ""
     rules = [f"calls: rest {more}", f"rest: {rest}", _call_rule(schemas, dialect.arguments_key)]
     if answer is not None:

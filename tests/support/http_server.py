@@ -75,8 +75,12 @@ class Model:
         self._thread.join()
         self.loop.close()
 
+    def decoder_state(self):
+        [member] = self.driver.pools["decoder"].members
+        return self.run(member.check())
+
     def is_idle(self):
-        state = self.run(self.driver.replicas["decoder"].call("stats", {}))
+        state = self.decoder_state()
         return state["running"] == state["waiting"] == state["pages_held"] == 0
 
     @contextmanager

@@ -13,22 +13,27 @@ def _served(package):
 
 
 @pytest.fixture(scope="session")
-def coder(tmp_path_factory):
-    yield from _served(write_coder(tmp_path_factory.mktemp("coder")))
+def coder_package(tmp_path_factory):
+    return write_coder(tmp_path_factory.mktemp("coder"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
+def coder(coder_package):
+    yield from _served(coder_package)
+
+
+@pytest.fixture(scope="module")
 def vlm(tiny_vlm):
     """Its template has no place for tools."""
     yield from _served(tiny_vlm)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def omni(tiny_vlm, tmp_path_factory):
     """It takes pictures and sounds."""
     yield from _served(write_package(tiny_vlm, tmp_path_factory.mktemp("omni") / "it", "gemma4"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def whisper():
     yield from _served(package_or_skip("openai/whisper-tiny"))

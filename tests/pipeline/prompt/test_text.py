@@ -13,6 +13,7 @@ from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.detokenizer import Detokenizer
 from greenroom.pipeline.prompt.processors.base import Resolution
 from greenroom.pipeline.prompt.template import ChatTemplate
+from greenroom.pipeline.prompt.tokenizer import Tokenizer
 from support.checkpoints import SPECIAL_TOKENS, TOKEN_IDS
 from support.pipelines import noise
 
@@ -125,3 +126,33 @@ def test_text_ends_just_before_a_stop_string_and_a_near_miss_is_released(builder
 
 def test_a_stop_string_may_start_inside_a_token(builder):
     assert "".join(stream(builder, [TOKEN_IDS["Ġthe"], *b"n more"], ["hen"])) == " t"
+
+
+def test_a_sentencepiece_token_keeps_its_space_in_logprobs_and_in_a_continuation(tmp_path):
+    vocabulary = {"▁": 0, "a": 1, "▁a": 2, "<0xC3>": 3, "<0xA9>": 4}
+    steps = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    content = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": {"type": "Prepend", "prepend": "▁"},
+        "decoder": {"type": "Sequence", "decoders": steps},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [["▁", "a"]]},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    assert [tokenizer.spelling(token) for token in range(6)] == [
+        b" ",
+        b"a",
+        b" a",
+        b"\xc3",
+        b"\xa9",
+        b"",
+    ]
+    for continues, expected in [(False, "aé"), (True, " aé")]:
+        text = Detokenizer(tokenizer, [], keep_special=False, continues=continues)
+        assert "".join(map(text.push, [2, 3, 4])) == expected
