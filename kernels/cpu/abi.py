@@ -74,6 +74,8 @@ Gather = _struct(
     table=c_void_p,
     scales=c_void_p,
     zeros=c_void_p,
+    entry_stride=c_int64,
+    column_stride=c_int64,
     entries=c_int32,
     format=c_int32,
 )

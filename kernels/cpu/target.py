@@ -68,6 +68,7 @@ class CpuExecutor(Executor):
         self._target = target
         self._panels = panels
         self._borrowed: list[object] = []  # all that C holds a bare pointer to
+        self._encoded: dict[Op, list[ctypes.Structure]] = {}
         self._floats: dict[Constant, Array] = {}
 
         depth = round_up(max((op.x.width for op in panels), default=0), PANEL)
@@ -98,12 +99,8 @@ class CpuExecutor(Executor):
 
     def _link(self, operations: Sequence[Op]) -> Launch:
         """One C call that runs all of `operations`."""
-        target, instructions = self._target, []
-        for op in operations:
-            kernels, args = self._encode(op)
-            self._borrowed.append(args)
-            address = ctypes.addressof(args)
-            instructions += [abi.Instruction(target.library.kernel(k), address) for k in kernels]
+        target = self._target
+        instructions = [instruction for op in operations for instruction in self._instructions(op)]
         program = (abi.Instruction * len(instructions))(*instructions)
         records = (self.records.ctypes.data, self.records.itemsize)
         run = partial(
@@ -115,6 +112,15 @@ class CpuExecutor(Executor):
                 run(rows)
 
         return launch
+
+    def _instructions(self, op: Op) -> list[ctypes.Structure]:
+        """Encoded once, since that may copy a table, and shared by the steps of every size."""
+        if op not in self._encoded:
+            names, args = self._encode(op)
+            self._borrowed.append(args)
+            kernels = map(self._target.library.kernel, names)
+            self._encoded[op] = [abi.Instruction(k, ctypes.addressof(args)) for k in kernels]
+        return self._encoded[op]
 
     def _encode(self, op: Op) -> tuple[list[str], ctypes.Structure]:
         """The kernels that carry out `op`, and the arguments that they share."""
@@ -227,10 +233,10 @@ class CpuExecutor(Executor):
 
     def _table(self, table: ops.Weight) -> tuple[int | None, ...]:
         if not isinstance(table, Quantized):
-            return self._address(np.ascontiguousarray(table.array)), None, None
+            return self._address(table.array), None, None, *table.array.strides
         codes, scales, zeros = table.load()
         parts: list[Array] = [np.ascontiguousarray(codes), scales.astype("f4", "C"), zeros.copy()]
-        return tuple(self._address(part) for part in parts)
+        return *(self._address(part) for part in parts), 0, 0
 
     def _float_address(self, constant: Constant | None) -> int | None:
         if constant is None:

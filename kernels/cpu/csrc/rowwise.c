@@ -91,6 +91,7 @@ typedef struct {
     const char *table;
     const float *scales;   // [entries][blocks], for a quantised table
     const uint8_t *zeros;  // likewise
+    int64_t entry_stride, column_stride;  // in bytes; a head's weight serves as a table where it lies
     int32_t entries, format;
 } gather_args;
 
@@ -107,6 +108,12 @@ static void widen(const char *from, number_format format, int width, float *out)
             memcpy(&halves, from + 2 * i, 2 * (width - i));
         store_some(out + i, format == F16 ? from_f16(halves) : from_bf16(halves), width - i);
     }
+}
+
+static void widen_entry(const gather_args *op, int64_t entry, float *out) {
+    const char *from = op->table + entry * op->entry_stride;
+    const int run = op->column_stride == format_bytes(op->format) ? op->out.width : 1;
+    for (int i = 0; i < op->out.width; i += run) widen(from + i * op->column_stride, op->format, run, out + i);
 }
 
 static void widen_blocks(const gather_args *op, size_t entry, float *out) {
@@ -130,7 +137,7 @@ static void gather(const void *args, const step *step, int task) {
         else if (is_quantized(op->format))
             widen_blocks(op, index, out);
         else
-            widen(op->table + (size_t)index * width * format_bytes(op->format), op->format, width, out);
+            widen_entry(op, index, out);
     }
 }
 

@@ -1,11 +1,14 @@
 """Every kernel on every instruction set, against the NumPy target."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from greenroom.kernels import plan as ops
 from greenroom.kernels.cpu.target import CpuTarget
+from greenroom.kernels.executor import Capacity
 from greenroom.kernels.plan import Constant, Plan, Rows
 from support import kernel_cases as cases
 from support.kernel_cases import Case, Span
@@ -41,6 +44,17 @@ def test_what_a_slot_held_before_reaches_no_result(library, case):
 
     target = CpuTarget(library, threads=1, exact=True)
     assert cases.run(target, case, prepare=poison).tobytes() == cases.run(target, case).tobytes()
+
+
+def test_steps_of_every_size_share_one_copy_of_a_table(library):
+    case, loads = cases.gather(37, "int4"), []
+    [op] = case.plan.body
+    table = replace(op.table, load=lambda: loads.append(1) or op.table.load())
+    plan = replace(case.plan, body=(replace(op, table=table),))
+    executor = CpuTarget(library, threads=1, exact=True).load(plan, Capacity(4))
+    for rows in range(1, 5):
+        executor.capture(plan.body, rows)
+    assert len(loads) == 1
 
 
 def run_on(library, values, make_ops, *, exact=True):
