@@ -30,8 +30,8 @@ def read_csv(location: Location, wanted: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
     header = _find_header(location, wanted)
     for line, cells, error in _records(location, header):
-        if not error and (not "".join(cells).strip() or _names(cells) == header.names):
-            continue  # an empty row, or the header again where two files were joined
+        if not error and ("".join(cells).strip() in ("", "```") or _names(cells) == header.names):
+            continue  # an empty row, the end of a pasted block, or a joined file's header
         if any(cell.strip() for cell in cells[len(header.names) :]):
             counts = f"it has {len(cells)} cells, and the header has {len(header.names)}"
             error = f"{counts}; put quotes round a cell that holds {header.dialect['delimiter']!r}"

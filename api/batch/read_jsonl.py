@@ -59,7 +59,7 @@ def _objects(location: Location) -> Iterator[tuple[str, dict[str, Any], str | No
     is_first = True
     for number, text in enumerate(read_lines(location), 1):
         line = text.strip().strip("\x1a")  # DOS's end of file
-        if not line or line.startswith(("#", "//")):
+        if not line or line.startswith(("#", "//", "```")):
             continue
         if is_first and (line in ("[", "{") or line.startswith("[{")):
             cause = "this is one JSON document, and JSONL has a whole object on each line"

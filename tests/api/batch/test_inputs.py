@@ -35,6 +35,7 @@ AS_SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n \n" + text.replace("\n", "\n\n", 1) + "\n\n").encode(),
+    "pasted": lambda text: f"```\n{text}```\n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "letter case": lambda text: text.replace("prompt", "PROMPT ").encode(),
 }

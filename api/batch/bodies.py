@@ -1,0 +1,66 @@
+"""The body of a line in OpenAI's batch format, on its way to the model and back."""
+
+from typing import Any
+
+from greenroom.batch.columns import parse_answer
+from greenroom.batch.outcome import Outcome
+from greenroom.batch.task import Task
+from greenroom.openai_api.service import CHAT
+from greenroom.pipeline.errors import InputError
+
+Json = dict[str, Any]
+
+_CHAT_ONLY = ("json_schema", "detail", "max_pixels")
+
+
+def check_task(task: Task) -> None:
+    if task.prompt or task.options.get("keep_special_tokens"):
+        raise InputError("OpenAI's format takes neither --prompt nor --keep-special-tokens")
+
+
+def completed(url: str, body: Json, task: Task) -> Json:
+    """The batch's model answers, and its options fill in what the body leaves unsaid."""
+    defaults = {name: value for name, value in task.options.items() if name not in _CHAT_ONLY}
+    if url == CHAT:
+        defaults["max_pixels"] = task.options.get("max_pixels")
+    if task.schema is not None:
+        schema = {"name": "answer", "schema": task.schema}
+        defaults["response_format"] = {"type": "json_schema", "json_schema": schema}
+    given = {name: value for name, value in body.items() if value is not None}
+    if detail := task.options.get("detail"):
+        given = _with_detail(given, detail)
+    return defaults | given | {"model": task.model}
+
+
+def outcome_of(body: Json, status: int, response: Json) -> Outcome:
+    if status != 200:
+        message = response["error"]["message"]
+        return Outcome(status=status, body=response, error=message, is_outage=status in (429, 503))
+    choices, error = response["choices"], None
+    try:
+        if body.get("response_format", {}).get("type", "text") != "text":
+            for choice in choices:
+                if not choice["message"].get("tool_calls"):
+                    parse_answer(choice["message"]["content"], choice["finish_reason"])
+    except InputError as cut_short:
+        error = str(cut_short)
+    return Outcome(
+        status=status,
+        body=response,
+        error=error,
+        finish_reason=choices[0]["finish_reason"],
+        tokens=response["usage"]["completion_tokens"],
+    )
+
+
+def _with_detail(value: Any, detail: str) -> Any:
+    match value:
+        case {"type": "image_url", "image_url": str(url)}:
+            return value | {"image_url": {"url": url, "detail": detail}}
+        case {"type": "image_url", "image_url": dict(link)}:
+            return value | {"image_url": {"detail": detail} | link}
+        case {"messages": list(messages)}:
+            return value | {"messages": [_with_detail(each, detail) for each in messages]}
+        case {"content": list(parts)}:
+            return value | {"content": [_with_detail(each, detail) for each in parts]}
+    return value

@@ -1,0 +1,104 @@
+"""`greenroom.process`: a model as a stage of a Ray Data pipeline."""
+
+import os
+import threading
+import weakref
+from contextlib import ExitStack
+from typing import Any, Self
+
+import pyarrow as pa
+from ray.data import Dataset
+from ray.data.block import BlockAccessor
+
+from greenroom.batch.columns import AnswerColumns
+from greenroom.batch.rows import QUESTION_COLUMNS, canonical, question_cells
+from greenroom.batch.storage import Location
+from greenroom.batch.task import Task
+from greenroom.batch.workers import Worker, through_workers
+from greenroom.cluster.actors import Actors, started_actors
+from greenroom.cluster.connection import connected
+from greenroom.pipe import Pipeline, open_package
+from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.prompt.preprocessor import Preprocessor
+
+_NEEDS_ACTORS = "Ray Data's workers cannot reach a model that runs in_process"
+
+
+def process(
+    dataset: Dataset,
+    model: str | os.PathLike[str] | Pipeline,
+    *,
+    prompt: str | None = None,
+    language: str | None = None,
+    preprocessor: Preprocessor | None = None,
+    **options: Any,
+) -> Dataset:
+    """The rows with their `text`, the fields of a `json_schema`, `finish_reason` and `error`.
+
+    A row has `prompt` or `messages`, or else takes the `prompt` given here; and any number of
+    pictures in `image` and of recordings in `audio`. `options` are those of `generate` and `load`.
+    A model given by name or folder starts now, and stops once no Dataset needs it.
+    """
+    if not isinstance(dataset, Dataset):
+        raise InputError(f"dataset is a {type(dataset).__name__}, not a Ray Data Dataset")
+    given = {name: value for name, value in options.items() if value is not None}
+    engine = {n: given.pop(n) for n in given.keys() & {"config", *EngineOptions.model_fields}}
+    task = Task(
+        base=Location.of("."),
+        prompt=prompt,
+        language=language,
+        options=given,
+        is_typed=True,
+        preprocessor=preprocessor or (model._preprocessor if isinstance(model, Pipeline) else None),
+    )
+    with ExitStack() as stack:
+        if isinstance(model, Pipeline):
+            actors = _borrow(model, engine, task)
+        else:
+            actors = _start(model, engine, task, stack)
+        return through_workers(dataset, Answer, actors, task, lease=_Lease(stack.pop_all()))
+
+
+class Answer(Worker):
+    def __call__(self, block: pa.Table) -> pa.Table:
+        names = [name for name in block.column_names if canonical(name) in QUESTION_COLUMNS]
+        rows: Any = BlockAccessor.for_block(block.select(names)).iter_rows(public_row_format=True)
+        cells = map(question_cells, rows) if names else [{}] * len(block)
+        return AnswerColumns(self.task.schema).appended(block, self.answer(cells))
+
+
+def _borrow(pipe: Pipeline, engine: dict[str, Any], task: Task) -> Actors:
+    if engine:
+        raise InputError(f"{min(engine)} is an option of `load`, and this model is loaded already")
+    if pipe._actors is None:
+        raise InputError(_NEEDS_ACTORS)
+    task.check(pipe._actors.package.spec)
+    return pipe._actors
+
+
+def _start(
+    model: str | os.PathLike[str], engine: dict[str, Any], task: Task, stack: ExitStack
+) -> Actors:
+    options = EngineOptions.resolve(engine.pop("config", None), **engine)
+    if options.in_process:
+        raise InputError(_NEEDS_ACTORS)
+    spec = open_package(model, options)
+    task.check(spec)
+    stack.enter_context(connected(options.address))
+    return stack.enter_context(started_actors(spec, options, fill_cluster=True))
+
+
+class _Lease:
+    """Stops the actors when it is collected. Ray's copies of a plan share it; workers get None."""
+
+    def __init__(self, resources: ExitStack) -> None:
+        # On a thread, since the collector may run while this one holds a lock of Ray's.
+        stop = threading.Thread(target=resources.close, daemon=True)
+        weakref.finalize(self, stop.start).atexit = False
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()

@@ -1,0 +1,65 @@
+"""What all the rows of a batch share."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from greenroom.batch.storage import Location
+from greenroom.pipeline.decode.grammar import Constraints
+from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.pipeline.prompt.builder import PromptBuilder
+from greenroom.pipeline.prompt.preprocessor import Preprocessor
+from greenroom.pipeline.request import build_request
+from greenroom.pipeline.speech.model import SpeechModel
+
+logger = logging.getLogger(__name__)
+
+_PER_ROW = ("images", "audio", "input_ids", "tensors", "n", "logprobs", "prompt_logprobs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    model: str = ""  # its name, for OpenAI's format
+    base: Location  # what the rows' paths are relative to
+    prompt: str | None  # for rows that have none
+    language: str | None
+    options: dict[str, Any]
+    is_typed: bool  # the fields of an answer go to Arrow
+    preprocessor: Preprocessor | None = None
+
+    @property
+    def schema(self) -> Mapping[str, Any] | None:
+        return self.options.get("json_schema")
+
+    def check(self, spec: PipelineSpec) -> None:
+        """A mistake that every row would meet is raised once, before any actor starts."""
+        if name := next((name for name in _PER_ROW if name in self.options), None):
+            raise InputError(f"{name} is not an option of a batch")
+        if not isinstance(self.prompt, str | None):
+            raise InputError("the prompt must be a string; chat messages go in a column")
+        if self.preprocessor is not None and not callable(self.preprocessor):
+            raise InputError("preprocessor must be a function")
+        if transcribes(spec):
+            self._check_for_speech(spec)
+            return
+        if self.language is not None:
+            raise InputError("language is for a model that transcribes, and this one does not")
+        request = build_request(spec, PromptBuilder(spec), self.prompt or "?", self.options)
+        if grammar := request.choices[0].grammar:
+            Constraints(spec).start(grammar)
+
+    def _check_for_speech(self, spec: PipelineSpec) -> None:
+        SpeechModel(spec).checked_language(self.language)
+        if self.options.keys() & {"json_schema", "regex", "grammar"}:
+            raise InputError("this model transcribes, so its text cannot be constrained")
+        if unused := [*(["prompt"] if self.prompt else []), *self.options]:
+            logger.warning("this model transcribes, and makes no use of %s", ", ".join(unused))
+
+
+def transcribes(spec: PipelineSpec) -> bool:
+    """Its decoder attends to the audio encoder, where a chat model has sound in its prompt."""
+    encoders = {component.name for component in spec.order if component.modality == "audio"}
+    feeds_decoder = not encoders.isdisjoint(spec.feeders(spec.decoder_name))
+    return feeds_decoder and "audio" not in spec.placeholders

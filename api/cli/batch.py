@@ -1,0 +1,107 @@
+"""`greenroom batch`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from greenroom.cli.flags import ANSWER, ENGINE, Model, with_groups
+from greenroom.pipeline.errors import InputError
+
+if TYPE_CHECKING:
+    from greenroom.batch.report import Summary
+    from greenroom.pipeline.options import EngineOptions
+
+SOME_ROWS_FAILED = 3
+
+_INPUT = "A folder, a table (JSONL, CSV, Parquet) or OpenAI's batch JSONL. A path or a URI."
+_OUTPUT = "A new .jsonl, .csv or .parquet file."
+
+
+def _option(text: str, panel: str | None = None, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, show_default=False, **more)
+
+
+@with_groups(answer=ANSWER, engine=ENGINE)
+def batch(
+    model: Model,
+    source: Annotated[str, typer.Argument(metavar="INPUT", help=_INPUT)],
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help=_OUTPUT)],
+    prompt: Annotated[str | None, _option("For each file, and each row that has none.")] = None,
+    json_schema: Annotated[Path | None, _option("A file. Its fields become columns.")] = None,
+    language: Annotated[str | None, _option("To transcribe. Default: detect it.")] = None,
+    submit: Annotated[
+        str | None, _option("Run as a job on this Ray.", "Job", metavar="URL")
+    ] = None,
+    pip: Annotated[bool | None, _option("Have the job install its dependencies.", "Job")] = None,
+    *,
+    answer: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Answer every row of a table, or every file of a folder. Run it again to go on."""
+    from greenroom.batch.run import Batch, run_batch
+    from greenroom.batch.storage import Location
+    from greenroom.pipeline.files import read_mapping
+    from greenroom.pipeline.options import EngineOptions
+
+    if pip and not submit:
+        raise InputError("--pip is for a job, so it needs --submit")
+    answer["json_schema"] = read_mapping(json_schema, InputError) if json_schema else None
+    options = EngineOptions.resolve(**engine)
+    if submit:
+        if options.address:
+            raise InputError("a job runs on the Ray that --submit names; leave out the address")
+        given = {"prompt": prompt, "language": language, **answer}
+        raise typer.Exit(_submit(submit, model, [source, output], given, options, pip=bool(pip)))
+    summary = run_batch(
+        Batch(
+            model=model,
+            input=Location.of(source),
+            output=Location.of(output),
+            prompt=prompt,
+            language=language,
+            answer=answer,
+            engine=options,
+        )
+    )
+    _print_summary(summary)
+    raise typer.Exit(SOME_ROWS_FAILED if summary.failed else 0)
+
+
+def _print_summary(summary: "Summary") -> None:
+    for failure in summary.failures:
+        line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in failure)
+        print(f"greenroom: {line}", file=sys.stderr)
+    earlier = f" ({summary.earlier:,} of them earlier)" if summary.earlier else ""
+    counts = f"{summary.done:,} rows done{earlier}, {summary.failed:,} failed"
+    print(f"[{counts}, {summary.tokens_per_second:.1f} tokens/s]", file=sys.stderr)
+
+
+def _submit(
+    url: str,
+    model: str,
+    paths: list[str],
+    given: dict[str, Any],
+    options: "EngineOptions",
+    *,
+    pip: bool,
+) -> int:
+    """The same command, with its two small files, and with paths that hold in any folder."""
+    from greenroom.batch.storage import Location, is_uri
+    from greenroom.cluster.jobs import run_job
+
+    files = {"config.json": options.model_dump_json(exclude_defaults=True)}
+    flags = ["--config=config.json"]
+    if (schema := given.pop("json_schema")) is not None:
+        files["schema.json"] = json.dumps(schema, default=str)
+        flags.append("--json-schema=schema.json")
+    for name, value in given.items():
+        flag = f"--{name.replace('_', '-')}"
+        for each in value if isinstance(value, list) else [value]:
+            flags += [] if each is None else [flag if each is True else f"{flag}={each}"]
+    model = Location.of(model).path if os.path.isdir(model) else model  # noqa: PTH112
+    paths = [path if is_uri(path) else Location.of(path).path for path in paths]
+    return run_job(url, ["batch", *flags, "--", model, *paths], files, pip=pip)
