@@ -1,0 +1,178 @@
+"""Batches on one local cluster of two nodes, with Ray's job server."""
+
+import gc
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+from PIL import Image
+
+import greenroom
+from greenroom.batch.stage import process
+from greenroom.cluster import shipping
+from support.batches import prompts, read_jsonl, saved_rows, write_jsonl
+from support.clusters import actor_pids, free_port, live_actors, local_cluster
+from support.pipelines import eventually, noise
+
+BIN = Path(sys.executable).parent
+BATCH = [BIN / "greenroom", "batch", "--device=cpu", "--threads=1"]
+PATIENCE = 600
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(BIN), prepend=os.pathsep)  # as in a node's image
+        with local_cluster(gpus=(0, 0), job_server=True) as started:
+            yield started
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_vlm):
+    with greenroom.load(tiny_vlm, in_process=True, device="cpu", threads=1) as pipe:
+        yield lambda *prompt, **options: pipe.generate(*prompt, **options).text
+
+
+def finished(*command, cwd):
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=PATIENCE)
+
+
+@contextmanager
+def running(command, **options):
+    with subprocess.Popen(command, **options) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def test_process_is_a_stage_of_a_dataset(cluster, alone, tiny_vlm, tmp_path):
+    Image.fromarray(noise(0)).save(path := tmp_path / "a.png")
+    schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    options = {"json_schema": schema | {"type": "object", "additionalProperties": False}}
+    options |= {"temperature": 1, "seed": 1}
+    cells = [[str(path)] * 2, path.read_bytes(), noise(1), b"no picture"]
+    blocks = [
+        ray.data.from_items([{"id": number, "image": cell}]) for number, cell in enumerate(cells)
+    ]
+    with greenroom.load(tiny_vlm, device="cpu", threads=1) as pipe:
+        with pytest.raises(greenroom.InputError, match="threads is an option of `load`"):
+            process(blocks[0], pipe, threads=2)
+        with pytest.raises(greenroom.InputError, match="colour: unknown option"):
+            process(blocks[0], pipe, colour=2)
+        answers = process(blocks[0].union(*blocks[1:]), pipe, prompt="hi", max_tokens=5)
+        rows = sorted(answers.drop_columns(["image"]).take_all(), key=lambda row: row["id"])
+    images = [[path] * 2, [path], [noise(1)]]
+    assert [row["text"] for row in rows[:3]] == [
+        alone("hi", images=i, max_tokens=5) for i in images
+    ]
+    assert [row["error"] for row in rows] == [None] * 3 + [
+        "image 1 is not an image in a known format"
+    ]
+
+    chats = [{"messages": [{"role": "user", "content": f"{n}?"}]} for n in range(20)]
+    answers = process(ray.data.from_items(chats), tiny_vlm, device="cpu", threads=1, **options)
+    answers = answers.select_columns(["messages", "text", "ok"])  # which keeps the model alive
+    gc.collect()
+    rows = answers.take_all()
+    assert len(rows) == len(chats)
+    for row in rows:
+        assert row["text"] == alone(row["messages"], **options)
+        assert json.loads(row["text"]) == {"ok": row["ok"]}
+    assert {actor["Address"]["NodeID"] for actor in live_actors("Decoder")} == {*cluster.nodes}
+    del answers
+    eventually(lambda: gc.collect() >= 0 and not live_actors("Decoder"))
+
+
+def test_submit_follows_a_job_and_gives_its_status(cluster, alone, tiny_vlm, tmp_path):
+    (tmp_path / "my scans").mkdir()
+    Image.fromarray(noise(0)).save(path := tmp_path / "my scans/a.png")
+    (tmp_path / "my scans/b.png").write_bytes(b"no picture")
+    schema = {"enum": ["cat", "dog"]}
+    (tmp_path / "pet.json").write_text(json.dumps(schema))
+    prompt = '-it\'s `$HOME`; "so"\n?'
+    flags = [f"--prompt={prompt}", "--json-schema=pet.json", "--stop=x y", "--no-cache"]
+    job = finished(
+        *BATCH, tiny_vlm, "my scans", "out.jsonl", *flags, "--submit", cluster.job_url, cwd=tmp_path
+    )
+    assert (job.returncode, "[1 rows done, 1 failed" in job.stderr) == (3, True), job.stderr
+    good, bad = read_jsonl(tmp_path / "out.jsonl")
+    assert good["value"] == json.loads(alone(prompt, images=[path], json_schema=schema))
+    assert "b.png is not an image" in bad["error"]
+    settings = json.loads((tmp_path / "out.jsonl.progress/job.json").read_text())["settings"]
+    assert settings == {"prompt": prompt, "json_schema": schema, "stop": ["x y"]}
+
+
+def test_a_job_server_that_is_not_there_is_one_line(tiny_llama, tmp_path):
+    url = f"http://127.0.0.1:{free_port()}"
+    job = finished(*BATCH, tiny_llama, "in.csv", "out.csv", "--submit", url, cwd=tmp_path)
+    assert (job.returncode, job.stderr) == (
+        1,
+        f"greenroom: cannot reach {url}: Connection refused\n",
+    )
+
+
+def test_ray_job_submit_carries_the_kernels_to_every_node(cluster, alone, tiny_vlm, tmp_path):
+    (tmp_path / ".gitignore").write_text("*.so\n/build/\n")
+    assert not finished(
+        sys.executable, "-m", shipping.__name__, "build/job", cwd=tmp_path
+    ).returncode
+    environment = shutil.copy(Path(shipping.__file__).with_name("runtime_env.yaml"), tmp_path)
+    table, output = write_jsonl(tmp_path / "t.jsonl", prompts(24)), tmp_path / "out.jsonl"
+    submit = [BIN / "ray", "job", "submit", "--address", cluster.job_url]
+    command = ["greenroom", "batch", tiny_vlm, table, output, "--max-tokens=4", "--backend=native"]
+    kernels = {}
+
+    def has_ended():
+        for pid in actor_pids("Decoder"):
+            with suppress(psutil.Error):
+                maps = (each.path for each in psutil.Process(pid).memory_maps())
+                kernels.update((pid, path) for path in maps if "kernels/cpu/_portable" in path)
+        time.sleep(0.2)
+        return job.poll() is not None
+
+    with running([*submit, "--runtime-env", environment, "--", *command], cwd=tmp_path) as job:
+        eventually(has_ended, PATIENCE)
+    assert job.returncode == 0
+    expected = [alone(row["prompt"], max_tokens=4) for row in prompts(24)]
+    assert [row["text"] for row in read_jsonl(output)] == expected
+    assert len({path for path in kernels.values() if "py_modules_files" in path}) == 2
+
+
+def test_2000_rows_survive_the_driver_a_decoder_and_a_node(cluster, tiny_llama, tmp_path):
+    """It takes a node from the cluster, so it comes last."""
+    table, output = write_jsonl(tmp_path / "t.jsonl", prompts(2000)), tmp_path / "out.csv"
+    batch = [*BATCH, "--max-tokens=48", "--ignore-eos", "--temperature=1", "--seed=7", tiny_llama]
+    assert finished(*batch, table, "whole.csv", "--in-process", cwd=tmp_path).returncode == 0
+    command = [*batch, table, output, "--address", cluster.address]
+
+    def after_more_rows(disturb):
+        before = len(saved_rows(output))
+        eventually(lambda: time.sleep(0.1) or len(saved_rows(output)) > before, PATIENCE)
+        disturb()
+        assert len(saved_rows(output)) < 2000 - 512, "too few rows were left to disturb"
+
+    with running(command) as driver:
+        after_more_rows(driver.kill)
+    eventually(lambda: not live_actors("Decoder"))
+    with running(command) as driver:
+        head = cluster.nodes[0]
+
+        def kill_decoder():
+            [pid] = [a["Pid"] for a in live_actors("Decoder") if a["Address"]["NodeID"] == head]
+            os.kill(pid, signal.SIGKILL)
+
+        after_more_rows(kill_decoder)
+        after_more_rows(lambda: cluster.kill_node(cluster.nodes[1]))
+        assert driver.wait(PATIENCE) == 0
+    assert output.read_bytes() == (tmp_path / "whole.csv").read_bytes()
+    assert len(saved_rows(output)) == 2000  # none was done again once it was saved
