@@ -13,7 +13,7 @@ from greenroom.kernels.cuda.device import Device
 from greenroom.pipeline.backends.native.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.lowering import lower_decoder
 from greenroom.pipeline.backends.native.on_cuda import cuda_decoder, cuda_session
-from greenroom.pipeline.backends.native.precision import at_precision
+from greenroom.pipeline.backends.native.precision import BITS, at_precision
 from greenroom.pipeline.backends.native.session import NativeSession
 from greenroom.pipeline.backends.seams import (
     ComponentSession,
@@ -66,6 +66,9 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
         from greenroom.pipeline.backends.ort.cuda import CudaSettings
         from greenroom.pipeline.backends.ort.decoder import OrtDecoder
 
+        if options.precision in BITS:
+            message = "%s does not apply: the decoder runs on ort, with its weights as they come"
+            logger.warning(message, options.precision)
         cuda = CudaSettings(exact) if on_cuda else None
         return OrtDecoder(spec, limits(on_cuda), threads=threads, cuda=cuda)
 
@@ -82,9 +85,25 @@ def open_session(
     threads = 1 if component.every_step else options.thread_count
 
     def native(on_cuda: bool) -> ComponentSession:
+        if not component.token_input and not spec.per_token_inputs(component):
+            return encoder(on_cuda)
         if on_cuda:
             return cuda_session(spec, component, exact=exact)
         return NativeSession(spec, component, _cpu_target(spec, threads=threads, exact=exact))
+
+    def encoder(on_cuda: bool) -> ComponentSession:
+        from greenroom.pipeline.backends.native.encoder import NativeEncoder
+
+        if on_cuda:
+            raise DeclinedError("on a GPU, encoders run on ort")
+        target = _cpu_target(spec, threads=threads, exact=exact)
+        if target.library.name == "portable" and options.backend == "auto":
+            raise DeclinedError("without SIMD kernels, ort is the faster")
+        # An encoder is bound by arithmetic, not by its weights' size, so four bits gain it little.
+        precision = (
+            "int8" if options.precision == "int4" and not own.precision else options.precision
+        )
+        return NativeEncoder(Graph(component.path), target, precision, threads)
 
     def ort(on_cuda: bool) -> ComponentSession:
         from greenroom.pipeline.backends.ort.cuda import CudaSettings

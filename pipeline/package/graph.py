@@ -3,7 +3,7 @@
 import math
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -76,6 +76,13 @@ class Graph:
         if not self.model.graph.output:
             raise ModelError(f"{path} is not an ONNX graph: it has no outputs")
 
+    def with_model(self, model: onnx.ModelProto) -> "Graph":
+        """Another graph over this one's weight files."""
+        other = object.__new__(Graph)
+        other.path, other.model = self.path, model
+        other._locations, other._mapped = self._locations, self._mapped
+        return other
+
     @property
     def is_text(self) -> bool:
         return self.path.suffix == ".textproto"
@@ -99,6 +106,17 @@ class Graph:
     def all_nodes(self) -> Iterator[onnx.NodeProto]:
         """In running order, with those of branches and loop bodies."""
         return _nodes(self.model.graph.node)
+
+    def behind(
+        self, wanted: Iterable[str], given: Collection[str]
+    ) -> tuple[list[onnx.NodeProto], set[str]]:
+        """The nodes that compute `wanted` from `given`, and the tensors that they need."""
+        needed, nodes = set(wanted), []
+        for node in reversed(self.model.graph.node):
+            if any(name in needed and name not in given for name in node.output):
+                needed.update(name for inner in _nodes([node]) for name in inner.input if name)
+                nodes.append(node)
+        return nodes[::-1], needed
 
     def axis_name(self, port: str, axis: int) -> str | None:
         """The symbol of one of a port's axes, if it has one."""

@@ -16,6 +16,7 @@ from greenroom.kernels.cpu.target import CpuExecutor
 from support import plain_ort
 from support.checkpoints import TOKEN_IDS, write_llama
 from support.pipelines import PICTURES
+from support.toy_decoder import Toy
 
 LOCAL = ["--in-process", "--device", "cpu", "--precision", "f32"]
 
@@ -119,11 +120,16 @@ def test_inspect_shows_back_ends_reasons_and_edges(cli, tiny_vlm):
     code, out, _ = cli("inspect", tiny_vlm, "--device", "cpu")
     _, vision, embedding, decoder, edges = out.split("\n\n")
     assert code == 0
-    assert "ort on cpu" in vision
-    assert "declined" in vision
+    assert "native on cpu" in vision
     assert "native on cpu" in embedding
     assert "captured" in decoder
     assert "embedding.inputs_embeds -> decoder.inputs_embeds" in edges
+
+
+def test_inspect_says_why_a_graph_is_declined(cli, tmp_path):
+    _, out, _ = cli("inspect", Toy(concat_kv=True).write(tmp_path), "--device", "cpu")
+    assert "ort on cpu" in out
+    assert "declined" in out
 
 
 def test_verify_passes_a_sound_back_end_and_checks_expected_tokens(cli, tiny_vlm, tmp_path):

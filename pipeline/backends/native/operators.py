@@ -55,6 +55,7 @@ _MICROSOFT: dict[str, Rule] = {
     "SkipLayerNormalization": partial(norms.skip_norm, True),
     "SkipSimplifiedLayerNormalization": partial(norms.skip_norm, False),
     "GatedRMSNorm": norms.gated_norm,
+    "Attention": attention.projecting,
     "GroupQueryAttention": attention.group_query,
     "MultiHeadAttention": attention.multi_head,
     "RotaryEmbedding": rotary.microsoft,

@@ -10,7 +10,7 @@ from greenroom.kernels.plan import Constant, Plan
 from greenroom.pipeline.backends.native.fusion import fuse
 from greenroom.pipeline.backends.native.values import PerToken
 from greenroom.pipeline.backends.native.walk import Lowering, per_token_input
-from greenroom.pipeline.backends.seams import MAX_BATCH, DeclinedError, Engine
+from greenroom.pipeline.backends.seams import MAX_BATCH, Engine
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors
 
@@ -36,8 +36,6 @@ class NativeSession:
             *filter(None, [component.token_input]),
             *spec.per_token_inputs(component),
         ]
-        if not self._per_token:
-            raise DeclinedError("it has no per-token input; encoders run on ort")
         self._graph = Graph(component.path)
         self._lock = threading.Lock()
 

@@ -30,7 +30,22 @@ class Lowering:
 
     def outputs(self, names: Iterable[str]) -> dict[str, PerToken]:
         names = list(names)
-        for node in self._nodes_behind(names):
+        self._lower_behind(names)
+        found = {name: self._values.get(name) for name in names}
+        results = {n: v for n, v in found.items() if isinstance(v, PerToken) and v.is_batched}
+        if missing := found.keys() - results.keys():
+            raise DeclinedError(f"the output {min(missing)!r} is not one row a token")
+        return results
+
+    def constant(self, name: str) -> Constant:
+        self._lower_behind([name])
+        is_known = name in self._values or name in self._graph.initializers
+        if is_known and isinstance(value := self._value(name), Constant):
+            return value
+        raise DeclinedError(f"{name!r} is not a constant")
+
+    def _lower_behind(self, names: Sequence[str]) -> None:
+        for node in self._graph.behind(names, given=self._values)[0]:
             try:
                 values = zip(node.output, self._lower(node), strict=False)
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
@@ -41,19 +56,6 @@ class Lowering:
                 ) from error
             # An omitted output has the empty name, which must go on meaning an omitted input.
             self._values.update((name, value) for name, value in values if name and value)
-        found = {name: self._values.get(name) for name in names}
-        results = {n: v for n, v in found.items() if isinstance(v, PerToken) and v.is_batched}
-        if missing := found.keys() - results.keys():
-            raise DeclinedError(f"the output {min(missing)!r} is not one row a token")
-        return results
-
-    def _nodes_behind(self, names: Iterable[str]) -> list[onnx.NodeProto]:
-        needed, nodes = set(names), []
-        for node in reversed(self._graph.model.graph.node):
-            if needed.intersection(node.output):
-                needed.update(filter(None, node.input))
-                nodes.append(node)
-        return nodes[::-1]
 
     def _lower(self, node: onnx.NodeProto) -> Sequence[Input]:
         is_standard = node.domain in ("", "ai.onnx")

@@ -78,7 +78,11 @@ class OrtSession:
         for name, array in feeds.items():
             binding.input(name, array)
         values = self.run_bound(binding, list(self._outputs))
-        return {name: to_numpy(values[name], port.dtype) for name, port in self._outputs.items()}
+        # An input that is also an output comes back as a bare view, which would outlive its array.
+        return {
+            name: feeds[name] if name in feeds else to_numpy(values[name], port.dtype)
+            for name, port in self._outputs.items()
+        }
 
     def new_binding(self, device: str = "cpu") -> "Binding":
         return Binding(self._session.io_binding(), device)

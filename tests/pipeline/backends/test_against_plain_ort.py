@@ -39,6 +39,24 @@ def test_native_logits(tiny_llama, precision, tolerance):
     np.testing.assert_allclose(sequence.feed(PROMPT, [30, 1, 1, 1]), expected, 0, tolerance)
 
 
+def test_fewer_bits_cost_more_accuracy_but_keep_the_model(tiny_llama):
+    expected = plain_ort.Model(tiny_llama).step(PROMPT)
+
+    def error(precision):
+        logits = Sequence(open_decoder(tiny_llama, "native", precision=precision)).feed(
+            PROMPT, [30]
+        )
+        return np.linalg.norm(logits - expected) / np.linalg.norm(expected)
+
+    assert error("f32") < error("int8") / 100 < 0.05 / 100
+    assert 4 * error("int8") < error("int4") < 0.5
+
+
+def test_ort_says_that_it_does_not_quantise(tiny_llama, caplog):
+    open_decoder(tiny_llama, "ort", precision="int4")
+    assert "int4 does not apply" in caplog.text
+
+
 def generate(decoder, prompt_extras, prompt, count):
     """Greedy tokens, the logits behind them, and how many steps were replays."""
     sequence = Sequence(decoder)

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from greenroom.kernels import plan
 from greenroom.kernels.plan import Cache, Constant, Norm, Rotary, Rows, require
+from greenroom.pipeline.backends.native.rules import arithmetic
 from greenroom.pipeline.backends.native.rules.masks import window_behind
 from greenroom.pipeline.backends.native.rules.node import Input, Node, expect, padded, vector
 from greenroom.pipeline.backends.native.rules.rotary import look_up
@@ -33,6 +34,18 @@ def multi_head(node: Node, *inputs: Input) -> list[Input]:
     is_causal = node.settings(unidirectional=[0, 1])["unidirectional"]
     heads, query = (node.attributes["num_heads"],) * 2, vector(query, "Q")
     return [*_any_attention(node, query, key, value, past, mask, heads, is_causal=is_causal)]
+
+
+def projecting(node: Node, *inputs: Input) -> list[Input]:
+    """Microsoft's Attention, which has the product that gives Q, K and V inside it."""
+    x, weight, bias = padded(inputs, 3, "the bias")
+    node.settings(unidirectional=[0], do_rotary=[0])
+    require(len(set(node.attributes.get("qkv_hidden_sizes", []))) <= 1, "V's heads are not K's")
+    [product] = arithmetic.matmul(node, x, weight)
+    qkv = arithmetic.apply("add", node, product, bias) if bias else vector(product, "QKV")
+    heads = node.attributes["num_heads"]
+    q, k, v = map(qkv.holding, _separate_qkv(qkv.rows, None, None, heads, heads))
+    return [_any_attention(node, q, k, v, [None] * 2, None, (heads, heads), is_causal=False)[0]]
 
 
 def _any_attention(
