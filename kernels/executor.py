@@ -90,7 +90,7 @@ def _assign_storage(
 
 
 def footprint(plan: Plan, capacity: Capacity) -> int:
-    """The bytes that a loaded plan takes beside pages and slots, but for vectors and padding."""
+    """The bytes that a loaded plan takes beside the pool, but for vectors and padding."""
     sizes: dict[object, int] = {"records": capacity.rows * record_dtype(plan, capacity).itemsize}
     sizes |= {op: sum(weight.nbytes for weight in op.weights) for op in plan.products}
     for op in plan.ops:
@@ -102,7 +102,7 @@ def footprint(plan: Plan, capacity: Capacity) -> int:
     storage: dict[Buffer, Any] = dict.fromkeys(rows.buffer for rows in plan.inputs.values())
     _assign_storage(plan, capacity, storage, partial(np.broadcast_to, np.float32(0)))
     sizes |= {id(array): array.nbytes for array in storage.values() if array is not None}
-    return sum(sizes.values())
+    return sum(sizes.values()) + capacity.slots * slot_bytes(plan)
 
 
 def slot_bytes(plan: Plan) -> int:
@@ -188,6 +188,9 @@ class Target(Protocol):
 
     def page_bytes(self, plan: Plan) -> int:
         """What one page costs, over all layers."""
+
+    def footprint(self, plan: Plan, capacity: Capacity) -> int:
+        """The bytes that `load` would take, with slots and without the pool's pages."""
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor: ...
 

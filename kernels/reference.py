@@ -17,6 +17,7 @@ from greenroom.kernels.executor import (
     Launch,
     Replay,
     as_words,
+    footprint,
     record_dtype,
 )
 from greenroom.kernels.plan import PAGE_TOKENS, Array, Constant, Norm, Op, Ops, Plan, Rotary, Rows
@@ -149,6 +150,9 @@ class ReferenceTarget:
 
     def page_bytes(self, plan: Plan) -> int:
         return sum(2 * PAGE_TOKENS * cache.width * 4 for cache in plan.paged_caches)
+
+    def footprint(self, plan: Plan, capacity: Capacity) -> int:
+        return footprint(plan, capacity)
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor:
         return ReferenceExecutor(plan, capacity)

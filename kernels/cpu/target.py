@@ -15,7 +15,15 @@ from greenroom.kernels.cpu import abi, memory
 from greenroom.kernels.cpu.library import Library, ThreadPool
 from greenroom.kernels.cpu.packing import Packer
 from greenroom.kernels.cpu.panels import PANEL, round_up
-from greenroom.kernels.executor import Capacity, Executor, Launch, Replay, as_words, record_dtype
+from greenroom.kernels.executor import (
+    Capacity,
+    Executor,
+    Launch,
+    Replay,
+    as_words,
+    footprint,
+    record_dtype,
+)
 from greenroom.kernels.plan import (
     ACTIVATIONS,
     MAP_ARITY,
@@ -52,6 +60,9 @@ class CpuTarget:
             c.heads * (c.head_size + round_up(c.head_size, PANEL)) for c in plan.paged_caches
         )
         return PAGE_TOKENS * columns * self.kv_dtype.itemsize
+
+    def footprint(self, plan: Plan, capacity: Capacity) -> int:
+        return footprint(plan, capacity)
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor:
         linears = plan.products

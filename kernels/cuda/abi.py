@@ -37,6 +37,13 @@ Linear = Struct(
     gated=Int,
     activation=Int,
 )
+Routing = Struct(choices=View, experts=Int, x_step=Int)
+DeltaRule = Struct(
+    **dict.fromkeys(("q", "k", "v", "decay", "beta", "out_gate", "out"), View),
+    **dict.fromkeys(("q_norm", "k_norm", "out_norm"), Norm),
+    **dict.fromkeys(("gate_bias", "gate_scale", "states"), Pointer),
+    scale=np.float32,
+)
 Cache = Struct(keys=Pointer, values=Pointer, heads=Int, length=Int)
 Rotary = Struct(cos=Pointer, sin=Pointer, pairs=Int, interleaved=Int)
 Projections = Struct(q=View, k=View, v=View, q_norm=Norm, k_norm=Norm, rotary=Rotary)

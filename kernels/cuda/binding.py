@@ -1,10 +1,10 @@
 """From an operation to the launch that carries it out."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
 from itertools import pairwise
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -28,11 +28,6 @@ class Layout(Enum):
     DECODE = auto()  # each row is of another sequence
     PROMPT = auto()  # consecutive positions of one sequence
     MIXED = auto()
-
-
-def has_kernel(op: Op) -> bool:
-    rowwise = ops.Normalize | ops.Map | ops.Gather | ops.CumSum | ops.Sample
-    return isinstance(op, ops.Linear | ops.AppendKV | ops.Attend | rowwise)
 
 
 def kv_dtype(*, exact: bool) -> np.dtype[Any]:
@@ -67,6 +62,10 @@ class Binder:
         self._absorbed = self._find_absorbed_appends(plan)
         shapes = {cache: (capacity.pages_of(cache), page_numbers(cache)) for cache in plan.caches}
         self.pools = {c: [device.empty(s, self._kv_dtype) for _ in "kv"] for c, s in shapes.items()}
+        self.states = {
+            op: device.empty((capacity.slots, tiling.state_numbers(op)), np.float32)
+            for op in plan.recurrent
+        }
 
     def bind(self, op: Op, rows: int, layout: Layout) -> Bound | None:
         """None if another operation's launch does the work."""
@@ -74,6 +73,12 @@ class Binder:
         match op:
             case ops.Linear():
                 return self._linear(op, rows)
+            case ops.Experts():
+                return self._experts(op, rows)
+            case ops.Convolve():
+                return self._convolve(op, rows)
+            case ops.DeltaRule():
+                return self._delta_rule(op, rows, layout)
             case ops.AppendKV():
                 if layout is Layout.DECODE and op in self._absorbed.values():
                     return None
@@ -88,14 +93,27 @@ class Binder:
                 return tiling.elementwise(op, rows), (*map(view, operands), out)
             case ops.Gather():
                 return tiling.gather(op, rows), (view(op.index), self._weights.table(op.table), out)
+            case ops.Rotate():
+                angles = view(op.cos), view(op.sin), abi.Int(op.interleaved)
+                return tiling.rotate(op, rows), (view(op.x), *angles, self._norm(op.norm), out)
+            case ops.Select():
+                columns = self._table_for(op, np.array(op.columns, abi.Int))
+                return tiling.by_column("select_columns", op, rows), (view(op.x), columns, out)
+            case ops.Mix():
+                parts = map(view, (op.parts, op.weights, op.residual))
+                return tiling.by_column("mix", op, rows), (*parts, out)
+            case ops.TopK():
+                return tiling.by_row("top_k", rows), (view(op.x), out)
+            case ops.Softmax():
+                return tiling.by_row("softmax", rows), (view(op.x), out)
             case ops.CumSum():
-                return tiling.cumsum(rows), (view(op.x), out)
+                return tiling.by_row("cumsum", rows), (view(op.x), out)
             case ops.Sample():
                 most = self._capacity.rows
                 bids, tickets = self._zeros("bids", 2 * most), self._zeros("tickets", most)
                 logits, banned = view(op.logits), self._banned(op)
                 return tiling.sample(op, rows), (logits, banned, out, bids, tickets)
-        raise NotImplementedError(op)
+        assert_never(op)
 
     def _find_absorbed_appends(self, plan: Plan) -> dict[ops.Attend, ops.AppendKV]:
         """In a decode step, Attend can do the AppendKV before it: one launch fewer a layer."""
@@ -112,23 +130,57 @@ class Binder:
         }
 
     def _linear(self, op: ops.Linear, rows: int) -> Bound:
-        x = self._rows(op.x)
-        aligned = x.address % 16 == x.pitch % 16 == op.x.width % 8 == 0
-        args = abi.Linear(
-            x=self._view(op.x),
-            out=self._view(op.out),
-            bias=self._view(op.bias),
-            residual=self._view(op.residual),
-            norm=self._norm(op.norm),
-            weights=self._weights.columns(op.weights, gated=op.gated),
-            pairs=tiling.pairs_of(op),
-            gated=op.gated,
-            activation=tiling.function_number(op.activation),
-        )
+        args, aligned = self._products([op], op.x, op.out), self._is_aligned(op.x)
         if rows == 1 or self._exact:
             return tiling.gemv(op, rows, aligned=aligned), (args,)
         tiles, row_groups = tiling.gemm(op, rows, self._device.processors, aligned=aligned)
         return tiles, (args, abi.Int(row_groups))
+
+    def _experts(self, op: ops.Experts, rows: int) -> Bound:
+        x, out = op.x.columns(0, op.depth), op.out.columns(0, op.products[0].out.width)
+        x_step = 0 if op.x.width == op.depth else op.depth
+        routing = abi.Routing(
+            choices=self._view(op.choices), experts=len(op.products), x_step=x_step
+        )
+        tiles = tiling.experts(op, rows, aligned=self._is_aligned(x), exact=self._exact)
+        return tiles, (self._products(op.products, x, out), routing)
+
+    def _products(self, products: Sequence[ops.Linear], x: Rows, out: Rows) -> Array:
+        op = products[0]
+        return abi.Linear(
+            x=self._view(x),
+            out=self._view(out),
+            bias=self._view(op.bias),
+            residual=self._view(op.residual),
+            norm=self._norm(op.norm),
+            weights=self._weights.products(products),
+            pairs=tiling.pairs_of(op),
+            gated=op.gated,
+            activation=tiling.function_number(op.activation),
+        )
+
+    def _is_aligned(self, x: Rows) -> bool:
+        matrix = self._rows(x)
+        return matrix.address % 16 == matrix.pitch % 16 == x.width % 8 == 0
+
+    def _convolve(self, op: ops.Convolve, rows: int) -> Bound:
+        taps, states = map(abi.Pointer, (self._weights.floats(op.weight), self.states[op].address))
+        activation = abi.Int(tiling.function_number("silu" if op.silu else None))
+        x, bias, out = map(self._view, (op.x, op.bias, op.out))
+        return tiling.convolve(op, rows), (x, taps, bias, activation, states, out)
+
+    def _delta_rule(self, op: ops.DeltaRule, rows: int, layout: Layout) -> Bound:
+        views = ("q", "k", "v", "decay", "beta", "out_gate", "out")
+        args = abi.DeltaRule(
+            **{name: self._view(getattr(op, name)) for name in views},
+            **{name: self._norm(getattr(op, name)) for name in ("q_norm", "k_norm", "out_norm")},
+            gate_bias=self._weights.floats(op.gates.bias if op.gates else None),
+            gate_scale=self._weights.floats(op.gates.scale if op.gates else None),
+            states=self.states[op].address,
+            scale=op.scale,
+        )
+        tickets = self._zeros("tickets", self._capacity.rows * op.heads)
+        return tiling.delta_rule(op, 1 if layout is Layout.PROMPT else rows), (args, tickets)
 
     def _attend(self, op: ops.Attend, rows: int, layout: Layout) -> Bound:
         cache, window = self._cache(op.cache), min(op.window or _NO_WINDOW, _NO_WINDOW)
@@ -177,10 +229,13 @@ class Binder:
         return abi.Cache(keys=keys, values=values, heads=cache.heads, length=cache.length or 0)
 
     def _banned(self, op: ops.Sample) -> np.uint64:
+        is_banned = np.zeros(ceil_div(op.logits.width, 32) * 32, bool)
+        is_banned[list(op.banned)] = True
+        return self._table_for(op, np.packbits(is_banned, bitorder="little"))
+
+    def _table_for(self, op: Op, table: Array) -> np.uint64:
         if op not in self._scratch:
-            is_banned = np.zeros(ceil_div(op.logits.width, 32) * 32, bool)
-            is_banned[list(op.banned)] = True
-            self._scratch[op] = self._device.put(np.packbits(is_banned, bitorder="little"))
+            self._scratch[op] = self._device.put(table)
         return abi.Pointer(self._scratch[op].address)
 
     def _zeros(self, use: str, words: int) -> np.uint64:

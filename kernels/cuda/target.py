@@ -1,13 +1,14 @@
 """A plan on a GPU: one upload, then kernels or one graph launch, then one download."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from greenroom.kernels.cuda import abi
-from greenroom.kernels.cuda.binding import Binder, Layout, has_kernel, kv_dtype, page_numbers
+from greenroom.kernels.cuda.binding import Binder, Layout, kv_dtype, page_numbers
 from greenroom.kernels.cuda.device import Device, DeviceMatrix, Tally
 from greenroom.kernels.cuda.tiling import bucket_of
 from greenroom.kernels.cuda.weights import Weights
@@ -44,8 +45,6 @@ class CudaTarget:
         return tally.nbytes
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor:
-        if lacking := [op for op in plan.ops if not has_kernel(op)]:
-            raise NotImplementedError(f"there is no kernel for this {type(lacking[0]).__name__}")
         return CudaExecutor(plan, capacity, self.gpu, self.named_weights, exact=self.exact)
 
 
@@ -74,17 +73,30 @@ class CudaExecutor(Executor):
 
         weights = Weights(gpu, named_weights)
         self._binder = Binder(plan, self.view, gpu, weights, capacity, exact=exact)
-        self.pools = self._binder.pools
+        self.pools, self.states = self._binder.pools, self._binder.states
         self._calls: dict[tuple[Op, int, Layout], _Call | None] = {}
-        self._mirrors: dict[Rows, Array] = {}
+        self._mirrors = {
+            rows: gpu.pinned_zeros(self.view(rows).shape, np.float32)
+            for rows in plan.outputs.values()
+        }
         # What the next launches are for. A launch takes a copy of its arguments.
         self._step = abi.Step(records=self._device_words.address, record_bytes=records.itemsize)
         self._layout = Layout.DECODE
+        self._observer: Callable[[Op, int], None] | None = None
 
     def allocate(self) -> None:
         """Take now the weights and scratch that steps would take as they come to need them."""
         for op in self.plan.ops:
             self._binder.bind(op, 1, Layout.MIXED)
+
+    @contextmanager
+    def observed_by(self, observer: Callable[[Op, int], None]) -> Iterator[None]:
+        """Call it after each operation, with its count of rows. Steps must be eager."""
+        self._observer = observer
+        try:
+            yield
+        finally:
+            self._observer = None
 
     def upload(self, rows: int) -> None:
         self._gpu.copy(self._device_words[:rows], self._host_words[:rows])
@@ -106,12 +118,14 @@ class CudaExecutor(Executor):
 
         return replay
 
+    def write(self, rows: Rows, values: Array) -> None:
+        """CUDA has read pageable memory by the time that the copy is queued."""
+        self._gpu.copy(self.view(rows)[: len(values)], np.ascontiguousarray(values, np.float32))
+
     def read(self, rows: Rows, first: int, count: int) -> Array:
-        source = self.view(rows)
-        if rows not in self._mirrors:
-            self._mirrors[rows] = self._gpu.pinned_zeros(source.shape, np.float32)
-        mirror = self._mirrors[rows][first : first + count]
-        self._gpu.copy(mirror, source[first : first + count])
+        source, pinned = self.view(rows)[first : first + count], self._mirrors.get(rows)
+        mirror = np.empty(source.shape, np.float32) if pinned is None else pinned[first:][:count]
+        self._gpu.copy(mirror, source)
         self._gpu.wait()
         return mirror
 
@@ -141,6 +155,8 @@ class CudaExecutor(Executor):
         def launch(rows: int) -> None:
             if call := self._call(op, bucket_of(rows), self._layout):
                 call.function(call.grid, call.block, call.args)
+            if self._observer:
+                self._observer(op, rows)
 
         return launch
 

@@ -15,6 +15,8 @@ from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS
 WARP = 32
 MAX_PROMPT_HEAD = 128  # a wider head does not fit attend_prompt's registers
 _GEMV_STRIPS = {"float32": 2, "float16": 4, "bfloat16": 4, "int8": 2, "int4": 1}
+_EXPERTS_RUN = 2048
+_DELTA_COLUMNS, _DELTA_KEYS = 16, 32  # of a block, and of a team's load
 _MAX_SPLITS = 32
 _SAMPLE_BLOCK_TOKENS = 2048
 
@@ -37,14 +39,14 @@ def function_number(name: str | None) -> int:
     return list(MAP_ARITY).index(name or "copy")
 
 
-def gemv(op: ops.Linear, rows: int, *, aligned: bool) -> Tiling:
+def gemv(op: ops.Linear, rows: int, *, aligned: bool, name: str = "gemv") -> Tiling:
     line = line_of(op.weights[0])
     at_once = 1 if rows == 1 else 4
     strips, pairs = _GEMV_STRIPS[line.format], 2 if line.is_quantized and rows == 1 else 1
     splits = min(8, ceil_div(line.strips, strips * WARP))
     side_by_side = max(1, 4 // splits)  # small blocks spread a small matrix evenly over the chip
     tile = {"ROWS": at_once, "STRIPS": strips, "PAIRS": pairs}
-    kernel = Kernel.of("gemv", **_linear_constants(op, aligned), **tile)
+    kernel = Kernel.of(name, **_linear_constants(op, aligned), **tile)
     grid = (ceil_div(pairs_of(op), pairs * side_by_side), ceil_div(rows, at_once))
     return Tiling(kernel, grid, (WARP, splits, side_by_side))
 
@@ -53,14 +55,31 @@ def gemm(op: ops.Linear, rows: int, processors: int, *, aligned: bool) -> tuple[
     """The widest tile that leaves nearly every processor a block, and its count of row groups."""
     row_tiles = 1 if rows <= 16 else 2
     row_groups = ceil_div(rows, 16 * row_tiles)
-    widest = 4 if line_of(op.weights[0]).is_quantized else 8  # scales and zeros take registers
-    for line_tiles in (widest, 2, 1):
+    for line_tiles in (_most_line_tiles(op), 2, 1):
         blocks = row_groups * ceil_div(pairs_of(op), 4 * line_tiles)
         if blocks >= 0.9 * processors:
             break
     tile = {"ROW_TILES": row_tiles, "LINE_TILES": line_tiles}
     kernel = Kernel.of("gemm", **_linear_constants(op, aligned), **tile)
     return Tiling(kernel, (blocks,), (8 * WARP,)), row_groups
+
+
+def experts(op: ops.Experts, rows: int, *, aligned: bool, exact: bool) -> Tiling:
+    """Choice by choice, until there are more choices than experts to share among them."""
+    first, count, choices = op.products[0], len(op.products), op.choices.width
+    if exact or rows * choices <= count:
+        kernel, (pair_groups, _), block = gemv(first, 1, aligned=aligned, name="experts_gemv")
+        return Tiling(kernel, (pair_groups, choices, rows), block)
+    line_tiles = _most_line_tiles(first)
+    tile = {"ROW_TILES": 1, "LINE_TILES": line_tiles}
+    kernel = Kernel.of("experts_gemm", **_linear_constants(first, aligned), **tile)
+    line_groups = ceil_div(pairs_of(first), 4 * line_tiles)
+    grid = (line_groups, count, ceil_div(rows * choices, _EXPERTS_RUN))
+    return Tiling(kernel, grid, (8 * WARP,))
+
+
+def _most_line_tiles(op: ops.Linear) -> int:
+    return 4 if line_of(op.weights[0]).is_quantized else 8  # scales and zeros take registers
 
 
 def _linear_constants(op: ops.Linear, aligned: bool) -> dict[str, Any]:
@@ -107,14 +126,36 @@ def _cache_constants(cache: ops.Cache, group: int, kv_dtype: np.dtype[Any]) -> d
     return {"Kv": kv_dtype.name, **sizes}
 
 
+def rotate(op: ops.Rotate, rows: int) -> Tiling:
+    grid = (rows, ceil_div(op.x.width // op.head_size, 4))
+    return Tiling(Kernel.of("rotate", HEAD=op.head_size), grid, (4 * WARP,))
+
+
+def convolve(op: ops.Convolve, rows: int) -> Tiling:
+    return Tiling(Kernel.of("convolve", TAPS=op.taps), (ceil_div(op.x.width, 128), rows), (128,))
+
+
+def delta_rule(op: ops.DeltaRule, rows: int) -> Tiling:
+    """`rows` need only reach the first row of the last sequence."""
+    kernel = Kernel.of("delta_rule", KEY=op.key_size, VALUE=op.value_size)
+    return Tiling(kernel, (ceil_div(op.value_size, _DELTA_COLUMNS), op.heads, rows), (128,))
+
+
+def state_numbers(op: ops.Recurrent) -> int:
+    """In one slot."""
+    if isinstance(op, ops.Convolve):
+        return op.state_size
+    tiles = ceil_div(op.key_size, _DELTA_KEYS) * ceil_div(op.value_size, _DELTA_COLUMNS)
+    return op.heads * tiles * _DELTA_KEYS * _DELTA_COLUMNS
+
+
 def sample(op: ops.Sample, rows: int) -> Tiling:
     grid = (ceil_div(op.logits.width, _SAMPLE_BLOCK_TOKENS), rows)
     return Tiling(Kernel.of("sample"), grid, (256,))
 
 
 def elementwise(op: ops.Map, rows: int) -> Tiling:
-    kernel = Kernel.of("map", FUNCTION=function_number(op.function))
-    return Tiling(kernel, (ceil_div(op.out.width, 256), rows), (256,))
+    return by_column("map", op, rows, FUNCTION=function_number(op.function))
 
 
 def gather(op: ops.Gather, rows: int) -> Tiling:
@@ -127,5 +168,11 @@ def normalize(op: ops.Normalize, rows: int) -> Tiling:
     return Tiling(Kernel.of("normalize"), (rows, op.x.width // op.norm.size), (warps * WARP,))
 
 
-def cumsum(rows: int) -> Tiling:
-    return Tiling(Kernel.of("cumsum"), (rows,), (WARP,))
+def by_column(name: str, op: ops.Op, rows: int, **constants: int) -> Tiling:
+    """A thread for each number of the output."""
+    return Tiling(Kernel.of(name, **constants), (ceil_div(op.out.width, 256), rows), (256,))
+
+
+def by_row(name: str, rows: int) -> Tiling:
+    """A warp for each row."""
+    return Tiling(Kernel.of(name), (rows,), (WARP,))

@@ -4,7 +4,7 @@
 // Grid (splits, KV heads x sets, rows). A block takes a run of one KV head's keys for a set of SHARE
 // query heads, which share every load. The grid is fixed and the length is not, so a short sequence
 // leaves most splits idle. The last block to finish merges the splits.
-#include "softmax.cuh"
+#include "attention.cuh"
 
 constexpr int WARPS = 4;
 constexpr int SETS = ceil_div(GROUP, SHARE);

@@ -3,7 +3,7 @@
 // Grid (query tiles, KV heads). A tile is 16 queries: a token's GROUP heads, then the next token's.
 // The warps take turns of 16 keys under a running softmax, so scores exist only in registers.
 // As in gemm.cu, the order within a sum is free, and every operand comes straight from a wide load.
-#include "softmax.cuh"
+#include "attention.cuh"
 
 constexpr int WARPS = 4;
 constexpr int KEY_TILES = 2;

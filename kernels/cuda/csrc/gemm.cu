@@ -1,91 +1,11 @@
-// Linear on tensor cores: a block computes ROW_TILES x 16 rows by LINE_TILES x 8 lines of weights.
-//
-// The operands are tf32, which holds either 16-bit format exactly and has float32's range. The warps
-// share out the depth, so no operand is read twice and none passes through shared memory. A sum does
-// not care which depth meets which slot of an mma, so a lane feeds one octet to four of them.
+// Linear on tensor cores.
 //
 // Grid (row groups x line groups), rows fastest: blocks that read the same weights run together.
-#include "linear.cuh"
-
-constexpr int WARPS = 8;
-constexpr int STRIPS = ceil_div(4, ROW_TILES * LINE_TILES * Strip::OCTETS);  // of each line, in flight for each lane
-constexpr int TILE_PAIRS = LINE_TILES * 4;
-
-DEVICE float as_tf32(const Strip &strip, int octet, int index) {
-    const float weight = strip.step(octet, index) * strip.scale(octet);
-    return Strip::FITS_TF32 ? weight : round_to_tf32(weight);
-}
+#include "gemm.cuh"
 
 KERNEL(WARPS * WARP, 1) gemm(Step step, Linear op, int row_groups) {
-    __shared__ Pair warp_sums[WARPS][16][TILE_PAIRS + 4];  // the padding spreads a warp's rows over the banks
-    __shared__ float warp_squares[WARPS][16];
-    const int warp = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
-    const int first_row = blockIdx.x % row_groups * ROW_TILES * 16, first_pair = blockIdx.x / row_groups * TILE_PAIRS;
+    const int first_row = blockIdx.x % row_groups * TILE_ROWS;
     if (first_row >= step.rows) return;
-
-    const auto x_row = [&](int down) { return row_of(op.x, min(first_row + down, step.rows - 1)); };
-    Input inputs[2 * ROW_TILES] = {};
-    UNROLLED for (int r = 0; r < 2 * ROW_TILES; r++) inputs[r].row = x_row(8 * r + g);
-    if constexpr (NORM == MOMENTS_FIRST) {
-        __shared__ Moments moments[16 * ROW_TILES];
-        for (int down = warp; down < 16 * ROW_TILES; down += WARPS) {
-            const Moments found = moments_of(x_row(down), op.norm);
-            if (threadIdx.x % WARP == 0) moments[down] = found;
-        }
-        __syncthreads();
-        UNROLLED for (int r = 0; r < 2 * ROW_TILES; r++) inputs[r].moments = moments[8 * r + g];
-    }
-
-    float sums[ROW_TILES][LINE_TILES][4] = {};
-    for (int start = warp * STRIPS * 4; start < op.weights.strips; start += WARPS * STRIPS * 4) {
-        Strip weights[STRIPS][LINE_TILES];
-        UNROLLED for (int s = 0; s < STRIPS; s++)
-            UNROLLED for (int l = 0; l < LINE_TILES; l++)
-                weights[s][l] = load_strip(op.weights, 2 * first_pair + 8 * l + g, start + 4 * s + t);
-
-        UNROLLED for (int o = 0; o < Strip::OCTETS; o++) {
-            float x[STRIPS][2 * ROW_TILES][8];
-            UNROLLED for (int s = 0; s < STRIPS; s++)
-                UNROLLED for (int r = 0; r < 2 * ROW_TILES; r++) {
-                    inputs[r].load(op, depth_of(start + 4 * s + t, o), x[s][r]);
-                    UNROLLED for (int i = 0; i < 8; i++) x[s][r][i] = round_to_tf32(x[s][r][i]);
-                }
-
-            UNROLLED for (int s = 0; s < STRIPS; s++)
-                UNROLLED for (int i = 0; i < 8; i += 2)
-                    UNROLLED for (int l = 0; l < LINE_TILES; l++) {
-                        const float even = as_tf32(weights[s][l], o, i), odd = as_tf32(weights[s][l], o, i + 1);
-                        UNROLLED for (int r = 0; r < ROW_TILES; r++) {
-                            const float *upper = x[s][2 * r], *lower = x[s][2 * r + 1];
-                            mma_tf32(sums[r][l], upper[i], lower[i], upper[i + 1], lower[i + 1], even, odd);
-                        }
-                    }
-        }
-    }
-
-    UNROLLED for (int r = 0; r < ROW_TILES; r++) {
-        if (r) __syncthreads();
-        UNROLLED for (int half = 0; half < 2; half++) {
-            UNROLLED for (int l = 0; l < LINE_TILES; l++)
-                warp_sums[warp][8 * half + g][4 * l + t] = {sums[r][l][2 * half], sums[r][l][2 * half + 1]};
-            const float square = NORM == RMS ? lane_sum<1, 4>(inputs[2 * r + half].squares) : 0;
-            if (t == 0) warp_squares[warp][8 * half + g] = square;
-        }
-        __syncthreads();
-
-        for (int item = threadIdx.x; item < 16 * TILE_PAIRS; item += WARPS * WARP) {
-            const int down = item / TILE_PAIRS, across = item % TILE_PAIRS;
-            const int row = first_row + 16 * r + down, pair = first_pair + across;
-            if (row >= step.rows || pair >= op.pairs) continue;
-            const Addends addends = load_addends(op, row, pair);
-            Pair sum = {};
-            float square = 0;
-            UNROLLED for (int w = 0; w < WARPS; w++) {
-                sum.first += warp_sums[w][down][across].first;
-                sum.second += warp_sums[w][down][across].second;
-                square += warp_squares[w][down];
-            }
-            store_outputs(op, row, pair, sum, square, addends);
-        }
-    }
+    multiply_tile(op, step.rows - first_row, blockIdx.x / row_groups * TILE_PAIRS,
+                  [&](int down) { return Place{first_row + down}; });
 }

@@ -69,10 +69,9 @@ DEVICE Addends load_addends(const Linear &op, int row, int pair) {
     return {from(op.bias), from(op.residual)};
 }
 
-DEVICE void store_outputs(const Linear &op, int row, int pair, Pair sums, float squares, Addends addends) {
+DEVICE void store_outputs(const Linear &op, float *out, int pair, Pair sums, float squares, Addends addends) {
     const float scale = NORM == RMS ? rsqrtf(squares / op.x.width + op.norm.epsilon) : 1;
     const float first = activate(op.activation, sums.first * scale + addends.bias.first), second = sums.second * scale;
-    float *out = row_of(op.out, row);
     if (op.gated) {
         out[pair] = first * second + addends.residual.first;
     } else {

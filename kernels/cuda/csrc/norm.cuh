@@ -26,6 +26,6 @@ DEVICE Moments moments_of(const float *run, const Norm &norm) {
     return {mean, rsqrtf(lane_sum(squares) / norm.size + norm.epsilon)};
 }
 
-DEVICE float normalized(const float *run, int column, const Norm &norm, Moments moments) {
-    return (run[column] - moments.mean) * moments.scale * norm.weight[column] + (norm.bias ? norm.bias[column] : 0);
+DEVICE float normalized(float x, int column, const Norm &norm, Moments moments) {
+    return (x - moments.mean) * moments.scale * norm.weight[column] + (norm.bias ? norm.bias[column] : 0);
 }

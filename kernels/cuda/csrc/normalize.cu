@@ -7,5 +7,5 @@ KERNEL(256) normalize(Step step, View x, Norm norm, View out) {
     if (is_idle(step, row)) return;
     const float *run = row_of(x, row) + first;
     const Moments moments = moments_of(run, norm);
-    for (int i = threadIdx.x; i < norm.size; i += blockDim.x) row_of(out, row)[first + i] = normalized(run, i, norm, moments);
+    for (int i = threadIdx.x; i < norm.size; i += blockDim.x) row_of(out, row)[first + i] = normalized(run[i], i, norm, moments);
 }

@@ -1,17 +1,9 @@
 // Sample: Gumbel-max, as draw.py defines it. Grid (parts of the vocabulary, rows).
-#include "common.cuh"
+#include "bid.cuh"
 
 constexpr int THREADS = 256;
 constexpr int THREAD_TOKENS = 8;
 constexpr int NO_TOKEN = -1;
-
-// A score and its token, ordered as one integer: by score, then by the lower token. 0 is no bid.
-using Bid = unsigned long long;
-
-DEVICE Bid bid_of(float score, int token) {
-    const unsigned bits = __float_as_uint(score == 0 ? 0 : score);  // -0 ties with 0
-    return (Bid)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~(unsigned)token;
-}
 
 DEVICE unsigned scramble(unsigned bits) {
     bits = (bits ^ bits >> 16) * 0x85ebca6bu;
@@ -44,11 +36,11 @@ KERNEL(THREADS) sample(Step step, View logits, const unsigned *banned, View out,
         const float noise = record.temperature > 0 ? record.temperature * gumbel_noise(token, record.key) : 0;
         best = max(best, bid_of(scores[i] + noise, token));
     }
-    UNROLLED for (int bit = 1; bit < WARP; bit *= 2) best = max(best, __shfl_xor_sync(ALL_LANES, best, bit));
+    best = best_in_warp(best);
     if (threadIdx.x % WARP == 0) atomicMax(best_bids + row, best);
 
     if (is_last_to_arrive(tickets + row, gridDim.x) && threadIdx.x == 0) {
         const Bid winner = atomicExch(best_bids + row, Bid{0});
-        *row_of(out, row) = winner ? (int)~(unsigned)winner : NO_TOKEN;
+        *row_of(out, row) = winner ? column_of(winner) : NO_TOKEN;
     }
 }

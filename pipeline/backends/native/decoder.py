@@ -7,7 +7,7 @@ import numpy as np
 
 from greenroom.kernels import plan as ops
 from greenroom.kernels.capture import CapturedStep
-from greenroom.kernels.executor import Capacity, Target, footprint, slot_bytes
+from greenroom.kernels.executor import Capacity, Target
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.native.lowering import (
     AXES,
@@ -46,7 +46,8 @@ class NativeDecoder(PipelineDecoderComponent):
 
         context = min([limits.context, *_position_tables(plan)])
         capacity = Capacity(max(limits.chunk, limits.batch), limits.batch, 0, context)
-        fixed, each = footprint(plan, capacity), slot_bytes(plan)
+        fixed = target.footprint(plan, replace(capacity, slots=0))
+        each = target.footprint(plan, replace(capacity, slots=1)) - fixed
         slots = count_slots(limits, each, fixed)
         self.limits = replace(limits, context=context, batch=slots)
         self.page_count = count_pages(self.limits, target.page_bytes(plan), fixed + slots * each)

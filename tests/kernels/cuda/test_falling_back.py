@@ -8,10 +8,10 @@ from toy_on_cuda import greedy, on_cuda, requests
 
 # What to replace in the kernels' source, with what, and the reason that must be given.
 BREAKAGES = {
-    "rotation": ("is_second ? sin : -sin", "is_second ? -sin : -sin", "prefill was off"),
-    "one-row product": ("lane_sum(sums[r][2 * p + 1])", "0", "was off the reference by"),
-    "decode's new key": ("split == splits - 1", "split == splits", "a step of 1 was off"),
-    "noise": ("-logf(-log1pf", "logf(-log1pf", "drew another token"),
+    "rotation": ("is_second ? sin : -sin", "is_second ? -sin : -sin", "in prefill, Attend was off"),
+    "one-row product": ("lane_sum(sums[r][2 * p + 1])", "0", "Linear was off the reference by"),
+    "decode's new key": ("split == splits - 1", "split == splits", "a step of 1, Attend was off"),
+    "noise": ("-logf(-log1pf", "logf(-log1pf", "Sample made another choice"),
     "syntax": ("return all;", "return all", "NVRTC cannot compile attend"),
 }
 

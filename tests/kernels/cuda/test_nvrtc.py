@@ -57,7 +57,15 @@ def other_tilings():
         yield tiling.gather(*cases.gather(1, dtype).plan.body, 1)
     yield tiling.normalize(ops.Normalize(x, ops.Norm(Constant(None, np.ones(1)), 0), x), 1)
     yield tiling.sample(ops.Sample(x, (), x), 1)
-    yield tiling.cumsum(1)
+    yield from (tiling.by_row(name, 1) for name in ("cumsum", "top_k", "softmax"))
+    yield from (tiling.by_column(name, ops.CumSum(x, x), 1) for name in ("mix", "select_columns"))
+    yield from (tiling.rotate(*cases.rotate(1, size, 1).plan.body, 1) for size in (2, 256, 512))
+    yield from (tiling.convolve(*cases.convolve(1, taps).plan.body, 1) for taps in (2, 4))
+    for sizes in [(21, 70), (128, 128), (256, 512)]:
+        yield tiling.delta_rule(*cases.delta_rule(1, 1, *sizes).plan.body, 1)
+    for dtype, rows in product(FORMATS, (1, 2)):
+        [op] = cases.experts(1, 1, 1, 8, 8, dtype).plan.body
+        yield tiling.experts(op, rows, aligned=True, exact=False)
 
 
 KERNELS = list({t.kernel: 0 for t in [*linear_tilings(), *attention_tilings(), *other_tilings()]})

@@ -1,12 +1,12 @@
 """Each kernel against the NumPy reference. On the stand-in, this is under AddressSanitizer."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from greenroom.kernels import plan as ops
-from greenroom.kernels.cuda.binding import has_kernel
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.kernels.plan import Plan, Rows
 from support import kernel_cases as cases
@@ -17,11 +17,8 @@ pytestmark = pytest.mark.usefixtures("gpu")
 TF32 = 4e-3  # ten bits of mantissa, as a share of the largest expected value
 
 
-def supported(some):
-    return [case for case in some if all(map(has_kernel, case.plan.ops))]
-
-
-ATTENTION = [*supported(cases.ATTENTION), cases.attention(1, 2, 128, pairs=64, features=["norms"])]
+ATTENTION = [*cases.ATTENTION, cases.attention(1, 2, 128, pairs=64, features=["norms"])]
+EXPERTS = [case for case in cases.MIXTURE if isinstance(case.plan.body[0], ops.Experts)]
 CAUSAL = [case for case in ATTENTION if case.plan.paged_caches]
 
 
@@ -29,6 +26,10 @@ def target(*, exact=False, processors=None):
     cuda = CudaTarget(exact=exact)
     cuda.gpu.processors = processors or cuda.gpu.processors
     return cuda
+
+
+def pad_every_step(executor, rows):
+    executor.bucket = lambda _: rows
 
 
 def aligned(case):
@@ -54,12 +55,12 @@ def token_by_token(case):
     ]
 
 
-@pytest.mark.parametrize("case", supported(cases.CASES), ids=str)
+@pytest.mark.parametrize("case", cases.CASES, ids=str)
 def test_in_float32(case):
     cases.check(target(exact=True), case)
 
 
-@pytest.mark.parametrize("case", supported(cases.LINEAR) + ATTENTION, ids=str)
+@pytest.mark.parametrize("case", cases.LINEAR + ATTENTION + EXPERTS, ids=str)
 def test_on_tensor_cores_with_16_bit_kv(case):
     cases.check(target(), replace(case, rounds=True), TF32)
 
@@ -141,6 +142,22 @@ def test_attention_does_not_absorb_an_append_whose_input_it_would_overwrite():
     body = (q, replace(append, q=q.out, k=q.out.columns(0, 16)), attend)
     case = replace(case, plan=replace(case.plan, body=body))
     cases.check(target(exact=True), case, steps=token_by_token(case))
+
+
+@pytest.mark.parametrize("case", cases.RECURRENT, ids=str)
+def test_padding_rows_of_a_captured_step_touch_no_state(case):
+    """The steps shrink, so the padding rows hold the slots of sequences that are still live."""
+    first, second, third = ([Span(n, p, p + 1) for n in range(3)] for p in range(3))
+    steps = [first, second, third[2:], third[:2]]
+    case = replace(
+        case, sequences=[{n: x[:3] for n, x in s.items()} for s in case.sequences], steps=steps
+    )
+    cases.check(target(), case, captured=True, prepare=partial(pad_every_step, rows=4))
+
+
+def test_more_choices_than_a_block_lists_at_once():
+    case = cases.experts(700, 3, 3, 8, 2, "int8")
+    cases.check(target(), case, TF32)
 
 
 def test_a_greedy_tie_between_zeros_of_either_sign_goes_to_the_lowest_id():

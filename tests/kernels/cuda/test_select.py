@@ -152,7 +152,7 @@ def test_a_failed_check_gives_its_reason_and_its_memory_back(standin, without_pr
 
 
 def test_a_kernel_that_faults_at_load_leaves_the_cpu_and_the_reason(standin, open_toy, caplog):
-    standin.edit_source = lambda source: source.replace("best_bids + row", "best_bids + row + 1")
+    standin.edit_source = lambda source: source.replace("best_bids + row", "best_bids + row - 1")
     opened = open_toy()
     assert (opened.component.engine.backend, opened.component.engine.device) == ("ort", "cpu")
     assert "heap-buffer-overflow" in opened.declined

@@ -20,13 +20,13 @@ struct alignas(16) uint4 {
 #define fabsf __builtin_fabsf
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
-#define rsqrtf(x) (1 / __builtin_sqrtf(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
 
 // As in CUDA, an int beside an unsigned becomes unsigned.
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
+inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 inline uint4 __ldcs(const uint4 *place) { return *place; }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {

@@ -1,0 +1,16 @@
+// A score and its column, ordered as one integer: by score, then by the lower column. 0 is no bid.
+#include "common.cuh"
+
+using Bid = unsigned long long;
+
+DEVICE Bid bid_of(float score, int column) {
+    const unsigned bits = __float_as_uint(score == 0 ? 0 : score);  // -0 ties with 0
+    return (Bid)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~(unsigned)column;
+}
+
+DEVICE int column_of(Bid bid) { return ~(unsigned)bid; }
+
+DEVICE Bid best_in_warp(Bid bid) {
+    UNROLLED for (int bit = 1; bit < WARP; bit *= 2) bid = max(bid, __shfl_xor_sync(ALL_LANES, bid, bit));
+    return bid;
+}

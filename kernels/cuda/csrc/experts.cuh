@@ -1,0 +1,16 @@
+// What the two forms of Experts share. Their Linear is expert 0's, on a row's first choice, and the
+// other experts' lines follow its own.
+#include "linear.cuh"
+
+struct Routing {
+    View choices;
+    int experts;
+    int x_step;  // from one choice's input to the next
+};
+
+DEVICE int expert_of(const Routing &routing, int row, int choice) {
+    const float wanted = row_of(routing.choices, row)[choice];
+    return wanted >= 0 && wanted < routing.experts ? (int)wanted : 0;
+}
+
+DEVICE void turn_to_expert(Matrix &weights, int expert) { weights.data += (long long)expert * weights.lines * weights.line_bytes; }

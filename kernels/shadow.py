@@ -1,0 +1,110 @@
+"""The reference, following a target through a model's steps one operation at a time.
+
+Both get the same inputs, so rounding does not build up and cannot flip a choice of experts. Layers
+repeat, so it follows one operation of each kind, and a deep model costs no more than a shallow one.
+"""
+
+from collections import defaultdict
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from greenroom.kernels import plan as ops
+from greenroom.kernels.blocks import Quantized
+from greenroom.kernels.executor import PADDING, Executor
+from greenroom.kernels.plan import Array, Constant, Op, Plan, Weight, reads
+from greenroom.kernels.reference import ReferenceTarget
+
+_TOLERANCE = 0.03  # of a row, by Euclidean length
+_EXPERT_ROWS = 3  # the reference widens each chosen expert for each row
+
+
+class MismatchError(Exception):
+    """The target's result is not the reference's."""
+
+
+class Shadow:
+    def __init__(self, executor: Executor, *, pages: int) -> None:
+        """The steps may use only the pool's first `pages`."""
+        self._executor = executor
+        plan, capacity = executor.plan, replace(executor.capacity, pages=pages)
+        self._reference = ReferenceTarget().load(plan, capacity)
+        self._followed = {op: _unpacked_once(op) for op in _one_of_each_kind(plan)}
+        # A target may do an AppendKV inside its Attend, so it is judged by that one's result.
+        self._unseen = {op.out.buffer for op in self._followed if isinstance(op, ops.AppendKV)}
+        self._lengths: dict[Op, list[float]] = defaultdict(list)
+
+    def follow(self, op: Op, rows: int) -> None:
+        """The target has just run `op`."""
+        if op not in self._followed:
+            return
+        executor, reference = self._executor, self._reference
+        first = max(0, rows - _EXPERT_ROWS) if isinstance(op, ops.Experts) else 0
+        reference.records[:rows] = executor.records[:rows]
+        reference.records["position"][:first] = PADDING
+        for source in reads(op):
+            if source.buffer not in self._unseen:
+                reference.view(source)[:rows] = executor.read(source, 0, rows)
+        reference.run((self._followed[op],), rows)
+        if op.out.buffer not in self._unseen:
+            results = (own.read(op.out, first, rows - first) for own in (executor, reference))
+            self._compare(op, *results)
+
+    def _compare(self, op: Op, actual: Array, expected: Array) -> None:
+        name = type(op).__name__
+        if isinstance(op, ops.Sample | ops.TopK):
+            if not np.array_equal(actual, expected):
+                raise MismatchError(f"{name} made another choice than the reference")
+            return
+        finite = np.isfinite(expected)
+        actual, expected = (np.where(finite, own, np.float64(0)) for own in (actual, expected))
+        lengths = np.linalg.norm(expected, axis=1)
+        self._lengths[op] += lengths.tolist()
+        usual = np.median(self._lengths[op]) or 1  # a narrow row can be near zero by chance
+        error = np.max(np.linalg.norm(actual - expected, axis=1) / np.maximum(lengths, usual))
+        if not error <= _TOLERANCE:
+            raise MismatchError(f"{name} was off the reference by {error:.1%}")
+
+
+def _one_of_each_kind(plan: Plan) -> list[Op]:
+    """With whatever fills the caches that they read."""
+    appends = [op for op in plan.ops if isinstance(op, ops.AppendKV)]
+    filled_by = {op.cache: _kind(op) for op in appends}
+    firsts: dict[object, Op] = {}
+    for op in plan.ops:
+        if isinstance(op, ops.Attend):
+            firsts.setdefault((_kind(op), filled_by[op.cache]), op)
+        elif not isinstance(op, ops.AppendKV):
+            firsts.setdefault(_kind(op), op)
+    caches = {op.cache for op in firsts.values() if isinstance(op, ops.Attend)}
+    return [*firsts.values(), *(op for op in appends if op.cache in caches)]
+
+
+def _kind(value: object) -> object:
+    """All that it is made of, but for the numbers in its weights."""
+    if isinstance(value, Constant | Quantized):
+        return value.shape, value.bits if isinstance(value, Quantized) else value.array.dtype
+    if is_dataclass(value):
+        return type(value), *(_kind(getattr(value, field.name)) for field in fields(value))
+    return tuple(map(_kind, value)) if isinstance(value, tuple) else value
+
+
+def _unpacked_once(op: Op) -> Op:
+    """Left alone, the reference would quantise and widen the weights again on every step."""
+
+    def widened(weight: Weight) -> Weight:
+        matrix = weight.matrix() if isinstance(weight, Quantized) else weight.array
+        return Constant(None, matrix.astype(np.float32, copy=False))
+
+    def kept(weight: Weight) -> Weight:
+        return replace(weight, load=cache(weight.load)) if isinstance(weight, Quantized) else weight
+
+    match op:
+        case ops.Linear():
+            return replace(op, weights=tuple(map(widened, op.weights)))
+        case ops.Experts():
+            return replace(op, weights=tuple(tuple(map(kept, own)) for own in op.weights))
+        case ops.Gather():
+            return replace(op, table=kept(op.table))
+    return op
