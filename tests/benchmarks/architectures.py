@@ -21,6 +21,7 @@ from greenroom.pipeline.options import usable_cores
 
 HERE = Path(__file__).parent
 RATE = 16_000
+EXPORTS = ["fp32", "int4", "full-fp32"]  # see export_qwen35.py
 
 rng = np.random.default_rng(0)
 
@@ -102,7 +103,7 @@ if __name__ == "__main__":
     parser.add_argument("suites", nargs="*", metavar="|".join(suites))
     parser.add_argument("--python", default=".reference/bin/python", help="the exporter's")
     parser.add_argument("--packages", type=Path, default=Path("build/packages"))
-    parser.add_argument("--exports", nargs="+", default=["fp32", "int4"], choices=["fp32", "int4"])
+    parser.add_argument("--exports", nargs="+", default=EXPORTS[:2], choices=EXPORTS)
     parser.add_argument("--tokens", type=int, default=48, help="in an answer")
     parser.add_argument("--minutes", type=float, default=10, help="of speech")
     arguments = parser.parse_args()

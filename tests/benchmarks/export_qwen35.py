@@ -1,6 +1,8 @@
 """Random Qwen3.5 weights, through GenAI's builder. It needs torch, transformers, onnxruntime-genai.
 
-python export_qwen35.py FOLDER fp32|int4 [EXPERTS]
+python export_qwen35.py FOLDER fp32|int4|full-fp32 [EXPERTS]
+
+The checkpoint is bfloat16, as Qwen's are. Only `full-fp32` has weights that need all 32 bits.
 """
 
 import subprocess
@@ -54,18 +56,24 @@ def random_model(experts):
         text_config=text, vision_config=VISION, tie_word_embeddings=True
     )
     torch.manual_seed(0)
-    model = getattr(transformers, f"{kind}ForConditionalGeneration")(config)
-    return model.to(torch.bfloat16)  # as Qwen's checkpoints are
+    return getattr(transformers, f"{kind}ForConditionalGeneration")(config)
 
 
 def export(folder, precision, experts=0):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}, unk_token="<end>"))
     with tempfile.TemporaryDirectory() as checkpoint:
-        random_model(int(experts)).save_pretrained(checkpoint)
+        dtype = torch.float32 if precision == "full-fp32" else torch.bfloat16
+        random_model(int(experts)).to(dtype).save_pretrained(checkpoint)
         transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(checkpoint)
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
         places = ["-i", checkpoint, "-c", f"{checkpoint}/cache", "-o", folder]
-        options = ["-p", precision, "--extra_options", "exclude_embeds=false", "hf_token=false"]
+        options = [
+            "-p",
+            precision[-4:],
+            "--extra_options",
+            "exclude_embeds=false",
+            "hf_token=false",
+        ]
         subprocess.run([*builder, *places, *options], check=True, stdout=subprocess.DEVNULL)
 
 
