@@ -7,7 +7,7 @@ C_SOURCES := $(wildcard kernels/cpu/csrc/*) kernels/cpu/builds.py
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint tree format speed gpu-check references clean
+.PHONY: demo test lint tree format speed peers bench quality gpu-check references clean
 
 demo: $(INSTALLED)
 	$(BIN)/greenroom run HuggingFaceTB/SmolVLM-256M-Instruct "What is in this picture?" \
@@ -34,6 +34,26 @@ tree:
 
 speed: $(INSTALLED)
 	$(BIN)/python tests/benchmarks/speed.py
+
+PEERS ?= .peers
+peers:
+	mkdir -p $(PEERS)
+	$(MAKE) -C $(PEERS) -f $(CURDIR)/tests/benchmarks/peers/Makefile PYTHON=$(PYTHON)
+
+# Against the peers, for docs/speed.md; with BASE=<commit>, against that commit.
+ifdef BASE
+bench: $(INSTALLED)
+	rm -rf build/base && mkdir -p build/base/source
+	git archive --output build/base/source.tar $(BASE) && tar xf build/base/source.tar -C build/base/source
+	$(BIN)/pip install --quiet --no-deps --target build/base/installed build/base/source
+	$(BIN)/python tests/benchmarks/regressions.py build/base/installed
+else
+bench: $(INSTALLED) peers
+	$(BIN)/python tests/benchmarks/peers/compare.py $(PEERS) $(OPTIONS)
+endif
+
+quality: $(INSTALLED) peers
+	$(BIN)/python tests/benchmarks/peers/quality.py $(PEERS)
 
 # Needs no install: a GPU machine may have no network. GPU=stand-in rehearses it without a GPU.
 GPU ?= real
@@ -66,4 +86,4 @@ $(INSTALLED): pyproject.toml setup.py $(C_SOURCES)
 	@touch $@
 
 clean:
-	rm -rf .venv .reference build dist *.egg-info kernels/cpu/*.so
+	rm -rf .venv .reference .peers build dist *.egg-info kernels/cpu/*.so

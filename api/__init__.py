@@ -12,6 +12,7 @@ from greenroom.pipeline.errors import (
 )
 
 if TYPE_CHECKING:
+    from greenroom.batch.stage import process
     from greenroom.pipe import Pipeline, load
     from greenroom.pipeline.results import Piece, Result
     from greenroom.pipeline.speech.transcript import Segment, Transcript, TranscriptPiece
@@ -29,12 +30,14 @@ __all__ = [
     "TranscriptPiece",
     "UnavailableError",
     "load",
+    "process",
 ]
 
 # Loaded on first use, so that `--help` is instant and a worker imports only what it runs.
 _LAZY = {
     "load": "pipe",
     "Pipeline": "pipe",
+    "process": "batch.stage",
     "Piece": "pipeline.results",
     "Result": "pipeline.results",
     "Segment": "pipeline.speech.transcript",

@@ -120,3 +120,6 @@ Experts = _struct(
     **dict.fromkeys(("staged", "tally", "groups", "first_group", "cursors"), c_void_p),
     **dict.fromkeys(("experts", "depth", "format", "gated", "activation"), c_int32),
 )
+Ceiling = _struct(
+    "ceiling_args", data=c_void_p, amount=c_int64, streams=c_int32, format=c_int32, results=c_void_p
+)

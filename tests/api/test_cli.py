@@ -132,6 +132,29 @@ def test_inspect_says_why_a_graph_is_declined(cli, tmp_path):
     assert "declined" in out
 
 
+def test_bench_puts_each_figure_beside_its_ceiling(cli, tiny_vlm):
+    arguments = ["bench", tiny_vlm, *LOCAL, "--rounds", 1, "--max-context", 200]
+    code, out, _ = cli(*arguments, "--image", PICTURES / "cat.png", "--json")
+    figures = {figure["name"]: figure for figure in json.loads(out)["figures"]}
+    assert code == 0
+    assert figures.pop("first token about the picture")["value"] > 0
+    assert list(figures) == [
+        "prefill of 199 tokens",
+        "decode of 100 tokens after 16",
+        "decode of 100 tokens after 100",
+        "8 streams of 100 tokens, in all",
+        "first token after 32",
+        "peak memory, driver",
+    ]
+    assert all(figure["value"] > 0 < figure["ceiling"] for figure in figures.values())
+
+
+def test_bench_has_no_ceiling_for_a_graph_that_it_cannot_count(cli, tmp_path):
+    code, out, _ = cli("bench", Toy(concat_kv=True).write(tmp_path), *LOCAL, "--rounds", 1)
+    assert code == 0
+    assert "%" not in next(line for line in out.splitlines() if "prefill" in line)
+
+
 def test_verify_passes_a_sound_back_end_and_checks_expected_tokens(cli, tiny_vlm, tmp_path):
     tokens = plain_ort.greedy(tiny_vlm, [1, 2], 5)
     (cases := tmp_path / "cases.json").write_text(

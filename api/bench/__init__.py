@@ -1,0 +1,1 @@
+"""Measuring a model, and what this machine could do at best."""
