@@ -81,6 +81,7 @@ $(INSTALLED): pyproject.toml setup.py $(C_SOURCES)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "greenroom needs Python 3.11 or newer")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --compile --editable '.[dev]'
+	$(BIN)/python -m compileall -q api $(FOLDERS)
 	@ls kernels/cpu/_portable* >/dev/null 2>&1 || \
 		echo "The CPU kernels could not be compiled, so greenroom will run on ONNX Runtime."
 	@touch $@

@@ -7,7 +7,7 @@ Each operation checks its shapes when it is built, so a target can trust them.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
@@ -523,10 +523,10 @@ Op = RowByRow | Recurrent | CumSum | AppendKV | Attend | Sample
 Ops = tuple[Op, ...]
 
 
-def reads(op: Op) -> Iterator[Rows]:
-    for name in (f.name for f in fields(op) if f.name != "out"):
-        value = getattr(op, name)
-        yield from (v for v in (value if name == "args" else [value]) if isinstance(v, Rows))
+def reads(op: Op) -> list[Rows]:
+    if isinstance(op, Map):
+        return [arg for arg in op.args if isinstance(arg, Rows)]
+    return [value for name, value in vars(op).items() if type(value) is Rows and name != "out"]
 
 
 def redirect(op: Op, moved: Mapping[Buffer, Rows]) -> Op:

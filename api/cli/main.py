@@ -1,5 +1,6 @@
 """The `greenroom` command. Commands import what they need as they run, so `--help` is instant."""
 
+import gc
 import logging
 import os
 import signal
@@ -24,6 +25,7 @@ for name in _COMMANDS.split():
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # at the default, collections are a tenth of the time to start
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("greenroom: %(message)s"))

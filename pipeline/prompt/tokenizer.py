@@ -6,7 +6,7 @@ noncharacter. What still reads as a special token afterwards is the template's o
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,18 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+@lru_cache(maxsize=1)  # a request is checked before the driver starts, and this is most of that
+def _compile(text: str) -> Any:
+    editable = tokenizers.Tokenizer.from_str(text)
+    editable.padding = editable.truncation = None
+    return editable.compile()
+
+
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         text = read_text(path, limit=MAX_TOKENIZER_BYTES)
         try:
-            editable = tokenizers.Tokenizer.from_str(text)
-            editable.padding = editable.truncation = None
-            self.compiled = editable.compile()
+            self.compiled = _compile(text)
         except Exception as error:  # the library raises bare Exceptions too
             raise ModelError(f"{path} is not a tokenizer: {one_line(error)}") from None
         added = self.compiled.added_tokens.items()

@@ -6,6 +6,8 @@ Machines are noisy, so whatever is compared runs in turns, and each figure is a 
 import argparse
 import asyncio
 import statistics
+import subprocess
+import sys
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
@@ -202,8 +204,29 @@ def memory():
     table("Private memory, SmolLM2, 64 pages", rows)
 
 
+def start():
+    def first_output(*command):
+        began = time.perf_counter()
+        with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE) as process:
+            process.stdout.read(1)
+            seconds = time.perf_counter() - began
+            process.communicate()
+        return seconds
+
+    run = "-m", "greenroom", "run", SMOLLM, "Hello", "--max-tokens", "1", "--device", "cpu"
+    bare = "from greenroom.cluster.guard import guarded_ray\nwith guarded_ray(): print(flush=True)"
+    seconds = in_turns(
+        {
+            "ray.init() alone": lambda: first_output("-c", bare),
+            "greenroom run": lambda: first_output(*run),
+            "greenroom run --in-process": lambda: first_output(*run, "--in-process"),
+        }
+    )
+    table("From a new process to its first output", {n: f"{s:.2f} s" for n, s in seconds.items()})
+
+
 if __name__ == "__main__":
-    suites = {suite.__name__: suite for suite in (decode, together, sampling, memory)}
+    suites = {suite.__name__: suite for suite in (decode, together, sampling, memory, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="|".join(suites))
     chosen = parser.parse_args().suites or suites
