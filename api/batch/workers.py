@@ -1,7 +1,9 @@
 """Ray Data's actors. Each has a driver of its own, over the same component actors."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
@@ -43,6 +45,8 @@ def through_workers(
     lease: object = None,
 ) -> Dataset:
     """A worker for each decoder. A `lease` lives as long as any plan that has this stage."""
+    with closing(Answerer(actors.driver(), task)) as answerer:
+        answerer.open()  # a model's errors and warnings belong here, not in a worker's log
     blocks = min(ROWS_IN_FLIGHT, 2 * ROWS_IN_FLIGHT // rows_per_block)
     pool = ActorPoolStrategy(
         size=actors.counts[actors.package.spec.decoder_name],
@@ -50,15 +54,17 @@ def through_workers(
         max_tasks_in_flight_per_actor=blocks,
         enable_true_multi_threading=True,
     )
-    result: Dataset = dataset.repartition(target_num_rows_per_block=rows_per_block).map_batches(
-        worker,
-        batch_size=None,
-        batch_format="pyarrow",
-        compute=pool,
-        fn_constructor_args=(actors, task, lease),
-        num_cpus=0,  # as the component actors do
-        label_selector=on_nodes,
-        max_task_retries=_MAX_RETRIES,
-    )
+    with warnings.catch_warnings():  # Ray has no other way yet to limit the retries
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        result: Dataset = dataset.repartition(target_num_rows_per_block=rows_per_block).map_batches(
+            worker,
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=pool,
+            fn_constructor_args=(actors, task, lease),
+            num_cpus=0,  # as the component actors do
+            label_selector=on_nodes,
+            max_task_retries=_MAX_RETRIES,
+        )
     result.context.execution_no_progress_timeout_s = -1  # a recording may take hours
     return result

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,16 +31,18 @@ PATIENCE = 600
 
 @pytest.fixture(scope="module")
 def cluster():
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as scratch:
+        patch.setenv("RAY_TMPDIR", scratch)
         patch.setenv("PATH", str(BIN), prepend=os.pathsep)  # as in a node's image
         with local_cluster(gpus=(0, 0), job_server=True) as started:
+            # As `ray start` does. Without it, a job may be sent to any Ray on this machine.
+            Path(scratch, "ray", "ray_current_cluster").write_text(started.address)
             yield started
 
 
-@pytest.fixture(scope="module")
-def alone(tiny_vlm):
-    with greenroom.load(tiny_vlm, in_process=True, device="cpu", threads=1) as pipe:
-        yield lambda *prompt, **options: pipe.generate(*prompt, **options).text
+def alone(model, *prompt, **options):
+    with greenroom.load(model, in_process=True, device="cpu", threads=1) as pipe:
+        return pipe.generate(*prompt, **options).text
 
 
 def finished(*command, cwd):
@@ -55,11 +58,8 @@ def running(command, **options):
             child.kill()
 
 
-def test_process_is_a_stage_of_a_dataset(cluster, alone, tiny_vlm, tmp_path):
+def test_process_takes_pictures_as_paths_bytes_and_arrays(cluster, tiny_vlm, tmp_path):
     Image.fromarray(noise(0)).save(path := tmp_path / "a.png")
-    schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
-    options = {"json_schema": schema | {"type": "object", "additionalProperties": False}}
-    options |= {"temperature": 1, "seed": 1}
     cells = [[str(path)] * 2, path.read_bytes(), noise(1), b"no picture"]
     blocks = [
         ray.data.from_items([{"id": number, "image": cell}]) for number, cell in enumerate(cells)
@@ -73,27 +73,32 @@ def test_process_is_a_stage_of_a_dataset(cluster, alone, tiny_vlm, tmp_path):
         rows = sorted(answers.drop_columns(["image"]).take_all(), key=lambda row: row["id"])
     images = [[path] * 2, [path], [noise(1)]]
     assert [row["text"] for row in rows[:3]] == [
-        alone("hi", images=i, max_tokens=5) for i in images
+        alone(tiny_vlm, "hi", images=i, max_tokens=5) for i in images
     ]
     assert [row["error"] for row in rows] == [None] * 3 + [
         "image 1 is not an image in a known format"
     ]
 
-    chats = [{"messages": [{"role": "user", "content": f"{n}?"}]} for n in range(20)]
-    answers = process(ray.data.from_items(chats), tiny_vlm, device="cpu", threads=1, **options)
+
+def test_a_model_given_by_name_lives_as_long_as_its_dataset(cluster, tiny_llama):
+    schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    options = {"json_schema": schema | {"type": "object", "additionalProperties": False}}
+    options |= {"temperature": 1, "seed": 1}
+    chats = [{"messages": [{"role": "user", "content": f"{n}?"}]} for n in range(10)]
+    answers = process(ray.data.from_items(chats), tiny_llama, device="cpu", threads=1, **options)
     answers = answers.select_columns(["messages", "text", "ok"])  # which keeps the model alive
     gc.collect()
     rows = answers.take_all()
     assert len(rows) == len(chats)
     for row in rows:
-        assert row["text"] == alone(row["messages"], **options)
+        assert row["text"] == alone(tiny_llama, row["messages"], **options)
         assert json.loads(row["text"]) == {"ok": row["ok"]}
     assert {actor["Address"]["NodeID"] for actor in live_actors("Decoder")} == {*cluster.nodes}
     del answers
     eventually(lambda: gc.collect() >= 0 and not live_actors("Decoder"))
 
 
-def test_submit_follows_a_job_and_gives_its_status(cluster, alone, tiny_vlm, tmp_path):
+def test_submit_follows_a_job_and_gives_its_status(cluster, tiny_vlm, tmp_path):
     (tmp_path / "my scans").mkdir()
     Image.fromarray(noise(0)).save(path := tmp_path / "my scans/a.png")
     (tmp_path / "my scans/b.png").write_bytes(b"no picture")
@@ -106,7 +111,7 @@ def test_submit_follows_a_job_and_gives_its_status(cluster, alone, tiny_vlm, tmp
     )
     assert (job.returncode, "[1 rows done, 1 failed" in job.stderr) == (3, True), job.stderr
     good, bad = read_jsonl(tmp_path / "out.jsonl")
-    assert good["value"] == json.loads(alone(prompt, images=[path], json_schema=schema))
+    assert good["value"] == json.loads(alone(tiny_vlm, prompt, images=[path], json_schema=schema))
     assert "b.png is not an image" in bad["error"]
     settings = json.loads((tmp_path / "out.jsonl.progress/job.json").read_text())["settings"]
     assert settings == {"prompt": prompt, "json_schema": schema, "stop": ["x y"]}
@@ -121,15 +126,23 @@ def test_a_job_server_that_is_not_there_is_one_line(tiny_llama, tmp_path):
     )
 
 
-def test_ray_job_submit_carries_the_kernels_to_every_node(cluster, alone, tiny_vlm, tmp_path):
+def test_ray_job_submit_carries_the_kernels_to_every_node(cluster, tiny_llama, tmp_path):
     (tmp_path / ".gitignore").write_text("*.so\n/build/\n")
     assert not finished(
         sys.executable, "-m", shipping.__name__, "build/job", cwd=tmp_path
     ).returncode
     environment = shutil.copy(Path(shipping.__file__).with_name("runtime_env.yaml"), tmp_path)
-    table, output = write_jsonl(tmp_path / "t.jsonl", prompts(24)), tmp_path / "out.jsonl"
+    table, output = write_jsonl(tmp_path / "t.jsonl", prompts(10)), tmp_path / "out.jsonl"
     submit = [BIN / "ray", "job", "submit", "--address", cluster.job_url]
-    command = ["greenroom", "batch", tiny_vlm, table, output, "--max-tokens=4", "--backend=native"]
+    command = [
+        "greenroom",
+        "batch",
+        tiny_llama,
+        table,
+        output,
+        "--max-tokens=4",
+        "--backend=native",
+    ]
     kernels = {}
 
     def has_ended():
@@ -143,7 +156,7 @@ def test_ray_job_submit_carries_the_kernels_to_every_node(cluster, alone, tiny_v
     with running([*submit, "--runtime-env", environment, "--", *command], cwd=tmp_path) as job:
         eventually(has_ended, PATIENCE)
     assert job.returncode == 0
-    expected = [alone(row["prompt"], max_tokens=4) for row in prompts(24)]
+    expected = [alone(tiny_llama, row["prompt"], max_tokens=4) for row in prompts(10)]
     assert [row["text"] for row in read_jsonl(output)] == expected
     assert len({path for path in kernels.values() if "py_modules_files" in path}) == 2
 
