@@ -221,7 +221,7 @@ class Decoder(Builder):
             kv.append(self.input(f"past_{half}_cross_0", FLOAT, *shape))
         return op(f"{MS}MultiHeadAttention", q, *kv, num_heads=4, scale=1.0)
 
-    def experts(self, x, count=5, bits=None, bias=0, **attributes):
+    def experts(self, x, count=5, bits=None, bias=0, zeros=False, **attributes):
         """With a shared expert. `bits` quantises them, in blocks if `block_size` is given."""
         op, block = self.op, attributes.get("block_size")
         router = op("Reshape", self.linear(x, count), [-1, count])
@@ -236,8 +236,18 @@ class Decoder(Builder):
 
         usual = {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
         usual |= {"k": 2} | ({"expert_weight_bits": bits} if bits else {})
-        weights = *stack(64, WIDTH), *stack(WIDTH, 32)
-        y = op(f"{MS}{'Q' if bits else ''}MoE", x, router, *weights, **usual | attributes)
+        settings = usual | attributes
+        is_gated, fusion = settings["activation_type"] == "swiglu", settings["swiglu_fusion"]
+        weights = [*stack(64 if is_gated else 32, WIDTH), *stack(WIDTH, 32)]
+        gate, up = weights[0][:, ::2], weights[0][:, 1::2]
+        if fusion == 2:
+            weights[0] = np.concatenate([gate, up], axis=1)
+        if fusion == 0 and is_gated:
+            weights = [gate, "", *weights[2:], up]
+        if zeros:
+            points = (self.random.choice([0x79, 0x87], (count, 64, n)) for n in (bits // 4, 1))
+            weights += ["", "", "", *(array.astype(np.uint8) for array in points)]
+        y = op(f"{MS}{'Q' if bits else ''}MoE", x, router, *weights, **settings)
         return op(f"{MS}GatedAdd", y, self.mlp(x), op("Sigmoid", self.linear(x, 1)))
 
     def every_expert(self, x):

@@ -48,7 +48,7 @@ class Lowering:
         for node in self._graph.behind(names, given=self._values)[0]:
             try:
                 values = zip(node.output, self._lower(node), strict=False)
-            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 # Beside a rule's own refusals, these are what a malformed node raises.
                 label = node.name or node.output[0]
                 raise DeclinedError(

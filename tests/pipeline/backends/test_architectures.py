@@ -40,6 +40,12 @@ ARCHITECTURES = {
     "experts, not renormalised": [GROUPED, partial(EXPERTS, normalize_routing_weights=0)],
     "int4 experts": [GROUPED, partial(EXPERTS, bits=4, block_size=32)],
     "int4 experts, by column": [GROUPED, partial(EXPERTS, bits=4)],
+    "int4 experts, with zero points": [
+        GROUPED,
+        partial(EXPERTS, bits=4, block_size=32, zeros=True),
+    ],
+    "int8 experts, by column": [GROUPED, partial(EXPERTS, bits=8)],
+    "experts without gates": [GROUPED, partial(EXPERTS, activation_type="silu", swiglu_fusion=0)],
     "every expert": [GROUPED, Decoder.every_expert],
     "shared KV, by masks": [
         partial(MASKED, window=9, softcap=2.0),
@@ -81,6 +87,14 @@ def test_chunks_and_steps_give_the_logits_of_plain_onnx_runtime(packages, name, 
     cross = cross_inputs(packages[name], sound(0))
     logits = Sequence(opened(packages[name]), lambda _: cross).feed(TOKENS, [31, 1, 1, 2, 30, 1])
     np.testing.assert_allclose(logits, plain_logits(packages[name], TOKENS, **cross), 0, 3e-4)
+
+
+@pytest.mark.parametrize("fusion", [0, 2], ids=["apart", "halves"])
+def test_each_layout_of_gate_and_up_equals_the_interleaved_one(tmp_path, fusion):
+    """That is the only one which ONNX Runtime runs on the CPU."""
+    folder = write(tmp_path / "ours", GROUPED, partial(EXPERTS, swiglu_fusion=fusion))
+    expected = plain_logits(write(tmp_path / "theirs", GROUPED, EXPERTS), TOKENS[:20])
+    np.testing.assert_allclose(Sequence(on_cpu(folder)).feed(TOKENS[:20]), expected, 0, 3e-4)
 
 
 @pytest.mark.parametrize("name", ["hybrid", "rotary in sections"])
@@ -162,6 +176,7 @@ def with_a_hole(graph, age):
         (partial(EXPERTS, bias=1), r"\(MoE\): experts with biases"),
         (partial(EXPERTS, swiglu_limit=7.0), r"\(MoE\): swiglu_limit=7.0"),
         (partial(EXPERTS, k=6), r"\(MoE\): k is too large"),
+        (partial(EXPERTS, bits=4, normalize_routing_weights=0), r"\(QMoE\): its routing is not"),
         (partial(EXPERTS, bits=2), r"\(QMoE\): 2-bit weights"),
     ],
 )

@@ -87,10 +87,38 @@ def random_graph(random, path, width=12):
     return outputs
 
 
+def random_moves(random, path, width=12):
+    """A token's numbers are shuffled, cut and broadcast, while the token axis wanders."""
+    graph = Builder()
+    op, x = graph.op, graph.input("x", TensorProto.FLOAT, "batch", "tokens", width)
+    x, axes = op("Reshape", x, [0, 0, 3, 4]), ["batch", "tokens", "a", "b"]
+    for _ in range(random.integers(1, 7)):
+        axis, kind = axes.index(random.choice(["a", "b"])), random.integers(6)
+        if kind == 0:
+            order = random.permutation(4).tolist()
+            x, axes = op("Transpose", x, perm=order), [axes[i] for i in order]
+        elif kind == 1:
+            x = op("Slice", x, [-1], [-99], [axis], [-random.integers(1, 3)])
+        elif kind == 2:
+            x = op("Gather", x, random.integers(-1, 1, 3), axis=axis)
+        elif kind == 3:
+            x = op("Tile", x, [1 + (i == axis) for i in range(4)])
+        elif kind == 4:
+            x = op("Mul", x, op("Slice", x, [0], [1], [axis]))
+        else:
+            shape = [2 if i == axis else 1 for i in range(4)]
+            x = op("Add", op("Gather", x, [0, -1], axis=axis), random.random(shape, np.float32))
+    x = op("Transpose", x, perm=[axes.index(name) for name in ("batch", "tokens", "a", "b")])
+    out = graph.output(op("Tanh", op("Reshape", x, [0, 0, -1])), "batch", "tokens", "width")
+    graph.save(path)
+    return [out]
+
+
 @pytest.mark.parametrize("seed", range(100))
-def test_fusion_keeps_the_meaning_of_random_graphs(tmp_path, seed):
+@pytest.mark.parametrize("make", [random_graph, random_moves])
+def test_lowering_and_fusion_keep_the_meaning_of_random_graphs(tmp_path, make, seed):
     random, path = np.random.default_rng(seed), tmp_path / "graph.onnx"
-    names = random_graph(random, path)
+    names = make(random, path)
     x = per_token_input("x", Graph(path).inputs["x"])
     lowering = Lowering(Graph(path), {"x": x})
     results = {name: value.rows for name, value in lowering.outputs(names).items()}

@@ -70,6 +70,8 @@ def quantized_mixture(node: Node, *inputs: Input) -> list[Input]:
     x, router, *parts = padded(inputs, 14, "fc3_zero_points")
     _require_no_biases(*parts[2:9:3])
     node.settings(quant_type=["int"], weights_prepacked=[-1, 0])
+    # ONNX Runtime's CPU kernel renormalises whatever this says, so 0 has no single meaning.
+    require(node.attributes.get("normalize_routing_weights"), "its routing is not renormalised")
 
     def read(number: int) -> Stack:
         given = (*parts[3 * number : 3 * number + 2], *filter(None, [parts[9 + number]]))
