@@ -65,7 +65,8 @@ def export(folder, precision, experts=0):
         dtype = torch.float32 if precision == "full-fp32" else torch.bfloat16
         random_model(int(experts)).to(dtype).save_pretrained(checkpoint)
         transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(checkpoint)
-        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
+        # -P, or the repository's `kernels` would shadow the one that transformers imports.
+        builder = [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
         places = ["-i", checkpoint, "-c", f"{checkpoint}/cache", "-o", folder]
         options = [
             "-p",

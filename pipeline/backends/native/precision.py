@@ -3,21 +3,24 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import ml_dtypes
 import numpy as np
 
 from greenroom.kernels.plan import Array, Constant, Experts, Linear, Op, Ops, Plan, Weight
 from greenroom.kernels.quantize import quantized
-from greenroom.pipeline.options import Precision
 
-BITS: dict[Precision, int] = {"int8": 8, "int4": 4}
+if TYPE_CHECKING:  # `make gpu-check` runs where pydantic may be absent
+    from greenroom.pipeline.options import Precision
+
+BITS: dict["Precision", int] = {"int8": 8, "int4": 4}
 # Narrower products are routers and gates: they cost nothing, and their errors are magnified.
 _FEWEST_COLUMNS = 64
 _NUMBERS_AT_ONCE = 1 << 18
 
 
-def at_precision(plan: Plan, precision: Precision) -> Plan:
+def at_precision(plan: Plan, precision: "Precision") -> Plan:
     """Weights that came quantised stay as they are, and so do tables, of which little is read."""
     # No later layer averages out the errors of the product that gives the logits.
     last = [op for op in plan.head if isinstance(op, Linear)][-1:]
