@@ -14,7 +14,7 @@ from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS
 
 WARP = 32
 MAX_PROMPT_HEAD = 128  # a wider head does not fit attend_prompt's registers
-_GEMV_STRIPS = {"float32": 2, "float16": 4, "bfloat16": 4, "int8": 2, "int4": 1}
+_GEMV_STRIPS = {"float32": 2, "float16": 4, "bfloat16": 4, "int8": 1, "int4": 1}  # at most
 _EXPERTS_RUN = 2048
 _DELTA_COLUMNS, _DELTA_KEYS = 16, 32  # of a block, and of a team's load
 _MAX_SPLITS = 32
@@ -42,7 +42,8 @@ def function_number(name: str | None) -> int:
 def gemv(op: ops.Linear, rows: int, *, aligned: bool, name: str = "gemv") -> Tiling:
     line = line_of(op.weights[0])
     at_once = 1 if rows == 1 else 4
-    strips, pairs = _GEMV_STRIPS[line.format], 2 if line.is_quantized and rows == 1 else 1
+    pairs = 2 if line.is_quantized and rows == 1 else 1
+    strips = min(_GEMV_STRIPS[line.format], ceil_div(line.strips, WARP))
     splits = min(8, ceil_div(line.strips, strips * WARP))
     side_by_side = max(1, 4 // splits)  # small blocks spread a small matrix evenly over the chip
     tile = {"ROWS": at_once, "STRIPS": strips, "PAIRS": pairs}

@@ -53,6 +53,19 @@ template <int FIRST = 1, int END = WARP> DEVICE float lane_sum(float value) {
     return value;
 }
 
+// The warp's total of values[lane % COUNT]. Lanes trade halves, so all the sums cost about as much as two.
+template <int COUNT> DEVICE float lane_sums(float (&values)[COUNT]) {
+    UNROLLED for (int half = COUNT / 2; half; half /= 2) {
+        const bool is_upper = threadIdx.x & half;
+        UNROLLED for (int i = 0; i < COUNT / 2; i++) {
+            if (i >= half) continue;
+            const float lower = values[i], upper = values[i + half];
+            values[i] = (is_upper ? upper : lower) + __shfl_xor_sync(ALL_LANES, is_upper ? lower : upper, half);
+        }
+    }
+    return lane_sum<COUNT>(values[0]);
+}
+
 template <int FIRST = 1, int END = WARP> DEVICE float lane_max(float value) {
     UNROLLED for (int bit = FIRST; bit < END; bit *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
     return value;

@@ -10,7 +10,7 @@ constexpr int LINES = 2 * PAIRS;
 constexpr int RESIDENT_BLOCKS = ROWS > 1 || !ALIGNED ? 1 : PAIRS == 1 && NORM != MOMENTS_FIRST ? 3 : 2;
 
 DEVICE void multiply_rows(const Linear &op, int first_row, int end_row) {
-    __shared__ Pair warp_sums[MAX_WARPS][ROWS][PAIRS];
+    __shared__ float warp_sums[MAX_WARPS][ROWS * LINES];
     __shared__ float warp_squares[MAX_WARPS][ROWS];
     const int lane = threadIdx.x, split = threadIdx.y, splits = blockDim.y, warp = threadIdx.z * splits + split;
     const int first_pair = (blockIdx.x * blockDim.z + threadIdx.z) * PAIRS;
@@ -21,7 +21,7 @@ DEVICE void multiply_rows(const Linear &op, int first_row, int end_row) {
         if (NORM == MOMENTS_FIRST) inputs[r].moments = moments_of(inputs[r].row, op.norm);
     }
 
-    float sums[ROWS][LINES] = {};
+    float sums[ROWS * LINES] = {};
     for (int start = split * STRIPS * WARP; start < op.weights.strips; start += splits * STRIPS * WARP) {
         Strip weights[STRIPS][LINES];
         UNROLLED for (int s = 0; s < STRIPS; s++)
@@ -34,32 +34,29 @@ DEVICE void multiply_rows(const Linear &op, int first_row, int end_row) {
                     float x[8];
                     inputs[r].load(op, depth_of(start + s * WARP + lane, o), x);
                     UNROLLED for (int l = 0; l < LINES; l++) {
-                        float dot = Strip::IS_SCALED ? 0 : sums[r][l];
+                        float &sum = sums[r * LINES + l], dot = Strip::IS_SCALED ? 0 : sum;
                         UNROLLED for (int i = 0; i < 8; i++) dot += x[i] * weights[s][l].step(o, i);
-                        sums[r][l] = Strip::IS_SCALED ? sums[r][l] + dot * weights[s][l].scale(o) : dot;
+                        sum = Strip::IS_SCALED ? sum + dot * weights[s][l].scale(o) : dot;
                     }
                 }
     }
 
-    const int down = lane / PAIRS, across = lane % PAIRS, row = first_row + down, pair = first_pair + across;
+    const int down = lane / PAIRS, row = first_row + down, pair = first_pair + lane % PAIRS;
     const bool stores = split == 0 && down < ROWS && row < end_row && pair < op.pairs;
     const Addends addends = stores ? load_addends(op, row, pair) : Addends{};
-    UNROLLED for (int r = 0; r < ROWS; r++) {
-        UNROLLED for (int p = 0; p < PAIRS; p++) {
-            const Pair sum = {lane_sum(sums[r][2 * p]), lane_sum(sums[r][2 * p + 1])};
-            if (lane == 0) warp_sums[warp][r][p] = sum;
-        }
-        const float square = NORM == RMS ? lane_sum(inputs[r].squares) : 0;
-        if (lane == 0) warp_squares[warp][r] = square;
-    }
+    float squares[ROWS];
+    UNROLLED for (int r = 0; r < ROWS; r++) squares[r] = inputs[r].squares;
+    const float own_sum = lane_sums(sums), own_squares = NORM == RMS ? lane_sums(squares) : 0;
+    if (lane < ROWS * LINES) warp_sums[warp][lane] = own_sum;
+    if (lane < ROWS) warp_squares[warp][lane] = own_squares;
     __syncthreads();
     if (!stores) return;
 
     Pair sum = {};
     float square = 0;
     for (int w = warp; w < warp + splits; w++) {
-        sum.first += warp_sums[w][down][across].first;
-        sum.second += warp_sums[w][down][across].second;
+        sum.first += warp_sums[w][2 * lane];
+        sum.second += warp_sums[w][2 * lane + 1];
         square += warp_squares[w][down];
     }
     store_outputs(op, row_of(op.out, row), pair, sum, square, addends);

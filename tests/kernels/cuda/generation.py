@@ -18,9 +18,11 @@ def spec_of(folder, context, **io):
     embedding, decoder = component("embedding", token_input="input_ids"), component("decoder")
     edges = {f"decoder.{port}": f"embedding.{port}" for port in embedding.outputs}
     presents = (port for port in decoder.outputs if port.startswith("present"))
-    kv = {port.replace("present", "past_key_values"): port for port in presents}
+    carried = {port.replace("present", "past_key_values"): port for port in presents}
+    kv = {past: port for past, port in carried.items() if port.endswith(("key", "value"))}
+    state = {past: port for past, port in carried.items() if past not in kv}
     positions = "position_ids" if "position_ids" in decoder.inputs else None
-    ports = DecoderIO("logits", "attention_mask", positions, kv, **io)
+    ports = DecoderIO("logits", "attention_mask", positions, kv, state=state, **io)
     components = {"embedding": embedding, "decoder": decoder}
     return PipelineSpec(folder, components, edges, "decoder", ports, context)
 

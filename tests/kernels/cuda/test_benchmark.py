@@ -13,6 +13,6 @@ def test_the_benchmark_runs_to_its_end_on_the_stand_in(standin):
     command = [sys.executable, "-P", TESTS / "benchmarks" / "gpu.py", "--gpu", "stand-in"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     output = subprocess.run(command, env=environment, text=True, stdout=subprocess.PIPE, check=True)
-    rows = [line.split(" | ")[:2] for line in output.stdout.splitlines() if "| Qwen3" in line]
-    assert rows == [["| Qwen3-0.6B", batch] for batch in ("1", "8", "64")]
+    for row in ("Qwen3-0.6B | int8 | 1", "Qwen3.5-0.8B | auto | 2", "Mixture | int4 | 2"):
+        assert f"| {row} |" in output.stdout
     assert "say nothing about a GPU" in output.stdout

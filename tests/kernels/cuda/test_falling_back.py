@@ -9,7 +9,7 @@ from toy_on_cuda import greedy, on_cuda, requests
 # What to replace in the kernels' source, with what, and the reason that must be given.
 BREAKAGES = {
     "rotation": ("is_second ? sin : -sin", "is_second ? -sin : -sin", "in prefill, Attend was off"),
-    "one-row product": ("lane_sum(sums[r][2 * p + 1])", "0", "Linear was off the reference by"),
+    "one-row product": ("[w][2 * lane + 1]", "[w][2 * lane]", "Linear was off the reference by"),
     "decode's new key": ("split == splits - 1", "split == splits", "a step of 1, Attend was off"),
     "noise": ("-logf(-log1pf", "logf(-log1pf", "Sample made another choice"),
     "syntax": ("return all;", "return all", "NVRTC cannot compile attend"),

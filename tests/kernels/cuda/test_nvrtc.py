@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -23,7 +24,14 @@ HEADS = [(2, 128), (3, 64), (7, 128), (8, 128), (8, 256), (1, 80), (3, 512), (13
 
 
 def product_of(dtype, width, *features):
-    return cases.linear(1, 8, [width], dtype, *features).plan.body[0]
+    """Only the shape of its weights counts."""
+    [op] = cases.linear(1, 1024, [1], dtype, *features).plan.body
+    [weight] = op.weights
+    if dtype in cases.QUANTIZED:
+        weight = replace(weight, lines=width)
+    else:
+        weight = Constant(None, np.empty((1024, width), dtype))
+    return replace(op, weights=(weight,), out=Rows.new(width))
 
 
 def linear_tilings():
@@ -64,7 +72,7 @@ def other_tilings():
     for sizes in [(21, 70), (128, 128), (256, 512)]:
         yield tiling.delta_rule(*cases.delta_rule(1, 1, *sizes).plan.body, 1)
     for dtype, rows in product(FORMATS, (1, 2)):
-        [op] = cases.experts(1, 1, 1, 8, 8, dtype).plan.body
+        [op] = cases.experts(1, 1, 1, 1024, 8, dtype).plan.body
         yield tiling.experts(op, rows, aligned=True, exact=False)
 
 

@@ -1,0 +1,99 @@
+"""Quantised, hybrid, mixture-of-experts and cross-attending decoders, from graphs to tokens."""
+
+import numpy as np
+import pytest
+
+from generation import Generator, Request
+from gpu_models import CONTEXT, HYBRID, MIXTURE, QWEN3
+from greenroom.kernels.cuda.target import CudaTarget
+from greenroom.kernels.reference import ReferenceTarget
+from greenroom.pipeline.backends.native.decoder import NativeDecoder
+from greenroom.pipeline.backends.native.lowering import lower_decoder
+from greenroom.pipeline.backends.native.on_cuda import cuda_decoder
+from greenroom.pipeline.backends.seams import DeclinedError, Limits
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+LIMITS = Limits(CONTEXT, chunk=8, pages=3, batch=4)
+
+
+def logits_of(decoder, schedule=(3, 1, 3, 2)):
+    """Three prompts, then steps of so many of them. The later steps capture among live state."""
+    generator, seen = Generator(decoder), []
+    prompts = [[5, 9, 2, 60, 31, 7, 7, 12, 40, 3], [8], [20, 1, 33]]
+    requests = [Request(prompt, [page]) for page, prompt in enumerate(prompts)]
+    for request in requests:
+        generator.prefill(request)
+    for rows in schedule:
+        generator.step(requests[:rows])
+        seen.append(decoder.next_token_logits())
+    return np.concatenate(seen)
+
+
+@pytest.mark.parametrize(
+    ("shape", "precision"),
+    [(QWEN3, "int8"), (QWEN3, "int4"), (HYBRID, "f32"), (MIXTURE, "f32"), (MIXTURE, "int4")],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_captured_steps_give_the_logits_of_the_reference(tmp_path, shape, precision):
+    lowered = shape.in_miniature().lowered(tmp_path, precision)
+    cuda = NativeDecoder(lowered, CudaTarget(exact=True), LIMITS, capture=True)
+    reference = NativeDecoder(lowered, ReferenceTarget(), LIMITS, capture=True)
+    np.testing.assert_allclose(logits_of(cuda), logits_of(reference), rtol=0, atol=1e-4)
+    assert cuda.why_eager is None
+
+
+def test_the_check_at_load_leaves_no_state_behind(tmp_path):
+    lowered = MIXTURE.in_miniature().lowered(tmp_path, "auto")
+    checked = cuda_decoder(lowered, LIMITS, exact=False, capture=True)
+    fresh = NativeDecoder(lowered, CudaTarget(exact=False), LIMITS, capture=False)
+    assert checked.why_eager is None
+    assert logits_of(checked, [3]).tobytes() == logits_of(fresh, [3]).tobytes()
+
+
+def test_cross_kv_and_shared_kv_give_the_logits_of_plain_onnx_runtime(tmp_path):
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("pydantic")
+    from greenroom.pipeline.package.reader import read_package
+    from support import architectures as models
+
+    graph = models.Decoder
+    shared = lambda graph, x: graph.grouped_attention(x, shared=True, softcap=2.0)  # noqa: E731
+    folder = models.write(tmp_path, graph.grouped_attention, graph.cross_attention, shared)
+    lowered = lower_decoder(read_package(folder), with_embedding=True)
+    cuda = cuda_decoder(lowered, Limits(4, 32, pages=2, batch=2), exact=True, capture=True)
+
+    requests = [Request([3, 4, 5], [0]), Request([9, 8], [1])]
+    crosses = [models.cross_inputs(folder, models.sound(seed)) for seed in (0, 1)]
+    both = list(zip(requests, crosses, strict=True))
+    for request, cross in both:
+        cuda.step([request.chunk(0, len(request.prompt) - 1, lambda _, cross=cross: cross)])
+    assert cuda.step([r.chunk(len(r.prompt) - 1, len(r.prompt)) for r in requests])
+    expected = [models.plain_logits(folder, r.prompt, **cross)[-1] for r, cross in both]
+    np.testing.assert_allclose(cuda.next_token_logits(), expected, rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("state[q * THREADS] = column[q]", "state[q * THREADS] = {}", "DeltaRule was off"),
+        ("state[t * x.width] = window[t + 1]", "state[t * x.width] = 0", "Convolve was off"),
+        ("op.out.data += choice *", "op.out.data += 0 *", "Experts was off"),
+    ],
+    ids=["matrix", "history", "experts"],
+)
+def test_the_check_at_load_names_a_broken_operation(tmp_path, standin, old, new, reason):
+    standin.edit_source = lambda source: source.replace(old, new)
+    lowered = MIXTURE.in_miniature().lowered(tmp_path, "auto")
+    with pytest.raises(DeclinedError, match=reason):
+        cuda_decoder(lowered, Limits(3, 1, pages=1, batch=1), exact=True, capture=False)
+
+
+def test_state_slots_are_counted_against_the_budget(tmp_path, standin):
+    lowered, budget = MIXTURE.in_miniature().lowered(tmp_path, "int4"), 600_000
+    decoder = NativeDecoder(
+        lowered, CudaTarget(exact=False), Limits(CONTEXT, 8, memory=budget), capture=True
+    )
+    decoder.executor.allocate()
+    assert 1 < decoder.limits.batch < 64
+    assert 0.9 * budget < sum(standin.allocations.values()) <= budget
