@@ -133,7 +133,7 @@ def _stats(loop: DecodeLoop) -> wire.Message:
         "running": len(scheduler.running),
         "waiting": len(scheduler.waiting),
         "preemptions": scheduler.preemptions,
-        "pages": scheduler.pool.size,
+        "pages_free": len(scheduler.pool.free),
         "pages_held": len(scheduler.pool.holders),
         "pages_cached": len(scheduler.pool.idle),
     }

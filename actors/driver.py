@@ -24,6 +24,8 @@ from greenroom.pipeline.prompt.preprocessor import Preprocessor
 from greenroom.pipeline.request import Conversation, Request, build_request
 from greenroom.pipeline.results import Piece
 
+Pieces = AsyncGenerator[Piece]
+
 
 class DriverSettings(TypedDict, total=False):
     preprocessor: Preprocessor | None
@@ -50,6 +52,7 @@ class Driver:
         encoders = max(options.replicas_of(spec, name) or 1 for name in replicas)
         self.encodings = Encodings(CACHE_BYTES if options.cache else 0, encoders)
         self.requests = 0  # under way
+        self.watch: Callable[[Pieces], Pieces] = lambda pieces: pieces  # sees every request
         self._options = options
         self._settings = settings
         self._failover = Failover()
@@ -79,17 +82,18 @@ class Driver:
         conversation: Conversation | None,
         options: Mapping[str, Any],
         trace: Trace | None = None,
-    ) -> AsyncGenerator[Piece]:
+    ) -> Pieces:
         return self.serve(
             partial(build_request, self.spec, self.builder, conversation, options), trace
         )
 
-    async def serve(
-        self, prepare: Callable[[], Request], trace: Trace | None = None
-    ) -> AsyncGenerator[Piece]:
+    def serve(self, prepare: Callable[[], Request], trace: Trace | None = None) -> Pieces:
         """`prepare` runs on a thread, once the request has a place in the queue."""
+        return self.watch(self._serve(prepare, trace or Trace()))
+
+    async def _serve(self, prepare: Callable[[], Request], trace: Trace) -> Pieces:
         self.check_room()
-        arrival, trace = time.perf_counter(), trace or Trace()
+        arrival = time.perf_counter()
         self.requests += 1
         try:
             request = await asyncio.to_thread(prepare)

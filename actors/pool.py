@@ -29,13 +29,13 @@ class Pool:
     def __init__(self, name: str, replicas: Iterable[Replica], stuck_seconds: float) -> None:
         self.name = name
         self.losses = 0
+        self.warnings: list[str] = []  # that its replicas gave as they loaded
         self._replicas = replicas
         self._stuck_seconds = stuck_seconds
         self._members: list[Member] = []  # the least recently chosen first
         self._keepers: dict[Replica, asyncio.Task[None]] = {}
         self._follower: asyncio.Task[None] | None = None
         self._problems: dict[Replica, GreenroomError] = {}  # of those that cannot open
-        self._warnings: set[str] = set()
         self._changed = asyncio.Event()
         self._last_member_at = 0.0
 
@@ -47,13 +47,16 @@ class Pool:
         """Only replicas of this fingerprint will be used."""
         self._fingerprint = fingerprint
         self._follower = asyncio.create_task(self._follow())
-        await self._until(lambda: self._members or self._problems)
+
+        def has_failed() -> bool:
+            # A set that changes may be in the middle of an update, with the right ones to come.
+            return bool(self._problems) and isinstance(self._replicas, Sequence)
+
+        await self._until(lambda: self._members or has_failed())
         with suppress(TimeoutError):
             async with asyncio.timeout(_STRAGGLER_SECONDS):
-                await self._until(
-                    lambda: len(self._members) == len(self._keepers) or self._problems
-                )
-        if self._problems:
+                await self._until(lambda: len(self._members) == len(self._keepers) or has_failed())
+        if has_failed():
             raise next(iter(self._problems.values()))
 
     async def close(self) -> None:
@@ -139,8 +142,8 @@ class Pool:
         if description["fingerprint"] != self._fingerprint:
             raise UnavailableError(f"{replica.name} has other weights or another precision")
         for warning in description["warnings"]:
-            if warning not in self._warnings:
-                self._warnings.add(warning)
+            if warning not in self.warnings:
+                self.warnings.append(warning)
                 logger.warning("%s", warning)
         return description
 

@@ -102,7 +102,7 @@ class Pipeline:
         self._preprocessor = preprocessor
         with ExitStack() as stack:
             self._actors = None if options.in_process else _start_actors(spec, options, stack)
-            self._loop = _start_event_loop(stack)
+            self._loop = start_event_loop(stack)
             self._driver = (
                 self._actors.driver(preprocessor=preprocessor)
                 if self._actors
@@ -290,7 +290,7 @@ def _start_actors(spec: PipelineSpec, options: EngineOptions, stack: ExitStack) 
     return stack.enter_context(started_actors(spec, options))
 
 
-def _start_event_loop(stack: ExitStack) -> asyncio.AbstractEventLoop:
+def start_event_loop(stack: ExitStack) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="greenroom-driver", daemon=True)
     thread.start()

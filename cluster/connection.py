@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 
-from greenroom.cluster.guard import guarded_ray
+from greenroom.cluster.guard import guarded_ray, without_ray_notices
 from greenroom.pipeline.errors import InputError, UnavailableError, one_line
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,10 @@ def connected(address: str | None = None, **embedded_options: Any) -> Iterator[N
     global _users
     with _lock:
         if not ray.is_initialized():
-            _ours.enter_context(_joined(address) if address else _embedded(embedded_options))
+            with ExitStack() as stack:
+                stack.enter_context(without_ray_notices())
+                stack.enter_context(_joined(address) if address else _embedded(embedded_options))
+                _ours.push(stack.pop_all())
         elif address not in (None, "auto", current := ray.get_runtime_context().gcs_address):
             if _endpoint(address) != _endpoint(current):
                 raise InputError(

@@ -9,12 +9,12 @@ import secrets
 import site
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import auto_init_hook, ray_constants, services
+from ray._private import auto_init_hook, ray_constants, services, worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 _ENVIRONMENT = {
@@ -51,6 +51,11 @@ def guarded_ray(**init_options: Any) -> Iterator[None]:
                 **init_options,
             )
         yield
+
+
+def without_ray_notices() -> AbstractContextManager[None]:
+    """Ray prints a page for each actor that dies, to standard output, where the answer goes."""
+    return _replaced(worker, "print_to_stdstream", lambda *args, **options: None)
 
 
 def without_cloud_probes(start_process: Callable[..., Any], home: Path) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,9 +35,12 @@ class SharedPackage:
     weights: str  # their fingerprint
     sizes: dict[str, int]  # by path within the package
     edition: str  # changes with any file
+    pull: Callable[[], PipelineSpec] | None  # for when that node has gone
 
     @staticmethod
-    def of(spec: PipelineSpec, variant: str | None) -> "SharedPackage":
+    def of(
+        spec: PipelineSpec, variant: str | None, pull: Callable[[], PipelineSpec] | None = None
+    ) -> "SharedPackage":
         settings = [path for path in spec.folder.iterdir() if path.suffix in _SETTINGS]
         paths = {*spec.files, *filter(Path.is_file, settings), *filter(None, [spec.tokenizer])}
         return SharedPackage(
@@ -46,17 +50,24 @@ class SharedPackage:
             weights_fingerprint(spec),
             {os.path.relpath(path, spec.folder): path.stat().st_size for path in paths},
             short_hash(*map(file_identity, sorted(paths))),
+            pull,
         )
 
     def find(self) -> PipelineSpec:
         with suppress(OSError):
             if weights_fingerprint(self.spec) == self.weights:
                 return self.spec
-        return self.copy()
-
-    def copy(self) -> PipelineSpec:
-        """Once for each machine, however many of its processes ask."""
         folder = home() / "packages" / "copies" / self.edition
+        if not folder.exists():
+            if all(node["NodeID"] != self.node_id or not node["Alive"] for node in ray.nodes()):  # type: ignore[no-untyped-call]
+                if self.pull:
+                    return self.pull()
+                raise UnavailableError(f"the node that had {self.spec.folder} has gone")
+            self._copy_to(folder)
+        return read_package(folder, self.variant)
+
+    def _copy_to(self, folder: Path) -> None:
+        """Once for each machine, however many of its processes ask."""
         partial = folder.with_suffix(".partial")
         with writing_to(folder.parent):
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +78,6 @@ class SharedPackage:
                         partial.replace(folder)
                     finally:
                         shutil.rmtree(partial, ignore_errors=True)
-        return read_package(folder, self.variant)
 
     def _fetch_into(self, folder: Path) -> None:
         read = ray.remote(_read).options(

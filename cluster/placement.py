@@ -44,6 +44,11 @@ def working_nodes() -> list[Node]:
     return [Node(name, int(has.get("GPU", 0))) for name, has in working or alive]
 
 
+def taken_gpus() -> float:
+    has, free = ray.cluster_resources(), ray.available_resources()  # type: ignore[no-untyped-call]
+    return float(has.get("GPU", 0) - free.get("GPU", 0))
+
+
 def place(
     spec: PipelineSpec,
     options: EngineOptions,

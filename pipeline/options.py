@@ -77,10 +77,12 @@ class EngineOptions(BaseModel):
 
     def replicas_of(self, spec: PipelineSpec, name: str) -> int | None:
         """As many as were asked for. Encoders are the components that see only the prompt."""
+        own, of_its_kind = self.own(name), None
         if name == spec.decoder_name:
-            return self.own(name).replicas or self.decoders
-        is_encoder = not spec.components[name].every_step
-        return self.own(name).replicas or (self.encoders if is_encoder else None)
+            of_its_kind = self.decoders
+        elif not spec.components[name].every_step:
+            of_its_kind = self.encoders
+        return own.replicas or of_its_kind or (1 if own.max_replicas else None)
 
     def for_component(self, name: str) -> "EngineOptions":
         own = self.own(name)

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 # Each streamed message costs the decode threads about a millisecond, so tokens travel in groups.
 FLUSH_SECONDS = 0.05
+# Many streams get larger groups, so that together they send no more than this many would.
+_PROMPT_STREAMS, _MOST_STRETCH = 3, 4
 
 FinishReason = Literal["stop", "length"]
 # Gives a generated token's inputs, from the request's held tensors; None if they will be supplied.
@@ -200,8 +202,13 @@ class DecodeLoop:
             job.flush_at = now + (job.flush_seconds or 0)
         if update.finish_reason or sequence.waits_for_inputs or now >= job.flush_at:
             update.cached_tokens = sequence.cached_tokens or 0
-            job.unsent, job.flush_at = Update(), now + (job.flush_seconds or FLUSH_SECONDS)
+            job.unsent, job.flush_at = Update(), now + (job.flush_seconds or self._flush_seconds)
             job.send(update)
+
+    @property
+    def _flush_seconds(self) -> float:
+        stretch = len(self.scheduler.running) / _PROMPT_STREAMS
+        return FLUSH_SECONDS * min(max(stretch, 1), _MOST_STRETCH)
 
     def _finish_reason(self, job: Job, token: int) -> FinishReason | None:
         settings, constraint, length = (

@@ -12,12 +12,15 @@ from greenroom.actors import pool
 from greenroom.actors.driver import Driver
 from greenroom.actors.local import LocalReplica
 from greenroom.actors.trace import Trace
+from greenroom.actors.transcriber import Transcriber
 from greenroom.pipeline.decode import loop
 from greenroom.pipeline.errors import ReplicaLostError, TensorsLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort, toy_graphs
 from support.pipelines import noise, token_ids
+from support.real_models import package_or_skip
+from support.recordings import REFERENCES
 
 
 class Mortal(LocalReplica):
@@ -148,6 +151,22 @@ async def test_another_component_may_die_too(tiny_vlm, component):
         assert sum(replica.deaths for replica in replicas[component]) == 1
 
 
+async def test_a_transcript_is_the_same_whichever_component_dies():
+    async def transcribe(trace=None):
+        pieces = Transcriber(driver).stream(
+            REFERENCES / "english.wav", timestamps=True, trace=trace
+        )
+        return [segment async for piece in pieces for segment in piece.segments]
+
+    package = package_or_skip("openai/whisper-tiny")
+    async with driving(package, 1, cache=False) as (driver, replicas):
+        expected, trace = await transcribe(), Trace()
+        for name, own in replicas.items():
+            kill_at(own, 6 if name == "decoder" else 1)
+        assert await transcribe(trace) == expected != []
+    assert trace.failovers == len(replicas)
+
+
 async def test_features_that_were_lost_are_encoded_again(tiny_vlm):
     def lose_once(message):
         del embedding.kills
@@ -202,6 +221,22 @@ async def test_a_replica_with_another_fingerprint_is_never_used(tiny_llama):
         kill_at([decoder], 3)
         with pytest.raises(UnavailableError, match="other weights or another precision"):
             await ask(driver, "hi", max_tokens=9, ignore_eos=True)
+
+
+async def test_a_set_that_changes_is_followed_through_an_update(tiny_llama):
+    spec, options = read_package(tiny_llama), EngineOptions(in_process=True, precision="f32")
+    old = LocalReplica(spec, "decoder", EngineOptions(in_process=True), 0)
+    running = {old}
+    driver = Driver(spec, {"decoder": running}, options)
+    opening = asyncio.create_task(driver.open())
+    async with asyncio.timeout(120):
+        while not driver.pools["decoder"]._problems:
+            await asyncio.sleep(0.01)
+        running ^= {old, LocalReplica(spec, "decoder", options, 1)}
+        await opening
+        [(tokens, _, _)] = await ask(driver, input_ids=[1, 2], max_tokens=3)
+    await asyncio.gather(driver.close(), old.release())
+    assert tokens == plain_ort.greedy(tiny_llama, [1, 2], 3)
 
 
 async def test_requests_do_not_wait_for_ever(tiny_llama, monkeypatch):

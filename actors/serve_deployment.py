@@ -1,0 +1,61 @@
+"""An actor as the body of a Serve deployment."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any
+
+import ray
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica as serve_replica
+
+from greenroom.actors.base import Actor
+from greenroom.pipeline.errors import GreenroomError
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.spec import PipelineSpec
+
+
+class Component:
+    """Serve takes it to be running once it has loaded."""
+
+    async def __init__(  # type: ignore[misc]
+        self,
+        actor_class: type[Actor],
+        find_package: Callable[[], PipelineSpec],
+        name: str,
+        options: EngineOptions,
+    ) -> None:
+        listen_only_where_ray_does()
+        self._actor: Any = actor_class(find_package, name, options)
+        await self._actor.open(b"")
+
+    async def check_health(self) -> None:
+        """A decoder answers between two steps, so one that makes no progress fails this."""
+        await self._actor.stats(b"")
+
+    async def answer(self, method: str, *arguments: bytes, replica: object) -> AsyncIterator[Any]:
+        """Every method as a stream, whose items the caller owns and may pass on unopened.
+
+        Errors are items too: Serve logs those that are raised, and one may quote a prompt.
+        """
+        try:
+            called = getattr(self._actor, method)(*arguments)
+            if method == "generate":
+                async with aclosing(called) as updates:
+                    async for update in updates:
+                        yield update
+            else:
+                for item in await called if method == "run" else [await called]:
+                    yield item
+        except GreenroomError as error:
+            yield error
+
+
+def listen_only_where_ray_does() -> None:
+    """After its constructor, a replica opens a gRPC port on every interface, with no setting."""
+    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    own_address = f"[{host}]:0" if ":" in host else f"{host}:0"
+
+    def add_port(server: Any, address: str) -> Any:
+        return add_port_to_grpc_server(server, own_address)  # type: ignore[no-untyped-call]
+
+    serve_replica.add_port_to_grpc_server = add_port  # type: ignore[attr-defined]

@@ -1,0 +1,147 @@
+"""The service as a Ray Serve application: an ingress, and a deployment for each component."""
+
+import asyncio
+import atexit
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import ray
+from ray import serve
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from greenroom.actors.base import log_to_standard_error
+from greenroom.actors.driver import Driver
+from greenroom.actors.replica import actor_class
+from greenroom.actors.serve_deployment import Component, listen_only_where_ray_does
+from greenroom.actors.serve_replica import Roster
+from greenroom.actors.serve_router import NamedReplicaRouter
+from greenroom.cluster.connection import connected
+from greenroom.cluster.package import SharedPackage
+from greenroom.cluster.placement import Node, Placement, place, with_counts, working_nodes
+from greenroom.pipe import open_package
+from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.serve.config import ServiceConfig
+from greenroom.serve.front import Front
+from greenroom.serve.settings import HttpSettings
+
+INGRESS = "greenroom"
+
+# Serve neither queues nor refuses, up to this: the ingress answers 429, and the decoders queue.
+_ONGOING_REQUESTS = 20_000
+# When scaling, the load that each replica is meant to have.
+_SEQUENCES_A_DECODER, _RUNS_AN_ENCODER = 32, 2
+
+
+def build_app(config: Mapping[str, Any] | str | os.PathLike[str]) -> serve.Application:
+    """For `serve.run`, or as the `import_path` of a Serve config with `config` as its `args`.
+
+    `config` is a mapping or a YAML file. Its keys are `model` and the flags of `greenroom serve`.
+    Unless this process is connected to Ray, it joins `address` or starts a Ray on loopback.
+    """
+    given = config if isinstance(config, Mapping) else {"config": config}
+    service = ServiceConfig.resolve(**given)
+    if service.engine.in_process:
+        raise InputError("in_process runs without Ray, so it cannot be a Serve application")
+    spec = open_package(service.hosting.model, service.engine)
+    if not ray.is_initialized():
+        connection = ExitStack()
+        connection.enter_context(connected(service.engine.address))
+        atexit.register(connection.close)
+    return application(service, spec)
+
+
+def application(config: ServiceConfig, spec: PipelineSpec) -> serve.Application:
+    hosting, options = config.hosting, config.engine
+    nodes = [Node("planned", hosting.gpus)] if hosting.gpus else working_nodes()
+    placements = place(spec, options, nodes, "node")
+    package = SharedPackage.of(spec, options.variant, partial(open_package, hosting.model, options))
+    shared = {
+        "max_ongoing_requests": _ONGOING_REQUESTS,
+        "max_constructor_retry_count": 2,
+        "health_check_period_s": 1,
+        "health_check_timeout_s": options.stuck_seconds,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "graceful_shutdown_timeout_s": hosting.drain_seconds,
+        "logging_config": {"enable_access_log": False},
+    }
+    components = {
+        name: _deployment(Component, name, **shared, **_scale(spec, name, placement, len(nodes)))
+        .options(request_router_config={"request_router_class": NamedReplicaRouter})
+        .bind(actor_class(spec, name), package.find, name, placement.options)
+        for name, placement in placements.items()
+    }
+    ingress = _deployment(
+        serve.ingress()(Ingress), INGRESS, **shared, ray_actor_options={"num_cpus": 0}
+    )
+    bound: serve.Application = ingress.bind(
+        package, with_counts(options, placements), config.http, components
+    )
+    return bound
+
+
+def _deployment(body: Any, name: str, **options: Any) -> Any:
+    return serve.deployment(body, name=name, **options)
+
+
+def _scale(spec: PipelineSpec, name: str, placement: Placement, nodes: int) -> dict[str, Any]:
+    own, is_decoder = placement.options.own(name), name == spec.decoder_name
+    scale: dict[str, Any] = {"ray_actor_options": placement.resources}
+    if own.max_replicas:
+        if own.max_replicas < placement.replicas:
+            raise InputError(f"{name} has max_replicas below its {placement.replicas} replicas")
+        scale["autoscaling_config"] = {
+            "min_replicas": placement.replicas,
+            "max_replicas": own.max_replicas,
+            "target_ongoing_requests": _SEQUENCES_A_DECODER if is_decoder else _RUNS_AN_ENCODER,
+        }
+    else:
+        scale["num_replicas"] = placement.replicas
+        if placement.gpu_share and not is_decoder and 1 < placement.replicas <= nodes:
+            # Or Ray, when it places them first, packs them onto a GPU that a decoder needs.
+            scale["max_replicas_per_node"] = 1
+    return scale
+
+
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self,
+        package: SharedPackage,
+        options: EngineOptions,
+        settings: HttpSettings,
+        handles: Mapping[str, Any],
+    ) -> None:
+        listen_only_where_ray_does()
+        log_to_standard_error()
+        spec = await asyncio.to_thread(package.find)
+        rosters = {name: Roster(handle) for name, handle in handles.items()}
+        self._front = Front(Driver(spec, rosters, options), settings)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            await self._front(scope, receive, partial(_send_without_id, send))
+
+        return answer
+
+    async def check_health(self) -> None:
+        if self._front.opening.done():
+            self._front.opening.result()
+
+    async def warnings(self) -> list[str]:
+        """Of loading, once that is done."""
+        await asyncio.shield(self._front.opening)
+        return [line for pool in self._front.driver.pools.values() for line in pool.warnings]
+
+    async def drain(self, seconds: float) -> int:
+        return await self._front.drain(seconds)
+
+
+async def _send_without_id(send: Send, message: Message) -> None:
+    """Serve's proxy adds that header itself."""
+    if message["type"] == "http.response.start":
+        message["headers"] = [pair for pair in message["headers"] if pair[0] != b"x-request-id"]
+    await send(message)

@@ -1,0 +1,94 @@
+"""`greenroom serve` on its own machine, and its configuration."""
+
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from greenroom import InputError
+from greenroom.cluster.placement import Node, place
+from greenroom.pipeline.package.reader import read_package
+from greenroom.serve.config import ServiceConfig
+from support import toy_graphs
+from support.pipelines import eventually
+from support.services import listening_hosts, serve_command, served
+
+CONFIGS = Path(__file__).parents[3] / "cluster"
+
+
+def is_gone(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+
+def refusal(model, *flags):
+    ended = subprocess.run(
+        serve_command(model, *flags), capture_output=True, text=True, timeout=300
+    )
+    assert (ended.returncode, ended.stdout) == (2, "")
+    [line] = ended.stderr.splitlines()
+    return line
+
+
+@pytest.mark.parametrize("flags", [[], ["--in-process"]], ids=["on Ray", "in process"])
+def test_it_serves_on_loopback_and_leaves_nothing_behind(tiny_llama, flags):
+    with served(tiny_llama, "--no-page", "--api-key", "none", *flags) as service:
+        [model] = service.openai.models.list()
+        answer = service.openai.completions.create(model=model.id, prompt="a", max_tokens=3)
+        statuses = [service.http.get(path).status_code for path in ("/health", "/metrics", "/")]
+        server = psutil.Process(service.process.pid)
+        hosts, children = listening_hosts(server), server.children(recursive=True)
+        service.process.terminate()
+        assert (service.process.stdout.read(), service.process.wait()) == ("", 0)
+    assert (model.id, answer.usage.completion_tokens) == ("tiny-llama", 3)
+    assert statuses == [200, 401, 404]
+    assert {str(host) for host in hosts} == {"127.0.0.1"}
+    eventually(lambda: all(map(is_gone, children)), seconds=20)
+
+
+def test_a_port_in_use_is_one_line(tiny_llama):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        line = refusal(tiny_llama, "--port", port)
+    assert line == f"greenroom: cannot listen on 127.0.0.1:{port}: Address already in use"
+
+
+def test_a_replica_that_cannot_load_is_one_line(tmp_path):
+    line = refusal(toy_graphs.forgetful(tmp_path / "p"), "--port", 0, "--backend", "native")
+    assert line.startswith("greenroom: native declines decoder: node 'winner'")
+
+
+def test_flags_go_over_the_file_and_that_over_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("GREENROOM_API_KEY", "of-the-environment")
+    (file := tmp_path / "c.yaml").write_text("model: a/b\nmax-queue: 7\nport: 1\ndecoders: 2\n")
+    config = ServiceConfig.resolve(file, port=2, decoders=None)
+    assert (config.http.max_queue, config.hosting.port, config.engine.decoders) == (7, 2, 2)
+    assert config.http.api_key.get_secret_value() == "of-the-environment"
+    assert config.http.served_name == "a/b"
+
+
+@pytest.mark.parametrize(
+    ("given", "problem"),
+    [
+        ({"model": None}, "model: Field required"),
+        ({"port": 70_000}, "port: Input should be less than 65536"),
+        ({"decoders": 0}, "decoders: Input should be greater"),
+        ({"replicas": 2}, "replicas: unknown option"),
+    ],
+)
+def test_a_wrong_setting_is_named(given, problem):
+    with pytest.raises(InputError, match=problem):
+        ServiceConfig.resolve(**{"model": "a/b"} | given)
+
+
+def test_the_config_for_several_gpus_is_serves_and_fits_four(tiny_vlm):
+    schema = ServeDeploySchema(**yaml.safe_load((CONFIGS / "serve-gpus.yaml").read_text()))
+    config = ServiceConfig.resolve(**schema.applications[0].args)
+    placed = place(read_package(tiny_vlm), config.engine, [Node("a", config.hosting.gpus)], "node")
+    decoder, encoder = placed["decoder"], placed["vision_encoder"]
+    most_decoders = config.engine.own("decoder").max_replicas
+    assert most_decoders * decoder.gpu_share + encoder.replicas * encoder.gpu_share == 4
+    assert config.http.host == schema.http_options.host
