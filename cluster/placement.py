@@ -45,7 +45,7 @@ def working_nodes() -> list[Node]:
 
 
 def taken_gpus() -> float:
-    has, free = ray.cluster_resources(), ray.available_resources()  # type: ignore[no-untyped-call]
+    has, free = ray.cluster_resources(), ray.available_resources()
     return float(has.get("GPU", 0) - free.get("GPU", 0))
 
 
