@@ -33,6 +33,7 @@ PATIENCE = 600
 def cluster():
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as scratch:
         patch.setenv("RAY_TMPDIR", scratch)
+        patch.setenv("RAY_worker_niceness", "0")  # at Ray's default, a busy machine starves them
         patch.setenv("PATH", str(BIN), prepend=os.pathsep)  # as in a node's image
         with local_cluster(gpus=(0, 0), job_server=True) as started:
             # As `ray start` does. Without it, a job may be sent to any Ray on this machine.
@@ -146,7 +147,7 @@ def test_ray_job_submit_carries_the_kernels_to_every_node(cluster, tiny_llama, t
     kernels = {}
 
     def has_ended():
-        for pid in actor_pids("Decoder"):
+        for pid in {*actor_pids("Decoder")} - kernels.keys():
             with suppress(psutil.Error):
                 maps = (each.path for each in psutil.Process(pid).memory_maps())
                 kernels.update((pid, path) for path in maps if "kernels/cpu/_portable" in path)
