@@ -8,7 +8,7 @@ spec:
   entrypoint: >-
     greenroom batch HuggingFaceTB/SmolVLM-256M-Instruct
     s3://my-bucket/scans s3://my-bucket/answers.parquet
-    --prompt "What is in this picture?" --max-tokens 256
+    --prompt "What is in this picture?" --max-tokens 256 --device cuda
   backoffLimit: 2 # a retry gets a new cluster, and does only the rows that are missing
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600

@@ -1,4 +1,5 @@
 # The OpenAI API on two GPU nodes. Needs KubeRay 1.6 or later. Set the image (see ../Dockerfile).
+# First: kubectl create secret generic greenroom --from-literal=GREENROOM_API_KEY=...
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -6,11 +7,14 @@ metadata:
 spec:
   serveConfigV2: |
     http_options: {host: 0.0.0.0}
+    logging_config: {enable_access_log: false}
     applications:
       - name: greenroom
         import_path: greenroom:build_app
         args:
           model: HuggingFaceTB/SmolVLM-256M-Instruct
+          device: cuda
+          gpus: 2
           decoders: 2
           host: 0.0.0.0
   rayClusterConfig:
@@ -23,6 +27,7 @@ spec:
           containers:
             - name: ray-head
               image: greenroom:0.1.0
+              envFrom: [{secretRef: {name: greenroom}}]
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               ports:
@@ -42,5 +47,6 @@ spec:
             containers:
               - name: ray-worker
                 image: greenroom:0.1.0
+                envFrom: [{secretRef: {name: greenroom}}]
                 resources:
                   limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}

@@ -18,7 +18,7 @@ import ray
 from PIL import Image
 
 import greenroom
-from greenroom.batch.stage import process
+from greenroom import process
 from greenroom.cluster import shipping
 from support.batches import prompts, read_jsonl, saved_rows, write_jsonl
 from support.clusters import actor_pids, free_port, live_actors, local_cluster

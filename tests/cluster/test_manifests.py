@@ -1,0 +1,44 @@
+"""What the files in cluster/ hand to Ray and to greenroom is what those take."""
+
+import shlex
+from pathlib import Path
+
+import ray
+import typer
+import yaml
+from ray.runtime_env import RuntimeEnv
+from ray.serve.schema import ServeDeploySchema
+
+from greenroom.cli.main import app
+from greenroom.cluster import shipping
+from greenroom.serve.config import ServiceConfig
+
+FOLDER = Path(shipping.__file__).parent
+
+
+def read(name):
+    return yaml.safe_load((FOLDER / name).read_text())
+
+
+def test_the_rayjob_runs_a_command_that_exists():
+    spec = read("kuberay/rayjob.yaml")["spec"]
+    program, name, *arguments = shlex.split(spec["entrypoint"])
+    parsed = typer.main.get_command(app).commands[name].make_context(name, arguments)
+    assert (program, parsed.params["output"]) == ("greenroom", "s3://my-bucket/answers.parquet")
+    assert spec["rayClusterSpec"]["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
+
+
+def test_the_rayservice_has_a_gpu_for_each_decoder():
+    spec = read("kuberay/rayservice.yaml")["spec"]
+    [application] = ServeDeploySchema(**yaml.safe_load(spec["serveConfigV2"])).applications
+    [workers] = spec["rayClusterConfig"]["workerGroupSpecs"]
+    assert ServiceConfig.resolve(**application.args).engine.decoders == workers["replicas"]
+
+
+def test_pip_is_given_the_dependencies_without_the_extras(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shipping.pack(Path("build/job"))
+    environment = RuntimeEnv(**read("runtime_env_pip.yaml"))
+    packages = " ".join(environment.pip_config()["packages"])
+    assert ("tokenizers" in packages, "pytest" in packages) == (True, False)
+    assert Path(environment["py_modules"][0], "kernels/cuda/csrc/common.cuh").is_file()
