@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from greenroom.pipe import Pipeline, load
     from greenroom.pipeline.results import Piece, Result
     from greenroom.pipeline.speech.transcript import Segment, Transcript, TranscriptPiece
+    from greenroom.serve.app import build_app
 
 __all__ = [
     "GreenroomError",
@@ -29,6 +30,7 @@ __all__ = [
     "Transcript",
     "TranscriptPiece",
     "UnavailableError",
+    "build_app",
     "load",
     "process",
 ]
@@ -38,6 +40,7 @@ _LAZY = {
     "load": "pipe",
     "Pipeline": "pipe",
     "process": "batch.stage",
+    "build_app": "serve.app",
     "Piece": "pipeline.results",
     "Result": "pipeline.results",
     "Segment": "pipeline.speech.transcript",

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import NoReturn
 
 import typer
@@ -20,8 +19,7 @@ app = typer.Typer(
 )
 _COMMANDS = "run chat transcribe serve batch pull inspect verify bench doctor"
 for name in _COMMANDS.split():
-    if find_spec(f"{__package__}.{name}"):
-        app.command()(getattr(import_module(f"{__package__}.{name}"), name))
+    app.command()(getattr(import_module(f"{__package__}.{name}"), name))
 
 
 def main() -> None:

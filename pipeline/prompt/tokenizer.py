@@ -27,7 +27,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 @lru_cache(maxsize=1)  # a request is checked before the driver starts, and this is most of that
-def _compile(text: str) -> Any:
+def _compile(text: str) -> tokenizers.CompiledTokenizer:
     editable = tokenizers.Tokenizer.from_str(text)
     editable.padding = editable.truncation = None
     return editable.compile()

@@ -21,7 +21,7 @@ all: $(foreach type,f32 f16 bf16 Q8_0 Q4_0,text-$(type).gguf) \
 
 venv/installed:
 	$(PYTHON) -m venv venv
-	$(BIN)/pip install --quiet torch==2.13.0 torchvision transformers accelerate pillow sentencepiece \
+	$(BIN)/pip install --quiet torch==2.13.0 transformers accelerate pillow sentencepiece \
 		onnxruntime-genai==0.18.* onnx onnx-ir scikit-build-core cmake matplotlib
 	touch $@
 

@@ -27,3 +27,7 @@ static inline simde__m256i narrow_in_parts(split_floats f) {
 #undef _mm512_cvtps_ph
 #define _mm512_cvtph_ps(h) widen_in_parts((split_halves){h})
 #define _mm512_cvtps_ph(v, rounding) narrow_in_parts((split_floats){v})
+
+// Its alias for this one has the wrong number of arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
