@@ -71,7 +71,7 @@ def _assign_storage(
     allocate: Callable[[tuple[int, int]], Any],
 ) -> None:
     """Complete `storage`. Dead buffers are reused, so every layer works in the same memory."""
-    last_use = {rows.buffer: op for op in plan.ops for rows in reads(op)}
+    last_use = {rows.buffer: op for op in plan.ops for rows in (op.out, *reads(op))}
     for rows in (*plan.inputs.values(), *plan.outputs.values(), *plan.head_inputs):
         last_use.pop(rows.buffer, None)
     for rows in plan.frames.values():
@@ -84,7 +84,7 @@ def _assign_storage(
         if op.out.buffer not in storage:
             shape = (capacity.head_rows if op in head else capacity.rows, op.out.buffer.width)
             storage[op.out.buffer] = spare[shape].pop() if spare[shape] else allocate(shape)
-        for buffer in dict.fromkeys(rows.buffer for rows in reads(op)):
+        for buffer in dict.fromkeys(rows.buffer for rows in (*reads(op), op.out)):
             if last_use.get(buffer) is op:
                 spare[storage[buffer].shape].append(storage[buffer])
 

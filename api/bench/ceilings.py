@@ -10,7 +10,7 @@ from greenroom.kernels.cpu.packing import Packer
 from greenroom.kernels.cpu.panels import packed_bytes
 from greenroom.kernels.plan import Attend, Experts, Linear, Ops, Plan
 from greenroom.pipeline.backends.native.lowering import lower_decoder
-from greenroom.pipeline.backends.native.precision import at_precision
+from greenroom.pipeline.backends.native.precision import BITS, at_precision
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
@@ -34,9 +34,12 @@ class Ceilings:
         """None if there is no plan to count the work of."""
         options, library = engine.for_component(spec.decoder_name), best_library()
         try:
-            plan = at_precision(lower_decoder(spec, with_embedding=False).plan, options.precision)
+            lowered = lower_decoder(
+                spec, with_embedding=False, quantising=options.precision in BITS
+            )
         except DeclinedError:
             return None
+        plan = at_precision(lowered.plan, options.precision)
         if library is None or not plan.products:
             return None
         exact, threads = options.precision == "f32", options.thread_count

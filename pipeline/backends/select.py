@@ -55,7 +55,8 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
         return Limits(context, options.prefill_chunk, options.kv_pages, memory)
 
     def native(on_cuda: bool) -> PipelineDecoderComponent:
-        lowered = lower_decoder(spec, with_embedding=_may_absorb_embedding(spec, engine))
+        absorbs, quantising = _may_absorb_embedding(spec, engine), options.precision in BITS
+        lowered = lower_decoder(spec, with_embedding=absorbs, quantising=quantising)
         lowered = replace(lowered, plan=at_precision(lowered.plan, options.precision))
         if on_cuda:
             return cuda_decoder(lowered, limits(on_cuda), exact=exact, capture=options.capture)

@@ -172,6 +172,13 @@ class Decoder(Builder):
         y = op("Attention", q, k, v, mask, *past, is_causal=1, outputs=outputs, **attributes)
         return self.linear(y, WIDTH, 4 * size)
 
+    def one_head_rotated_in_part(self, x):
+        y = self.op("Reshape", self.linear(x, 32), [0, 0, 1, 32])
+        y = self.op("Transpose", y, perm=[0, 2, 1, 3])
+        y = self.op("RotaryEmbedding", y, *self.tables(4), self.positions, rotary_embedding_dim=8)
+        y = self.op("Reshape", self.op("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, 32])
+        return self.linear(y, WIDTH, 32)
+
     def grouped_attention(self, x, shared=False, **attributes):
         op, q = self.op, self.linear(x, 64)
         if shared:

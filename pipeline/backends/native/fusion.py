@@ -1,7 +1,7 @@
 """Passes that turn a layer's two dozen operations into six."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +24,7 @@ from greenroom.kernels.plan import (
     reads,
     redirect,
 )
+from greenroom.pipeline.backends.native.precision import delicate_products
 
 
 class Dataflow:
@@ -174,13 +175,13 @@ def _drop_unused(ops: Sequence[Op], results: Iterable[Rows]) -> list[Op]:
     return kept[::-1]
 
 
-def _merge_siblings(ops: Sequence[Op], results: Sequence[Rows]) -> list[Op]:
+def _merge_siblings(ops: Sequence[Op], results: Sequence[Rows], apart: Collection[Op]) -> list[Op]:
     """Products of the same rows, such as Q, K and V, become one wider product."""
     families: dict[object, list[Linear]] = defaultdict(list)
     leaving = {rows.buffer for rows in results}
     for op in ops:
         if isinstance(op, Linear) and not (op.gated or op.residual or op.out.buffer in leaving):
-            families[op.x, op.norm, op.format, op.activation].append(op)
+            families[op.x, op.norm, op.format, op.activation, op in apart].append(op)
 
     moved: dict[Buffer, Rows] = {}
     merged: dict[Op, Op | None] = {}
@@ -206,10 +207,10 @@ _REWRITES = (
 )
 
 
-def fuse(ops: Sequence[Op], results: Sequence[Rows]) -> list[Op]:
+def fuse(ops: Sequence[Op], results: Sequence[Rows], *, quantising: bool = False) -> list[Op]:
     """Each rewrite makes an operation absorb its feeders, which then fall out as unused."""
     ops = _drop_unused(ops, results)
     for rewrite in _REWRITES:
         flow = Dataflow(ops, results)
         ops = _drop_unused([rewrite(op, flow) for op in ops], results)
-    return _merge_siblings(ops, results)
+    return _merge_siblings(ops, results, delicate_products(ops) if quantising else ())

@@ -38,7 +38,9 @@ class DecoderPlan:
     frame_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-def lower_decoder(spec: PipelineSpec, *, with_embedding: bool) -> DecoderPlan:
+def lower_decoder(
+    spec: PipelineSpec, *, with_embedding: bool, quantising: bool = False
+) -> DecoderPlan:
     """With `with_embedding`, the every-step components join the plan if they can be lowered."""
     decoder, io = spec.decoder, spec.io
     if spec.vocab_size > MAX_EXACT_INTEGER:
@@ -69,7 +71,7 @@ def lower_decoder(spec: PipelineSpec, *, with_embedding: bool) -> DecoderPlan:
         raise DeclinedError(f"it does not compute {spec.vocab_size} logits for each token")
 
     stored = [op.out for op in tape.ops if isinstance(op, plan.AppendKV) and op.cache.length]
-    ops = [_adapt(op, spec) for op in fuse(tape.ops, [logits, *stored])]
+    ops = [_adapt(op, spec) for op in fuse(tape.ops, [logits, *stored], quantising=quantising)]
     prime, ops = _split_off(ops, [value.rows for value in frames.values()])
     drawn = Rows.new(1)
     ops.append(plan.Sample(logits, tuple(spec.placeholders.values()), drawn))

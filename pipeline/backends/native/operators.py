@@ -69,3 +69,26 @@ _MICROSOFT: dict[str, Rule] = {
 }
 
 RULES = _STANDARD | {f"com.microsoft.{name}": rule for name, rule in _MICROSOFT.items()}
+
+# The fused operators gain attributes from release to release, and a new one may change the result.
+# These are the ones that the rules have been written for; a node with any other is declined.
+_FUSED = {
+    "Attention": """is_causal q_num_heads kv_num_heads scale softcap softmax_precision
+        qk_matmul_output_mode left_window_size right_window_size num_heads unidirectional do_rotary
+        rotary_embedding_dim qkv_hidden_sizes mask_filter_value past_present_share_buffer""",
+    "MultiHeadAttention": "num_heads scale unidirectional mask_filter_value",
+    "GroupQueryAttention": """num_heads kv_num_heads scale softcap causal smooth_softmax qk_output
+        local_window_size sliding_window_cache do_rotary rotary_interleaved qk_norm_epsilon
+        q_norm_epsilon k_norm_epsilon k_quant_type v_quant_type kv_cache_bit_width""",
+    "RotaryEmbedding MRotaryEmbedding": """interleaved num_heads rotary_embedding_dim scale
+        is_packed_batching mrope_layout mrope_section""",
+    "MatMulNBits": "K N bits block_size accuracy_level weight_prepacked",
+    "LinearAttention": "q_num_heads kv_num_heads scale update_rule chunk_size state_window",
+    "CausalConvWithState": """activation ndim dilation channels_last state_channels_last
+        state_length input_channels input_channel_offset state_window state_update_capacity""",
+    "MoE QMoE": """k activation_type activation_alpha activation_beta normalize_routing_weights
+        use_sparse_mixer swiglu_fusion swiglu_limit swiglu_limit_after_activation quant_type
+        block_size accuracy_level weights_prepacked expert_weight_bits fc1_expert_weight_bits
+        fc2_expert_weight_bits fc3_expert_weight_bits""",
+}
+KNOWN_ATTRIBUTES = {op: set(names.split()) for ops, names in _FUSED.items() for op in ops.split()}

@@ -1,6 +1,6 @@
 """The number format of each weight, at each precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -8,14 +8,24 @@ from typing import TYPE_CHECKING
 import ml_dtypes
 import numpy as np
 
-from greenroom.kernels.plan import Array, Constant, Experts, Linear, Op, Ops, Plan, Weight
+from greenroom.kernels.plan import (
+    Array,
+    Constant,
+    Experts,
+    Linear,
+    Op,
+    Ops,
+    Plan,
+    Softmax,
+    TopK,
+    Weight,
+)
 from greenroom.kernels.quantize import quantized
 
 if TYPE_CHECKING:  # `make gpu-check` runs where pydantic may be absent
     from greenroom.pipeline.options import Precision
 
 BITS: dict["Precision", int] = {"int8": 8, "int4": 4}
-# Narrower products are routers and gates: they cost nothing, and their errors are magnified.
 _FEWEST_COLUMNS = 64
 _NUMBERS_AT_ONCE = 1 << 18
 
@@ -24,9 +34,10 @@ def at_precision(plan: Plan, precision: "Precision") -> Plan:
     """Weights that came quantised stay as they are, and so do tables, of which little is read."""
     # No later layer averages out the errors of the product that gives the logits.
     last = [op for op in plan.head if isinstance(op, Linear)][-1:]
+    spared = delicate_products(plan.ops)
 
     def convert(op: Op) -> Op:
-        if precision not in BITS or (isinstance(op, Linear) and op.out.width < _FEWEST_COLUMNS):
+        if precision not in BITS or op in spared:
             return _narrowed(op)
         return _with_weights(op, partial(quantized, bits=8 if op in last else BITS[precision]))
 
@@ -34,6 +45,17 @@ def at_precision(plan: Plan, precision: "Precision") -> Plan:
         return tuple(map(convert, ops))
 
     return replace(plan, prime=stage(plan.prime), body=stage(plan.body), head=stage(plan.head))
+
+
+def delicate_products(ops: Sequence[Op]) -> set[Op]:
+    """Gates and routers: they cost nothing, and their errors are magnified."""
+    routing = {op.x.buffer for op in ops if isinstance(op, TopK | Softmax)}
+    return {
+        op
+        for op in ops
+        if isinstance(op, Linear)
+        if op.out.buffer in routing or all(w.shape[1] < _FEWEST_COLUMNS for w in op.weights)
+    }
 
 
 def _with_weights(op: Op, convert: Callable[[Constant], Weight]) -> Op:

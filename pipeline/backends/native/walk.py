@@ -7,7 +7,7 @@ import onnx
 
 from greenroom.kernels.plan import Constant, Op, require
 from greenroom.pipeline.backends.native.folding import FOLDS, evaluate, settled
-from greenroom.pipeline.backends.native.operators import RULES
+from greenroom.pipeline.backends.native.operators import KNOWN_ATTRIBUTES, RULES
 from greenroom.pipeline.backends.native.rules.node import Input, Node, Tape
 from greenroom.pipeline.backends.native.rules.norms import continue_norm
 from greenroom.pipeline.backends.native.values import PerToken, Probed, Squares, Value, probes_for
@@ -78,6 +78,8 @@ class Lowering:
         if len(static) == len(inputs) and not _slices_weight(operator, static):
             return self._fold(context, static)
         require(operator in RULES, "this operator is not supported")
+        unknown = settings.keys() - KNOWN_ATTRIBUTES.get(node.op_type, settings)
+        require(not unknown, f"the attribute {min(unknown, default='')} is not supported")
         return RULES[operator](context, *inputs)
 
     def _fold(self, node: Node, inputs: Sequence[Constant | Probed | None]) -> list[Input]:

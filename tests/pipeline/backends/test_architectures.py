@@ -36,6 +36,7 @@ ARCHITECTURES = {
     "hybrid, spelled out": [MASKED, partial(Decoder.delta_rule, spelled_out=True, scale=0.5)],
     "no attention": [Decoder.delta_rule, Decoder.mlp],
     "rotary in sections": [partial(Decoder.gated_attention, layout=0)],
+    "rotary on one head": [MASKED, Decoder.one_head_rotated_in_part],
     "experts": [Decoder.delta_rule, EXPERTS, GROUPED, partial(EXPERTS, count=9, k=4)],
     "experts, not renormalised": [GROUPED, partial(EXPERTS, normalize_routing_weights=0)],
     "int4 experts": [GROUPED, partial(EXPERTS, bits=4, block_size=32)],
@@ -224,6 +225,16 @@ def test_weights_that_were_widened_go_back_to_16_bits(tmp_path, dtype):
     assert {product.format for product in plan.products} == {np.dtype(dtype).name}
     logits = Sequence(on_cpu(folder)).feed(TOKENS[:20])
     np.testing.assert_allclose(logits, plain_logits(folder, TOKENS[:20]), 0, 3e-4)
+
+
+def test_int4_spares_gates_and_routers_of_any_width(tmp_path):
+    folder = write(tmp_path, Decoder.delta_rule, partial(EXPERTS, count=64))
+    plan = on_cpu(folder, precision="int4").executor.plan
+    [rule] = [op for op in plan.ops if isinstance(op, ops.DeltaRule)]
+    [choice] = [op for op in plan.ops if isinstance(op, ops.TopK)]
+    formats = {op.out.buffer: op.format for op in plan.ops if isinstance(op, ops.Linear)}
+    assert {formats[rows.buffer] for rows in (rule.decay, rule.beta, choice.x)} == {"float32"}
+    assert "int4" in formats.values()
 
 
 def test_int8_quantises_experts_and_stays_near(packages):

@@ -134,6 +134,8 @@ def test_a_16_bit_graph(tmp_path):
     [
         ("(normed, k, k)", "(normed, k, k, x)", "masks"),
         ("kv_num_heads = 4", "kv_num_heads = 4, is_causal = 1", "masks"),
+        ("kv_num_heads = 4", "kv_num_heads = 4, left_window_size = 3", "left_window_size=3"),
+        ("kv_num_heads = 4", "kv_num_heads = 4, novelty = 1", "attribute novelty"),
         ("MatMul(normed, square)", "Softmax<axis = 1>(normed)", "more than products and norms"),
         ("LayerNormalization(x, vector, vector)", "Relu(x)", "no norm"),
         ("Attention<q_num_heads = 4, kv_num_heads = 4>", "Sum", "no attention"),

@@ -22,6 +22,7 @@ from greenroom.pipeline.package.graph import window_of
 def standard(node: Node, *inputs: Input) -> list[Input]:
     query, key, value, mask, *past = padded(inputs, 6, "past_value")
     is_causal = node.settings(is_causal=[0, 1])["is_causal"]
+    node.settings(left_window_size=[-1], right_window_size=[-1])
     heads = node.attributes.get("q_num_heads"), node.attributes.get("kv_num_heads")
     query = expect(query, PerToken, "Q")
     out, *present = _any_attention(node, query, key, value, past, mask, heads, is_causal=is_causal)
@@ -107,9 +108,10 @@ def group_query(node: Node, *inputs: Input) -> list[Input]:
     query = vector(query, "Q")
     heads, kv_heads = (operator.index(node.attributes[n]) for n in ("num_heads", "kv_num_heads"))
 
-    def prepare(rows: Rows, weight: Input) -> Rows:
-        if weight:
-            epsilon = node.attributes.get("qk_norm_epsilon", 1e-6)
+    def prepare(rows: Rows, which: str) -> Rows:
+        if weight := q_norm if which == "q" else k_norm:
+            shared = node.attributes.get("qk_norm_epsilon", 1e-6)
+            epsilon = node.attributes.get(f"{which}_norm_epsilon", shared)
             norm = Norm(expect(weight, Constant, "a head's norm"), epsilon)
             rows = node.emit(plan.Normalize(rows, norm, Rows.new(rows.width)))
         if not settings["do_rotary"]:
@@ -123,12 +125,12 @@ def group_query(node: Node, *inputs: Input) -> list[Input]:
         is_empty = all(isinstance(x, Constant) and not x.array.size for x in (key, value))
         require(is_empty, "it adds to another layer's KV")
         cache = _shared_cache(past[0], past[1], ("bhts",))
-        q = prepare(query.rows, q_norm)
+        q = prepare(query.rows, "q")
     else:
         q, k, v = _separate_qkv(query.rows, key, value, heads, kv_heads)
         cache = Cache(kv_heads, k.width // kv_heads)
         require(q.width == heads * cache.head_size, "Q does not fit its heads")
-        q = _extend(node, cache, past, prepare(q, q_norm), prepare(k, k_norm), v)
+        q = _extend(node, cache, past, prepare(q, "q"), prepare(k, "k"), v)
     require((q.width, cache.heads) == (heads * cache.head_size, kv_heads), "bad numbers of heads")
 
     size = node.attributes.get("local_window_size", -1)

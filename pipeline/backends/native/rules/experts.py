@@ -80,6 +80,10 @@ def quantized_mixture(node: Node, *inputs: Input) -> list[Input]:
         bits = node.attributes.get(f"fc{number + 1}_expert_weight_bits", bits)
         count, lines, line_bytes = stacks[0].shape
         depth = line_bytes * 8 // bits
+        is_transposed = number == 0 and lines == vector(x, "the input").rows.width != depth
+        require(
+            not is_transposed, "its experts are prepacked; export with qmoe_weights_prepacked=0"
+        )
         block_size = node.attributes.get("block_size") or -(-depth // BLOCK) * BLOCK
         sizes = {"bits": bits, "block_size": block_size, "lines": lines, "depth": depth}
         has_blocks = bool(node.attributes.get("block_size"))

@@ -60,7 +60,7 @@ def _rotate(node: Node, x: Input, cos: Rows, sin: Rows) -> PerToken:
     x = expect(x, PerToken, "the input")
     settings = node.settings(interleaved=[0, 1], is_packed_batching=[0], scale=[1])
     require(x.fold == len(x.dims) == 1, "the input is not made of heads")
-    if not x.is_vector:
+    if x.rank == 4 or not x.is_vector:
         size = x.dims[0]
     elif heads := operator.index(node.attributes.get("num_heads", 0)):
         size = x.rows.width // heads
