@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from greenroom.openai_api.errors import Json
 from greenroom.openai_api.parameters import GenerationBody, Part, invalid
@@ -116,10 +116,17 @@ class AllowedToolsChoice(Part):
 
 
 class NamedSchema(Part):
+    model_config = ConfigDict(extra="forbid")  # a schema in the wrong place must not go unnoticed
+
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
     definition: dict[str, Any] = Field(default={}, alias="schema")
 
 
 class ResponseFormat(Part):
+    model_config = ConfigDict(extra="forbid")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -152,6 +159,8 @@ class ChatBody(GenerationBody):
 
     def answer_schema(self) -> Json | None:
         wanted = self.response_format
+        if wanted and wanted.json_schema and wanted.type != "json_schema":
+            raise invalid("response_format.json_schema", "it needs the type json_schema")
         if wanted is None or wanted.type == "text":
             return None
         if wanted.type == "json_object":

@@ -26,7 +26,7 @@ class HttpSettings(BaseModel):
 
     served_name: str = Field(min_length=1)
     api_key: SecretStr | None = None
-    host: str = "127.0.0.1"  # where the service listens
+    host: str = Field(default="127.0.0.1", min_length=1)  # an empty one would mean every interface
     media_hosts: list[Annotated[str, AfterValidator(_media_host)]] = []
     allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
     page: bool = True

@@ -68,6 +68,16 @@ def reply_on(connection):
         ({"reasoning_effort": "high"}, "reasoning_effort", "unsupported_parameter"),
         ({"modalities": ["text", "audio"]}, "modalities", "unsupported_parameter"),
         ({"functions": [{"name": "f"}]}, "functions", "unsupported_parameter"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"required": ["a"]}}},
+            "response_format.json_schema.required",
+            "invalid_value",
+        ),
+        (
+            {"response_format": {"type": "json_object", "schema": {}}},
+            "response_format.schema",
+            "invalid_value",
+        ),
         ({"temprature": 1}, "temprature", "unsupported_parameter"),
         ({"tensors": {"a": [1]}}, "tensors", "unsupported_parameter"),
         (
@@ -232,6 +242,7 @@ def test_a_failure_reaches_the_client_and_no_prompt_the_log(
         {"media_hosts": ["example.com:99999"]},
         {"allowed_origins": ["example.com"]},
         {"max_queue": 0},
+        {"host": ""},
     ],
 )
 def test_a_setting_that_cannot_be_meant(setting):
