@@ -21,6 +21,11 @@ from greenroom.serve.config import ServiceConfig
 logger = logging.getLogger(__name__)
 
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
+# By default Serve gives up on it within seconds, on a machine that is merely busy.
+_PATIENCE_WITH_THE_PROXY = {
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+}
 _ANSWER_SECONDS = 10  # for the ingress to say that it has drained
 
 
@@ -54,7 +59,12 @@ def _own_serve(host: str, port: int) -> Iterator[None]:
     logging.getLogger("ray.serve").disabled = True
     try:
         try:
-            serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
+            serve.start(
+                "HeadOnly",
+                {"host": host, "port": port},
+                logging_config=_QUIET,
+                controller_options={"runtime_env": {"env_vars": _PATIENCE_WITH_THE_PROXY}},
+            )
         except (RayError, TimeoutError) as error:
             problem = f"Serve did not start to listen on port {port}: {_last_line(error)}"
             raise UnavailableError(problem) from error

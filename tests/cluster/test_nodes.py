@@ -11,10 +11,13 @@ import pytest
 import ray
 
 from greenroom import UnavailableError
+from greenroom.actors.replica import Parcel
+from greenroom.actors.routing import Prefixes
 from greenroom.actors.trace import Trace
 from greenroom.cluster import placement
 from greenroom.cluster.actors import started_actors
 from greenroom.cluster.package import SharedPackage
+from greenroom.pipeline.errors import TensorsLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort
@@ -134,13 +137,22 @@ async def test_a_lost_decoder_costs_no_token_and_comes_back(actors, fate):
     assert trace.failovers == 1
 
 
-async def test_a_lost_node_costs_no_token(cluster, actors):
+async def test_a_lost_node_costs_no_token_and_its_tensors_are_missed(cluster, actors):
+    doomed = cluster.nodes[1]
+    make_features = ray.remote(lambda: bytes(1 << 20))  # too large to travel with a message
+    features = make_features.options(
+        max_retries=0, label_selector={"ray.io/node-id": doomed}
+    ).remote()
+    ray.wait([features], fetch_local=False)
+
     async with driving(actors) as driver:
         expected, trace = await answer(driver), Trace()
-        for member in driver.pools["decoder"].members:  # the next goes to the second node
-            if whereabouts(member._replica)[0] == cluster.nodes[0]:
-                member.prefixes._keys.clear()
-                driver.pools["decoder"]._members.sort(key=lambda one, last=member: one is last)
-        found = await answer(driver, lambda _: cluster.kill_node(cluster.nodes[1]), trace)
+        decoders = driver.pools["decoder"]
+        for member in decoders.members:
+            member.prefixes = Prefixes(0)
+        decoders._members.sort(key=lambda one: whereabouts(one._replica)[0] != doomed)  # is next
+        found = await answer(driver, lambda _: cluster.kill_node(doomed), trace)
         await until_all_are_back(driver)
+        with pytest.raises(TensorsLostError):
+            await driver.pools["embedding"].run({"tokens": [1]}, [Parcel(features, 1)], wary=False)
     assert (found, trace.failovers) == (expected, 1)
