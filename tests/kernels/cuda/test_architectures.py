@@ -1,5 +1,7 @@
 """Quantised, hybrid, mixture-of-experts and cross-attending decoders, from graphs to tokens."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -58,7 +60,7 @@ def test_cross_kv_and_shared_kv_give_the_logits_of_plain_onnx_runtime(tmp_path):
     from support import architectures as models
 
     graph = models.Decoder
-    shared = lambda graph, x: graph.grouped_attention(x, shared=True, softcap=2.0)  # noqa: E731
+    shared = partial(graph.grouped_attention, shared=True, softcap=2.0)
     folder = models.write(tmp_path, graph.grouped_attention, graph.cross_attention, shared)
     lowered = lower_decoder(read_package(folder), with_embedding=True)
     cuda = cuda_decoder(lowered, Limits(4, 32, pages=2, batch=2), exact=True, capture=True)

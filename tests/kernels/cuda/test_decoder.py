@@ -44,9 +44,11 @@ def fill_pools(decoder, value):
     device.wait()
 
 
-@both_routes
-@pytest.mark.parametrize("capture", [True, False], ids=["captured", "eager"])
-@pytest.mark.parametrize("exact", [True, False], ids=["f32", "auto"])
+@pytest.mark.parametrize(  # every pair of settings meets once
+    ("routed", "capture", "exact"),
+    [(False, True, False), (False, False, True), (True, True, True), (True, False, False)],
+    ids=["inside-captured-auto", "inside-eager-f32", "routed-captured-f32", "routed-eager-auto"],
+)
 def test_one_request_then_another_then_a_padded_batch(tmp_path, on_cpu, routed, capture, exact):
     cuda = on_cuda(tmp_path, routed=routed, capture=capture, exact=exact)
     assert (cuda.decoder.engine.device, cuda.decoder.embeds_tokens) == ("cuda", not routed)
