@@ -54,7 +54,7 @@ def gemv(op: ops.Linear, rows: int, *, aligned: bool, name: str = "gemv") -> Til
 
 def gemm(op: ops.Linear, rows: int, processors: int, *, aligned: bool) -> tuple[Tiling, int]:
     """The widest tile that leaves nearly every processor a block, and its count of row groups."""
-    row_tiles = 1 if rows <= 16 else 2
+    row_tiles = 2 if rows > 16 and aligned else 1  # narrow loads take more registers
     row_groups = ceil_div(rows, 16 * row_tiles)
     for line_tiles in (_most_line_tiles(op), 2, 1):
         blocks = row_groups * ceil_div(pairs_of(op), 4 * line_tiles)
