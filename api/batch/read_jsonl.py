@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from greenroom.batch.lines import NOT_TEXT, is_text, read_lines
-from greenroom.batch.rows import QUESTION_COLUMNS, Row, canonical
+from greenroom.batch.rows import Row, with_known_names
 from greenroom.batch.storage import Location
 from greenroom.pipeline.errors import InputError
 
@@ -17,17 +17,17 @@ _OPENAI_KEYS = ("custom_id", "method", "url", "body")
 def holds_requests(location: Location) -> bool:
     """Whether it is OpenAI's format. The first lines may be broken, so several are asked."""
     objects = (entry for _, entry, error in islice(_objects(location), 100) if not error)
-    return any(_is_request(_known(entry, _OPENAI_KEYS)) for entry in objects)
+    return any(_is_request(with_known_names(entry, _OPENAI_KEYS)) for entry in objects)
 
 
 def read_table(location: Location) -> Iterator[Row]:
     for place, entry, error in _objects(location):
-        yield Row.of(place, _known(entry, QUESTION_COLUMNS), error)
+        yield Row.of(place, with_known_names(entry), error)
 
 
 def read_requests(location: Location) -> Iterator[Row]:
     for place, entry, error in _objects(location):
-        line = _known(entry, _OPENAI_KEYS)
+        line = with_known_names(entry, _OPENAI_KEYS)
         cells = {"url": line.get("url", "/v1/chat/completions"), "body": line.get("body")}
         yield Row(place, {"custom_id": line.get("custom_id")}, cells, error or _fault(line))
 
@@ -44,14 +44,6 @@ def _fault(line: dict[str, Any]) -> str | None:
     if not isinstance(line.get("url", ""), str):
         return "its url must be a string"
     return None if isinstance(line.get("body"), dict) else "it needs a body, which is an object"
-
-
-def _known(entry: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    """A key in another letter case yields to the one that is spelled right."""
-    return {
-        key if canonical(key, names) in entry else canonical(key, names): value
-        for key, value in entry.items()
-    }
 
 
 def _objects(location: Location) -> Iterator[tuple[str, dict[str, Any], str | None]]:

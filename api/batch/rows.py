@@ -40,9 +40,19 @@ def canonical(name: str, known: Collection[str] = QUESTION_COLUMNS) -> str:
     return folded if (folded := name.strip().casefold()) in known else name
 
 
+def with_known_names(
+    columns: Mapping[str, Any], known: Collection[str] = QUESTION_COLUMNS
+) -> dict[str, Any]:
+    """A name in another letter case yields to one that is spelled right."""
+    return {
+        name if canonical(name, known) in columns else canonical(name, known): value
+        for name, value in columns.items()
+    }
+
+
 def question_cells(columns: Mapping[str, Any]) -> dict[str, Any]:
-    named = ((canonical(name), value) for name, value in columns.items())
-    return {name: value for name, value in named if name in QUESTION_COLUMNS}
+    named = with_known_names(columns)
+    return {name: named[name] for name in QUESTION_COLUMNS if name in named}
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,7 @@ def files_named(cells: Mapping[str, Any]) -> list[str]:
         question = Question.of({"messages": (cells["body"] or {}).get("messages")})
     except (InputError, AttributeError):  # the row will fail, and say why
         return []
-    links = (part["image_url"] for part in question.parts("image_url"))
+    links = (part[kind] for kind in ("image_url", "audio_url") for part in question.parts(kind))
     return _paths(link.get("url") if isinstance(link, dict) else link for link in links)
 
 

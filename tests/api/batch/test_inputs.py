@@ -14,7 +14,7 @@ from greenroom import InputError
 from greenroom.batch import lines
 from greenroom.batch.inputs import open_source
 from greenroom.batch.media import load_image
-from greenroom.batch.rows import Question
+from greenroom.batch.rows import Question, files_named
 from greenroom.batch.storage import Location
 from support.batches import write_pages
 
@@ -79,6 +79,33 @@ def test_a_table_reads_the_same_however_it_was_saved(read, name, text, way):
 )
 def test_csv_dialects(read, text):
     assert [row.columns for row in read("t.csv", text)] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ('prompt,"A\nB",c\r\nhi,1,2\r\n', [{"prompt": "hi", "A\nB": "1", "c": "2"}]),
+        ('"A\nB";prompt\n1;hi\n', [{"A\nB": "1", "prompt": "hi"}]),
+        ("Prompt\n\nid,prompt\n1,hi\n", [{"id": "1", "prompt": "hi"}]),
+        ("Messages,\n,\nid,prompt\n1,hi\n", [{"id": "1", "prompt": "hi"}]),
+        ("prompt,\nhi,note\nho,\n", [{"prompt": "hi", "column_2": "note"}, {"prompt": "ho"}]),
+        ("prompt\nPrompt\nhi\n", [{"prompt": "Prompt"}, {"prompt": "hi"}]),
+    ],
+    ids=["wrapped", "wrapped first", "title", "padded title", "margin", "a row like the header"],
+)
+def test_headers_that_could_mislead(read, text, rows):
+    assert [(row.columns, row.error) for row in read("t.csv", text)] == [(r, None) for r in rows]
+
+
+def test_the_key_that_is_spelled_right_is_asked(read):
+    [row] = read("t.jsonl", '{"prompt": "b", "Prompt": "a"}')
+    assert (row.cells, row.columns["Prompt"]) == ({"prompt": "b"}, "a")
+
+
+def test_a_body_depends_on_its_pictures_and_its_recordings():
+    links = {"image_url": {"url": "a.png"}, "audio_url": "b.wav"}
+    parts = [{"type": kind, kind: link} for kind, link in links.items()]
+    assert files_named({"body": {"messages": [{"content": parts}]}}) == ["a.png", "b.wav"]
 
 
 def test_a_comma_is_text_in_a_table_of_one_column(read):
