@@ -11,6 +11,7 @@ from greenroom.actors.base import Actor
 from greenroom.pipeline.backends.seams import ComponentSession
 from greenroom.pipeline.backends.select import open_session
 from greenroom.pipeline.decode.inputs import routed_outputs
+from greenroom.pipeline.errors import FaultError, GreenroomError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,10 @@ class ComponentActor(Actor):
         try:
             feeds = spec.feeds(component, order["tokens"], wire.unpack_tensors(spec, parcels))
             outputs = self._session.run(feeds)
+        except GreenroomError:
+            raise
+        except Exception as error:
+            raise FaultError(f"{self._name} failed: {one_line(error)}") from error
         finally:
             run.set_result(None)
         if request := order.get("request"):

@@ -7,7 +7,9 @@ from contextlib import aclosing, asynccontextmanager
 from greenroom.actors import wire
 from greenroom.actors.replica import Parcel, Replica
 from greenroom.actors.routing import Prefixes
-from greenroom.pipeline.errors import ReplicaLostError
+from greenroom.pipeline.errors import FaultError, ReplicaLostError
+
+_FAULTY_REQUESTS = 2  # with no success between them
 
 
 class Member:
@@ -22,6 +24,7 @@ class Member:
         self.loss: str | None = None
         self._replica = replica
         self._waits: set[asyncio.Timeout] = set()
+        self._faulted: set[object] = set()  # requests, since its last success
 
     def lose(self, reason: str) -> None:
         if not self.loss:
@@ -40,7 +43,7 @@ class Member:
             return await self._replica.call(method, message, parcels)
 
     async def run(self, message: wire.Message, parcels: Sequence[Parcel]) -> Parcel:
-        async with self._until_lost():
+        async with self._working_on(message):
             return await self._replica.run(message, parcels)
 
     async def generate(
@@ -48,12 +51,27 @@ class Member:
     ) -> AsyncGenerator[wire.Message]:
         async with aclosing(self._replica.generate(message, parcels)) as updates:
             while True:
-                async with self._until_lost():
+                async with self._working_on(message):
                     if (update := await anext(updates, None)) is None:
                         raise ReplicaLostError(f"{self.name} broke off an answer")
                 yield update
                 if update["finish_reason"]:
                     return
+
+    @asynccontextmanager
+    async def _working_on(self, message: wire.Message) -> AsyncIterator[None]:
+        """A device that has faulted fails every call, though its actor lives and answers."""
+        async with self._until_lost():
+            try:
+                yield
+            except FaultError as error:
+                self._faulted.add(message.get("request") or object())
+                if len(self._faulted) < _FAULTY_REQUESTS:
+                    raise
+                if not self.loss:
+                    self._replica.replace()
+                raise ReplicaLostError(f"{self.name} fails every request: {error}") from error
+            self._faulted.clear()
 
     @asynccontextmanager
     async def _until_lost(self) -> AsyncIterator[None]:

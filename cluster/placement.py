@@ -1,5 +1,6 @@
 """How many replicas each component has, and what each of them takes of the cluster."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ import ray
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import EngineOptions, usable_cores
 from greenroom.pipeline.package.spec import PipelineSpec
+
+logger = logging.getLogger(__name__)
 
 _ENCODERS_SHARE = 0.25  # of a GPU, for all of a model's encoders; its decoder has the rest
 
@@ -65,6 +68,8 @@ def place(
         raise InputError("--device cuda needs a GPU, and Ray has none")
     uses_gpus = options.device == "cuda" or (options.device == "auto" and find_spec("cupy"))
     usable = gpus if uses_gpus else 0
+    if gpus and not usable and options.device == "auto":
+        logger.warning("Ray's GPUs stay idle, as CuPy is not installed here; try --device cuda")
     encoders = [c.name for c in spec.order if not c.every_step]
 
     counts = {name: options.replicas_of(spec, name) or 1 for name in spec.components}

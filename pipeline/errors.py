@@ -25,6 +25,10 @@ class OverloadedError(UnavailableError):
     """The queue is full."""
 
 
+class FaultError(GreenroomError):
+    """A back end raised, which may be the request's doing or the device's."""
+
+
 class ReplicaLostError(UnavailableError):
     """A replica died or is stuck. Callers never see this: the driver goes on with another."""
 

@@ -47,6 +47,8 @@ def build_app(config: Mapping[str, Any] | str | os.PathLike[str]) -> serve.Appli
     service = ServiceConfig.resolve(**given)
     if service.engine.in_process:
         raise InputError("in_process runs without Ray, so it cannot be a Serve application")
+    if "port" in service.hosting.model_fields_set:
+        raise InputError("port: an application has none; set it in Serve's http_options")
     spec = open_package(service.hosting.model, service.engine)
     if not ray.is_initialized():
         connection = ExitStack()

@@ -13,7 +13,7 @@ from greenroom.pipeline.decode.inputs import SequenceInputs
 from greenroom.pipeline.decode.pages import PagePool
 from greenroom.pipeline.decode.sampler import Sampler, TokenLogprob, token_logprob
 from greenroom.pipeline.decode.scheduler import Policy, Scheduler, Sequence
-from greenroom.pipeline.errors import GreenroomError, one_line
+from greenroom.pipeline.errors import FaultError, GreenroomError, one_line
 from greenroom.pipeline.package.spec import Tensors
 
 logger = logging.getLogger(__name__)
@@ -229,5 +229,5 @@ class DecodeLoop:
         self.cancel(job.sequence.id)
         if not isinstance(error, GreenroomError):
             logger.error("a request failed", exc_info=error)
-            error = GreenroomError(f"the decoder failed: {one_line(error)}")
+            error = FaultError(f"the decoder failed: {one_line(error)}")
         job.send(error)

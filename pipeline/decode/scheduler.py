@@ -79,7 +79,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         check_length(len(sequence.tokens), self.policy.context, self.max_length)
-        if len(self.waiting) >= MAX_QUEUED:
+        is_resumed = len(sequence.tokens) > sequence.prompt_len  # it was let in once already
+        if len(self.waiting) >= MAX_QUEUED and not is_resumed:
             raise OverloadedError(f"the queue is full: {MAX_QUEUED} requests are waiting")
         self.waiting.append(sequence)
 

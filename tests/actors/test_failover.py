@@ -1,6 +1,7 @@
 """The retry path, on replicas in this process that die when told to."""
 
 import asyncio
+import itertools
 import random
 import threading
 from contextlib import aclosing, asynccontextmanager
@@ -13,7 +14,7 @@ from greenroom.actors.driver import Driver
 from greenroom.actors.local import LocalReplica
 from greenroom.actors.trace import Trace
 from greenroom.actors.transcriber import Transcriber
-from greenroom.pipeline.decode import loop
+from greenroom.pipeline.decode import loop, scheduler
 from greenroom.pipeline.errors import ReplicaLostError, TensorsLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
@@ -211,6 +212,38 @@ async def test_a_stuck_replica_is_replaced(tiny_vlm, component, caplog):
         finally:
             freed.set()
     assert f"{component}-0 has been stuck for 3 s" in caplog.text
+
+
+@pytest.mark.parametrize("component", ["decoder", "vision_encoder"])
+async def test_a_replica_that_fails_every_request_is_replaced(tiny_vlm, component):
+    def fault(_):
+        raise RuntimeError("an illegal address")
+
+    request = {"images": [noise(1)], "max_tokens": 9, "temperature": 0}
+    async with driving(tiny_vlm, 1, cache=False) as (driver, replicas):
+        expected, actor = await ask(driver, "what", **request), replicas[component][0]._actor
+        if component == "decoder":
+            actor._thread._loop.decoder.step = fault
+        else:
+            actor._session.run = fault
+        with pytest.raises(GreenroomError, match="an illegal address"):
+            await ask(driver, "what", **request)
+        assert await ask(driver, "what", **request) == expected
+
+
+async def test_a_resumed_answer_is_not_refused_by_a_full_queue(tiny_llama, monkeypatch):
+    def fill_the_queues(message):
+        if is_dying := next(updates) == 3:
+            monkeypatch.setattr(scheduler, "MAX_QUEUED", 0)
+        return is_dying
+
+    updates = itertools.count()
+    async with driving(tiny_llama) as (driver, replicas):
+        for replica in replicas["decoder"]:
+            replica.kills = fill_the_queues
+        [(tokens, _, _)] = await ask(driver, input_ids=[1, 2], max_tokens=9, ignore_eos=True)
+    assert scheduler.MAX_QUEUED == 0
+    assert tokens == plain_ort.greedy(tiny_llama, [1, 2], 9)
 
 
 async def test_a_replica_with_another_fingerprint_is_never_used(tiny_llama):
