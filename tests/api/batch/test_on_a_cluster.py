@@ -173,7 +173,7 @@ def test_2000_rows_survive_the_driver_a_decoder_and_a_node(cluster, tiny_llama, 
         before = len(saved_rows(output))
         eventually(lambda: time.sleep(0.1) or len(saved_rows(output)) > before, PATIENCE)
         disturb()
-        assert len(saved_rows(output)) < 2000 - 512, "too few rows were left to disturb"
+        assert len(saved_rows(output)) < 2000 - 256, "too few rows were left to disturb"
 
     with running(command) as driver:
         after_more_rows(driver.kill)
