@@ -14,6 +14,8 @@ _INT64 = range(-(1 << 63), 1 << 63)
 _EXACT_IN_A_FLOAT = range(-(1 << 53), 1 << 53)
 # Spreadsheets skip white space, and some take the full-width forms too.
 _FORMULA = re.compile(r"[\t\r]|[\s\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+# One that expects semicolons misses our quotes, and starts a cell after these.
+_INNER_FORMULA = re.compile(r"(?<=;)(?= *[=+\-@])|(?<=[\r\n])(?= *=)")
 _NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
@@ -33,8 +35,9 @@ def as_csv(value: Any, *, is_trusted: bool = False) -> str | float | None:
     if (plain := _plain(value)) is None or type(plain) in (int, float):
         return plain  # type: ignore[no-any-return]
     text = as_text(plain).replace("\0", "")
-    is_live = not is_trusted and _FORMULA.match(text) and not _NUMBER.fullmatch(text)
-    return f"'{text}" if is_live else text
+    if is_trusted or _NUMBER.fullmatch(text):
+        return text
+    return ("'" if _FORMULA.match(text) else "") + _INNER_FORMULA.sub("'", text)
 
 
 def as_arrow(value: Any, kind: pa.DataType) -> Any:

@@ -48,6 +48,12 @@ def _error_code(status: int | None) -> str:
     return "server_error" if status and status >= 429 else "invalid_request"
 
 
+def _array(cells: list[Any], kind: pa.DataType) -> pa.Array:
+    if isinstance(kind, pa.BaseExtensionType) and pa.types.is_nested(kind.storage_type):
+        return pa.ExtensionArray.from_storage(kind, pa.array(cells, kind.storage_type))  # a tensor
+    return pa.array(cells, kind)
+
+
 @dataclass(frozen=True)
 class TableWriter:
     source: Source
@@ -83,7 +89,7 @@ class TableWriter:
                 [row[i] if i < typed else as_arrow(row[i], field.type) for row in some]
                 for i, field in enumerate(schema)
             ]
-            return pa.record_batch(list(map(pa.array, columns, schema.types)), schema)
+            return pa.record_batch(list(map(_array, columns, schema.types)), schema)
 
         with pq.ParquetWriter(file, schema) as writer:
             group, size = [], 0

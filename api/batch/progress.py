@@ -125,7 +125,7 @@ class Progress:
                 raise self._refusal(f"another input ({place}, or a file that it names, differs)")
 
     def _refusal(self, whose: str) -> InputError:
-        ways = "choose another output, or delete that folder and the output"
+        ways = "undo the change, choose another output, or delete that folder and the output"
         return InputError(f"{self.folder} holds results of {whose}; {ways}")
 
     def _parts(self) -> list[Location]:

@@ -143,7 +143,7 @@ class Location:
     def _failing(self, verb: str, kind: type[GreenroomError] = InputError) -> Iterator[None]:
         try:
             yield
-        except (OSError, UnicodeError, pa.ArrowException) as error:
+        except (OSError, UnicodeError, OverflowError, pa.ArrowException) as error:
             number = getattr(error, "errno", None)
             cause = os.strerror(number) if number else one_line(error)
             raise kind(f"cannot {verb} {str(self)[:300]}: {cause}") from error

@@ -41,6 +41,8 @@ class Task:
             raise InputError("the prompt must be a string; chat messages go in a column")
         if self.preprocessor is not None and not callable(self.preprocessor):
             raise InputError("preprocessor must be a function")
+        if (schema := self.schema) is not None and _is_not_a_schema(schema):
+            raise InputError("json_schema is empty, or in OpenAI's wrapper; give the schema itself")
         if transcribes(spec):
             self._check_for_speech(spec)
             return
@@ -56,6 +58,13 @@ class Task:
             raise InputError("this model transcribes, so its text cannot be constrained")
         if unused := [*(["prompt"] if self.prompt else []), *self.options]:
             logger.warning("this model transcribes, and makes no use of %s", ", ".join(unused))
+
+
+def _is_not_a_schema(schema: object) -> bool:
+    """Either would allow any JSON at all."""
+    return isinstance(schema, Mapping) and (
+        not schema or bool({"schema", "json_schema"} & {*schema})
+    )
 
 
 def transcribes(spec: PipelineSpec) -> bool:

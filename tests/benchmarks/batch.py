@@ -36,7 +36,9 @@ def command(model, rows, tokens, folder):
 
 def reported_speed(log):
     """From the start of the first row to the arrival of the last."""
-    return float(re.search(r" 0 failed, ([\d.]+) tokens/s\]", log)[1])
+    summary = re.search(r" 0 failed, ([\d.]+) tokens/s\]", log)
+    assert summary, log
+    return float(summary[1])
 
 
 async def engine_speed(rows, tokens):
@@ -54,7 +56,6 @@ def speed(arguments, folder):
     for _ in range(arguments.rounds):  # in turns, since machines are noisy
         engine.append(asyncio.run(engine_speed(rows, tokens)))
         run = subprocess.run(command(SMOLLM, rows, tokens, folder), capture_output=True, text=True)
-        assert not run.returncode, run.stderr
         batch.append(reported_speed(run.stderr))
     engine, batch = statistics.median(engine), statistics.median(batch)
     print(f"| {rows} rows of {tokens} tokens | tokens/s |\n|---|---|")

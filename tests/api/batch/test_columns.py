@@ -81,10 +81,11 @@ def test_json_that_ends_just_at_the_limit_is_whole():
 
 
 @settings(max_examples=300, derandomize=True)
-@given(st.text("=+-@ \t\r\n\0a1(\uff1d", max_size=5))
+@given(st.text("=+-@ \t\r\n\0a1;(\uff1d", max_size=5))
 def test_no_text_starts_a_formula_in_csv(text):
     cell = as_csv(text)
-    assert cell.removeprefix("'") == text.replace("\0", "")
+    assert cell.replace("'", "") == text.replace("\0", "")
+    assert not any(start in cell for start in (";=", ";+", ";-", ";@", "\n=", "\r="))
     if cell.lstrip().startswith(("=", "+", "-", "@", "\uff1d")):
         assert float(cell) < 0
 

@@ -130,10 +130,11 @@ def test_parquet_keeps_the_types_of_its_columns(batch, tiny_llama, tmp_path):
         "price": [Decimal("1.50")],
         "raw": [b"\xff"],
     }
-    pq.write_table(table := pa.table(columns), tmp_path / "t.parquet")
+    tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(noise(0, 1, 2))
+    pq.write_table(table := pa.table(columns | {"tensor": tensor}), tmp_path / "t.parquet")
     for output in ("out.parquet", "out.jsonl"):
         assert batch(tiny_llama, "t.parquet", output)[0] == 0
-    assert pq.read_table(tmp_path / "out.parquet").select(list(columns)) == table
+    assert pq.read_table(tmp_path / "out.parquet").select(table.column_names) == table
     [row] = read_jsonl(tmp_path / "out.jsonl")
     assert [row[name] for name in columns] == ["a", "2020-01-02T00:00:00+00:00", "1.50", "/w=="]
 
@@ -343,6 +344,7 @@ def test_two_runs_cannot_share_an_output(batch, tiny_llama, tmp_path):
         ("t.jsonl out.xlsx", "must end in .jsonl, .csv or .parquet"),
         ("t.jsonl out.csv --temperature=-1", "temperature"),
         ("t.jsonl out.csv --json-schema=bad.json", "the constraint is not valid"),
+        ("t.jsonl out.csv --json-schema=wrapped.json", "give the schema itself"),
         ("t.jsonl out.csv --language=de", "language is for a model that transcribes"),
         ("other.jsonl out.csv", "no column named prompt or messages"),
         ("empty out.csv", "with --prompt"),
@@ -355,6 +357,7 @@ def test_a_mistake_is_one_line_and_leaves_nothing(batch, tiny_llama, tmp_path, a
     write_jsonl(tmp_path / "t.jsonl", prompts(1))
     write_jsonl(tmp_path / "other.jsonl", [{"question": "a"}])
     (tmp_path / "bad.json").write_text('{"type": "colour"}')
+    (tmp_path / "wrapped.json").write_text('{"name": "a", "schema": {"type": "integer"}}')
     (tmp_path / "empty").mkdir()
     code, err = batch(tiny_llama, *arguments.split())
     assert (code, message in err, err.count("\n")) == (2, True, 1), err
