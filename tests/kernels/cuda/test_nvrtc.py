@@ -1,5 +1,6 @@
 """The real compiler, which needs no GPU, on every kernel."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -105,6 +106,8 @@ def local_bytes(report):
 def test_kernel_compiles_without_spills_or_warnings(name, architecture):
     kernels = [kernel for kernel in KERNELS if kernel.name == name]
     assert kernels
+    if architecture == "sm_80" and "GREENROOM_TEST_GPU" not in os.environ:
+        kernels = kernels[::5]  # `make gpu-check` takes the time for them all
     with ThreadPoolExecutor() as threads:
         reports = threads.map(
             lambda kernel: assembler_report(kernel.source(), architecture), kernels
