@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 		--image docs/pictures/cat.png --detail low --max-tokens 64
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(INSTALLED) tree
 	$(BIN)/ruff check

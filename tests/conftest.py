@@ -39,3 +39,14 @@ def _converted(write_checkpoint, folder, name):
 
     convert(write_checkpoint(folder / "checkpoint"), folder / name, name)
     return folder / name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share something costly go to one worker: a file's, and those of these folders."""
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+    for item in items:
+        shares_builds = item.path.parent.name in ("cpu", "cuda", "http")
+        place = item.path.parent if shares_builds else item.path
+        item.add_marker(pytest.mark.xdist_group(f"{place.parent.name}.{place.name}"))
