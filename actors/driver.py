@@ -82,16 +82,19 @@ class Driver:
         conversation: Conversation | None,
         options: Mapping[str, Any],
         trace: Trace | None = None,
+        *,
+        flush_seconds: float | None = None,
     ) -> Pieces:
-        return self.serve(
-            partial(build_request, self.spec, self.builder, conversation, options), trace
-        )
+        prepare = partial(build_request, self.spec, self.builder, conversation, options)
+        return self.watch(self._serve(prepare, trace or Trace(), flush_seconds))
 
     def serve(self, prepare: Callable[[], Request], trace: Trace | None = None) -> Pieces:
         """`prepare` runs on a thread, once the request has a place in the queue."""
         return self.watch(self._serve(prepare, trace or Trace()))
 
-    async def _serve(self, prepare: Callable[[], Request], trace: Trace) -> Pieces:
+    async def _serve(
+        self, prepare: Callable[[], Request], trace: Trace, flush: float | None = None
+    ) -> Pieces:
         self.check_room()
         arrival = time.perf_counter()
         self.requests += 1
@@ -106,7 +109,7 @@ class Driver:
                 for index in range(len(request.choices))
             ]
             # A stop string is seen here, and until then the decoder would go on past it.
-            flush = None if request.stop else self._settings.get("flush_seconds")
+            flush = None if request.stop else flush or self._settings.get("flush_seconds")
             attempt = Attempt(self.spec, self.pools, self.encodings, prompt, answers, trace, flush)
             async with aclosing(self._failover.run(attempt.run, trace)) as pieces:
                 async for piece in pieces:

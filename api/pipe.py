@@ -151,7 +151,7 @@ class Pipeline:
         **options: Unpack[RequestOptions],
     ) -> Result | list[Result]:
         """Answer a text, a list of chat messages, or `input_ids`. With `n`, a list of n answers."""
-        return _results(self.stream(prompt, n=n, **options), n)
+        return _results(self._relay(self._unwatched(prompt, {**options, "n": n})), n)
 
     @overload
     async def agenerate(
@@ -174,7 +174,8 @@ class Pipeline:
         n: int | None = None,
         **options: Unpack[RequestOptions],
     ) -> Result | list[Result]:
-        return _results([piece async for piece in self.astream(prompt, n=n, **options)], n)
+        pieces = self._arelay(self._unwatched(prompt, {**options, "n": n}))
+        return _results([piece async for piece in pieces], n)
 
     def stream(
         self,
@@ -219,6 +220,12 @@ class Pipeline:
         """The segments as they come. Closing the stream ends the work."""
         pieces = self._transcriber.stream(audio, language=language, timestamps=timestamps)
         return self._relay(pieces)
+
+    def _unwatched(
+        self, prompt: Conversation | None, options: Mapping[str, Any]
+    ) -> AsyncGenerator[Piece]:
+        """Each message takes time from the decoder, and this caller wants only the last."""
+        return self._driver.stream(prompt, options, flush_seconds=1)
 
     def _relay(self, pieces: AsyncGenerator[T]) -> Generator[T]:
         """From the driver's event loop to the caller's thread."""

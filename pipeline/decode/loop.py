@@ -48,7 +48,7 @@ class Job:
     send: Callable[[Update | GreenroomError], None]
     flush_seconds: float | None = None  # for a caller who does not watch the tokens come
     unsent: Update = field(default_factory=Update)
-    flush_at: float | None = None
+    flush_at: float = 0  # so the first token goes at once
 
 
 class DecodeLoop:
@@ -198,8 +198,6 @@ class DecodeLoop:
                 self.supply(sequence.id, rows)
 
         now = time.monotonic()
-        if job.flush_at is None:  # who is watching gets the first token at once
-            job.flush_at = now + (job.flush_seconds or 0)
         if update.finish_reason or sequence.waits_for_inputs or now >= job.flush_at:
             update.cached_tokens = sequence.cached_tokens or 0
             job.unsent, job.flush_at = Update(), now + (job.flush_seconds or self._flush_seconds)

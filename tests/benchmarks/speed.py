@@ -10,8 +10,8 @@ import subprocess
 import sys
 import time
 import timeit
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,21 +19,17 @@ import psutil
 from PIL import Image
 
 import greenroom
+from greenroom.bench.memory import actors, status_bytes
 from greenroom.cluster.connection import connected
 from greenroom.kernels.cpu.library import best_library
-from greenroom.kernels.cpu.panels import packed_bytes
-from greenroom.kernels.plan import Linear
-from greenroom.pipeline.backends.native.lowering import lower_decoder
 from greenroom.pipeline.decode.sampler import Sampler
 from greenroom.pipeline.decode.settings import Sampling
 from greenroom.pipeline.options import usable_cores
-from greenroom.pipeline.package.reader import read_package
-from greenroom.pipeline.package.store import locate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CAT = Path(__file__).parents[2] / "docs" / "pictures" / "cat.png"
-ROUNDS = 5
+ROUNDS = 3
 
 rng = np.random.default_rng(0)
 
@@ -47,10 +43,10 @@ def prompt(length, answer):
     return {"input_ids": ids, "max_tokens": answer, "ignore_eos": True}
 
 
-def in_turns(measures):
+def in_turns(measures, rounds=ROUNDS):
     """Each measure's median, after a round that warms them up."""
-    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(ROUNDS + 1)]
-    return {name: statistics.median(r[name] for r in rounds[1:]) for name in measures}
+    found = [{name: measure() for name, measure in measures.items()} for _ in range(rounds + 1)]
+    return {name: statistics.median(r[name] for r in found[1:]) for name in measures}
 
 
 def table(title, rows):
@@ -59,52 +55,38 @@ def table(title, rows):
         print(f"| {name} | {value} |", flush=True)
 
 
-def read_bandwidth(data):
-    """Bytes a second, with every core scanning its own part of random data: the best of five."""
-    parts = np.array_split(data, usable_cores())
-    with ThreadPoolExecutor(len(parts)) as pool:
-        times = timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1, repeat=5)
-    return data.nbytes / min(times)
+def decode_speed(pipe):
+    return pipe.generate(**prompt(16, 128)).decode_tok_s
 
 
-def one_stream(model):
-    ways = {"native": {}, "ort": {"backend": "ort"}}
-    if model == SMOLVLM:
-        ways |= {"eager": {"capture": False}, "routed": {"route_steps": True}}
-    plan = lower_decoder(read_package(locate(model)), with_embedding=False).plan
-    weights = sum(packed_bytes(op, op.format) for op in plan.ops if isinstance(op, Linear))
-    data = rng.integers(0, 2**32, 1 << 27, np.uint32)
+def precisions():
+    """What the embedding costs SmolVLM, whose decoder has SmolLM2's shape."""
+    rows = {}
+    for precision in ("auto", "int8", "int4"):
+        with load(SMOLLM, precision=precision) as text, load(SMOLVLM, precision=precision) as photo:
+            speed = in_turns({p: partial(decode_speed, p) for p in (text, photo)}, rounds=7)
+        rows[f"`{precision}`"] = (
+            f"{speed[photo]:.0f} / {speed[text]:.0f} = {speed[photo] / speed[text]:.2f}"
+        )
+    table("Decode, SmolVLM / SmolLM2", rows)
+
+
+def ways():
+    def tile_seconds(pipe):
+        request = {"images": [unseen_photo()], "detail": "low", "max_tokens": 1}
+        return pipe.generate("What is this?", **request).first_token_s
+
+    options = {"native": {}, "ort": {"backend": "ort"}}
+    options |= {"--no-capture": {"capture": False}, "--route-steps": {"route_steps": True}}
     with ExitStack() as stack:
-        pipes = {
-            name: stack.enter_context(load(model, **options)) for name, options in ways.items()
-        }
-        decode = in_turns(
-            {"bandwidth": lambda: read_bandwidth(data)}
-            | {n: lambda p=p: p.generate(**prompt(16, 128)).decode_tok_s for n, p in pipes.items()}
-        )
-        prefill = in_turns(
-            {
-                n: lambda n=n: 512 / pipes[n].generate(**prompt(512, 1)).first_token_s
-                for n in ("native", "ort")
-            }
-        )
-    bandwidth, read = decode.pop("bandwidth"), weights * decode["native"]
+        pipes = {name: stack.enter_context(load(SMOLVLM, **own)) for name, own in options.items()}
+        decode = in_turns({name: partial(decode_speed, pipe) for name, pipe in pipes.items()})
+        tile = in_turns({name: partial(tile_seconds, pipes[name]) for name in ("native", "ort")})
     table(
-        model,
-        {f"decode, {name}": f"{speed:.0f} tokens/s" for name, speed in decode.items()}
-        | {"decode, native / ort": f"{decode['native'] / decode['ort']:.2f}"}
-        | {
-            "weights read": f"{read / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s",
-            "share of read bandwidth": f"{read / bandwidth:.0%}",
-        }
-        | {f"prefill of 512, {name}": f"{speed:.0f} tokens/s" for name, speed in prefill.items()}
-        | {"prefill, native / ort": f"{prefill['native'] / prefill['ort']:.2f}"},
+        "SmolVLM, each way",
+        {f"decode, `{name}`": f"{speed:.0f} tokens/s" for name, speed in decode.items()}
+        | {f"first token about one tile, `{name}`": f"{t:.2f} s" for name, t in tile.items()},
     )
-
-
-def decode():
-    one_stream(SMOLLM)
-    one_stream(SMOLVLM)
 
 
 def unseen_photo():
@@ -114,12 +96,6 @@ def unseen_photo():
 
 
 def together():
-    def total_speed(streams):
-        async def ask():
-            await asyncio.gather(*(pipe.agenerate(**prompt(16, 128)) for _ in range(streams)))
-
-        return streams * 128 / timeit.timeit(lambda: asyncio.run(ask()), number=1)
-
     def speed_beside_an_encoder():
         photo = pipe.stream("What is this?", images=[unseen_photo()], max_tokens=1)
         next(piece for piece in photo if piece.progress[0])  # its 13 tiles outlast the answer
@@ -135,16 +111,12 @@ def together():
         ]
 
     with load(SMOLVLM) as pipe:
-        speed = in_turns({1: lambda: total_speed(1), 8: lambda: total_speed(8)})
         alone = {"alone": lambda: pipe.generate(**prompt(16, 128)).decode_tok_s}
         beside = in_turns(alone | {"beside": speed_beside_an_encoder})
         first, second = np.median([first_tokens() for _ in range(ROUNDS)], axis=0)
     table(
         "SmolVLM, several requests",
         {
-            "one stream": f"{speed[1]:.0f} tokens/s",
-            "eight streams, in all": f"{speed[8]:.0f} tokens/s",
-            "eight / one": f"{speed[8] / speed[1]:.1f}",
             "speed kept while a photo is encoded": f"{beside['beside'] / beside['alone']:.0%}",
             "first token about a photo, detail low": f"{first:.2f} s",
             "first token of a second question": f"{second * 1e3:.0f} ms",
@@ -182,10 +154,8 @@ def sampling():
 
 def memory():
     def private_megabytes():
-        actors = [
-            p for p in psutil.Process().children(recursive=True) if "DecoderActor" in p.name()
-        ]
-        return [p.memory_full_info().uss / 1e6 for p in (psutil.Process(), *actors)]
+        [decoder] = [process for name, process in actors() if name == "decoder"]
+        return [status_bytes(process, "RssAnon") / 1e6 for process in (psutil.Process(), decoder)]
 
     async def ask(count):
         for _ in range(count // 20):
@@ -196,7 +166,7 @@ def memory():
 
     rows = {}
     with load(SMOLLM, kv_pages=64) as pipe:
-        for done in range(400, 2001, 400):
+        for done in range(400, 1201, 400):
             asyncio.run(ask(400))
             rows[f"after {done} requests"] = "driver {:.0f} MB, decoder {:.0f} MB".format(
                 *private_megabytes()
@@ -226,7 +196,9 @@ def start():
 
 
 if __name__ == "__main__":
-    suites = {suite.__name__: suite for suite in (decode, together, sampling, memory, start)}
+    suites = {
+        suite.__name__: suite for suite in (precisions, ways, together, sampling, memory, start)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="|".join(suites))
     chosen = parser.parse_args().suites or suites
