@@ -35,7 +35,7 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
                      int depth, bool accumulate, tile *out) {
     const int vectors = rows * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : PANEL_VECTORS / 2;
     const int depths_in_line = format >= BF16 ? 2 : 1, left_bytes = format == BF16_DOT ? 2 : 4;
-    const int line_bytes = PANEL * depths_in_line * format_bytes(format);
+    const int line_bytes = PANEL * depths_in_line * format_bytes(format), tile_bytes = TILE_ROWS * PANEL * left_bytes;
 
     for (int column = 0; column < PANEL; column += vectors * LANES) {
         sums sums;
@@ -47,6 +47,9 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
         for (int start = 0; start < depth; start += PANEL) {
             if (is_stack) line = panels[start / PANEL];
             const char *x = left + (size_t)start * TILE_ROWS * left_bytes;
+            // A deep left side has left the first-level cache, and is read in an order that no prefetcher follows.
+            if (rows == TILE_ROWS && column == 0 && depth > 8 * PANEL)
+                for (int i = 0; i < tile_bytes; i += CACHE_LINE) __builtin_prefetch(x + 3 * tile_bytes + i);
             const char *end = x + min(PANEL, depth - start) * left_bytes;
             for (; x < end; x += depths_in_line * left_bytes, line += line_bytes) {
                 for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + PREFETCH_BYTES + i);
