@@ -10,7 +10,7 @@ from greenroom.kernels.cpu.library import Library, ThreadPool
 from greenroom.kernels.plan import Array
 
 _SCANNED_BYTES = 512 << 20  # more than a last-level cache
-_ROUNDS = 4_000_000
+_ROUNDS = 20_000_000  # long enough for the system to give each thread a core
 
 
 def read_bandwidth(library: Library, threads: int) -> float:
