@@ -15,7 +15,11 @@ def untouched_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     count = math.prod(shape)
     size = max(1, count * np.dtype(dtype).itemsize)
     region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if hasattr(mmap, "MADV_NOHUGEPAGE") and size >= 2 << 20:
-        with contextlib.suppress(OSError):  # a kernel without huge pages refuses the advice
-            region.madvise(mmap.MADV_NOHUGEPAGE)
+    if size >= 2 << 20:
+        advise(region, "MADV_NOHUGEPAGE")
     return np.frombuffer(region, dtype, count).reshape(shape)
+
+
+def advise(region: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        region.madvise(getattr(mmap, advice))

@@ -66,7 +66,9 @@ def _map_file(path: Path, parts: Iterable[Array], size: int) -> Array:
             if not is_whole():
                 _write_atomically(path, parts)
     with path.open("rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+        region = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    memory.advise(region, "MADV_HUGEPAGE")  # every step walks all of its pages
+    return np.frombuffer(region, np.uint8)
 
 
 def _write_atomically(path: Path, parts: Iterable[Array]) -> None:

@@ -10,13 +10,14 @@ import platform
 import re
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from contenders import CAT, PHOTO_TOKENS, QUESTION, Peers
 from greenroom.bench import workloads
 from greenroom.bench.ceilings import Ceilings
-from greenroom.bench.workloads import Stopwatch
+from greenroom.bench.workloads import Stopwatch, Workload
 from greenroom.cluster.connection import connected
 from greenroom.kernels.cpu.library import best_library
 from greenroom.pipe import Pipeline, open_package
@@ -61,12 +62,14 @@ def text_rows(peers, precision, rounds):
     pipe, spec, ceilings = open_model(SMOLLM, precision, peers.threads)
     with pipe:
         stopwatch = Stopwatch(pipe, spec)
-        stopwatch.tokens_per_second(workloads.PREFILL)
+
+        def ours(work):
+            stopwatch.tokens_per_second(Workload(256, 4))  # the peers warm up before each run too
+            return stopwatch.tokens_per_second(work)
+
         for name, work in TEXT_WORK.items():
             row = {"work": name, "precision": precision, "unit": "tokens/s"}
-            row |= race(
-                lambda w=work: stopwatch.tokens_per_second(w), peers.text(precision, work), rounds
-            )
+            row |= race(partial(ours, work), peers.text(precision, work), rounds)
             yield row | {"ceiling": ceilings.tokens_per_second(work)}
 
 
@@ -129,7 +132,7 @@ def main():
         if arguments.only != "photo":
             rows += [row for p in ("auto", "int8", "int4") for row in text_rows(peers, p, rounds)]
         if arguments.only != "text":
-            rows += [photo_row(peers, precision, rounds) for precision in ("auto", "int8")]
+            rows += [photo_row(peers, precision, min(rounds, 2)) for precision in ("auto", "int8")]
     rows.sort(key=lambda row: [*TEXT_WORK, PHOTO_WORK].index(row["work"]))
     machine = arguments.machine or describe_machine(arguments.threads)
     print(text := table(machine, rows))
