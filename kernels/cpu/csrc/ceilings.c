@@ -22,23 +22,30 @@ static void scan(const void *args, const step *step, int task) {
     for (int lane = 0; lane < LANES; lane++) op->results[task] += seen[lane];
 }
 
+#define FOR_EACH_SUM(i) _Pragma("GCC unroll 24") for (int i = 0; i < ACCUMULATORS; i++)
+
+INLINE ivec add_product(number_format format, ivec sum, ivec x) {
+#if defined(GR_BF16)
+    if (format == BF16_DOT) return (ivec)dot_bf16((vec)x, (vec)x, (vec)sum);
+#endif
+    if (is_quantized(format)) return (stages_words(format) ? dot_words : dot_bytes)(sum, sum, x);
+    return (ivec)fmadd((vec)sum, (vec)x, (vec)x);
+}
+
+// Every index of `sums` must be a constant, or the compiler keeps them in memory and halves the peak.
 INLINE float multiply_in_registers(number_format format, const ceiling_args *op) {
     const vec x = load(op->data);
-    vec sums[ACCUMULATORS];
-    for (int i = 0; i < ACCUMULATORS; i++) sums[i] = x + (float)i;
-    for (int64_t round = 0; round < op->amount; round++) {
-        _Pragma("GCC unroll 24") for (int i = 0; i < ACCUMULATORS; i++) {
-            if (format == F32) sums[i] = fmadd(sums[i], x, x);
-            if (is_quantized(format))
-                sums[i] = (vec)(stages_words(format) ? dot_words : dot_bytes)((ivec)sums[i], (ivec)sums[i], (ivec)x);
-#if defined(GR_BF16)
-            if (format == BF16_DOT) sums[i] = dot_bf16(x, x, sums[i]);
-#endif
+    ivec sums[ACCUMULATORS], all = {0};
+    FOR_EACH_SUM(i) sums[i] = (ivec)(x + (float)i);
+    for (int64_t round = op->amount; round; round--) {
+        FOR_EACH_SUM(i) {
+            sums[i] = add_product(format, sums[i], (ivec)x);
+            KEEP_IN_REGISTER(sums[i]);
         }
     }
-    for (int i = 1; i < ACCUMULATORS; i++) sums[0] = (vec)((ivec)sums[0] ^ (ivec)sums[i]);
+    FOR_EACH_SUM(i) all ^= sums[i];
     float total = 0;
-    for (int lane = 0; lane < LANES; lane++) total += ((ivec)sums[0])[lane];
+    for (int lane = 0; lane < LANES; lane++) total += all[lane];
     return total;
 }
 
