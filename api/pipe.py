@@ -6,11 +6,12 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack, aclosing, closing, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
 
+from greenroom.actors.event_loop import EventLoop
 from greenroom.actors.local import local_driver
 from greenroom.actors.transcriber import Transcriber
 from greenroom.pipeline.decode.scheduler import check_length
@@ -102,15 +103,16 @@ class Pipeline:
         self._preprocessor = preprocessor
         with ExitStack() as stack:
             self._actors = None if options.in_process else _start_actors(spec, options, stack)
-            self._loop = start_event_loop(stack)
+            self._loop = stack.enter_context(closing(EventLoop()))
             self._driver = (
                 self._actors.driver(preprocessor=preprocessor)
                 if self._actors
                 else local_driver(spec, options, preprocessor=preprocessor)
             )
             self._transcriber = Transcriber(self._driver)
-            stack.callback(lambda: self._submit(self._shut_down()).result())
-            self._submit(self._driver.open()).result()
+            stack.callback(lambda: self._loop.run(self._driver.close()))
+            stack.callback(self._loop.cancel_all)
+            self._loop.run(self._driver.open())
             self._resources = stack.pop_all()
         atexit.register(self.close)
 
@@ -270,19 +272,9 @@ class Pipeline:
         with self._lock:
             if self._is_closed:
                 raise GreenroomError("the pipeline is closed")
-            request = self._submit(pump())
+            request = self._loop.submit(pump())
         request.add_done_callback(finish)
         return request
-
-    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-    async def _shut_down(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        await self._driver.close()
 
 
 def _start_actors(spec: PipelineSpec, options: EngineOptions, stack: ExitStack) -> "Actors":
@@ -295,16 +287,6 @@ def _start_actors(spec: PipelineSpec, options: EngineOptions, stack: ExitStack) 
         ) from None
     stack.enter_context(connected(options.address))
     return stack.enter_context(started_actors(spec, options))
-
-
-def start_event_loop(stack: ExitStack) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="greenroom-driver", daemon=True)
-    thread.start()
-    stack.callback(loop.close)
-    stack.callback(thread.join)
-    stack.callback(loop.call_soon_threadsafe, loop.stop)
-    return loop
 
 
 def _opened(delivery: Delivery[T]) -> T | None:

@@ -14,6 +14,7 @@ import yaml
 from greenroom.pipeline.errors import GreenroomError, ModelError, one_line
 
 MAX_CONFIG_BYTES = 16 << 20
+MAX_TOKENIZER_BYTES = 256 << 20
 
 
 def home() -> Path:
@@ -39,8 +40,11 @@ def write_atomically(path: Path, content: bytes) -> None:
             return
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-        partial.write_bytes(content)
-        partial.replace(path)
+        try:
+            partial.write_bytes(content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def is_file(path: Path) -> bool:

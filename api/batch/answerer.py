@@ -1,16 +1,16 @@
 """Answering rows through a driver. Whatever goes wrong with a row becomes its error."""
 
 import asyncio
-import threading
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import aclosing
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from greenroom.actors.driver import Driver
+from greenroom.actors.event_loop import EventLoop
 from greenroom.actors.transcriber import Transcriber
 from greenroom.batch import bodies
 from greenroom.batch.columns import AnswerColumns, parse_answer
@@ -22,8 +22,6 @@ from greenroom.openai_api.service import Service
 from greenroom.pipeline.errors import GreenroomError, InputError, one_line
 from greenroom.pipeline.prompt.pictures import MAX_IMAGE_BYTES
 from greenroom.pipeline.request import Request, build_request
-
-T = TypeVar("T")
 
 # For each decoder: a full step of 64, and as many again to take the places that come free.
 ROWS_IN_FLIGHT = 128
@@ -41,31 +39,18 @@ class Answerer:
         self._transcriber = Transcriber(driver) if transcribes(driver.spec) else None
         self._service = Service(driver, None, self._fetch)
         self._places = asyncio.Semaphore(ROWS_IN_FLIGHT)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+        self._loop = EventLoop()
 
     def open(self) -> None:
-        self._start(self._driver.open()).result()
+        self._loop.run(self._driver.open())
 
     def close(self) -> None:
-        self._start(self._shut_down()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self._loop.cancel_all()
+        self._loop.run(self._driver.close())
         self._loop.close()
 
     def submit(self, cells: Mapping[str, Any]) -> Future[Outcome]:
-        return self._start(self._persist(cells))
-
-    def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-    async def _shut_down(self) -> None:
-        rows = asyncio.all_tasks() - {asyncio.current_task()}
-        for row in rows:
-            row.cancel()
-        await asyncio.gather(*rows, return_exceptions=True)
-        await self._driver.close()
+        return self._loop.submit(self._persist(cells))
 
     async def _persist(self, cells: Mapping[str, Any]) -> Outcome:
         async with self._places:

@@ -9,6 +9,7 @@ from greenroom.batch.lines import NOT_TEXT, is_text, read_lines
 from greenroom.batch.rows import Row, with_known_names
 from greenroom.batch.storage import Location
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.nesting import is_deeper_than
 
 MAX_DEPTH = 128
 _OPENAI_KEYS = ("custom_id", "method", "url", "body")
@@ -68,7 +69,8 @@ def _parsed(line: str) -> dict[str, Any]:
         raise InputError(NOT_TEXT)
     try:
         entry = json.loads(line.removesuffix(","), strict=False)
-        _check_depth(entry, MAX_DEPTH)
+        if is_deeper_than(entry, MAX_DEPTH):
+            raise RecursionError
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         raise InputError(f"it is not JSON: {cause} at column {error.colno}") from None
@@ -79,11 +81,3 @@ def _parsed(line: str) -> dict[str, Any]:
     if not isinstance(entry, dict):
         raise InputError("it is not a JSON object")
     return entry
-
-
-def _check_depth(value: object, room: int) -> None:
-    if isinstance(value, dict | list):
-        if not room:
-            raise RecursionError
-        for child in value.values() if isinstance(value, dict) else value:
-            _check_depth(child, room - 1)

@@ -127,10 +127,6 @@ class Location:
         with self._failing("create"):
             self.filesystem.create_dir(self.path)
 
-    def delete(self) -> None:
-        with self._failing("delete", GreenroomError):
-            self.filesystem.delete_file(self.path)
-
     def _sync(self) -> None:
         if self.is_local:
             descriptor = os.open(self.path, os.O_RDONLY)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from greenroom.cli.flags import ANSWER, ENGINE, Model, with_groups
+from greenroom.cli.display import print_problem
+from greenroom.cli.flags import ANSWER, ENGINE, Model, option, with_groups
 from greenroom.pipeline.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,22 +22,20 @@ _INPUT = "A folder, a table (JSONL, CSV, Parquet) or OpenAI's batch JSONL. A pat
 _OUTPUT = "A new .jsonl, .csv or .parquet file."
 
 
-def _option(text: str, panel: str | None = None, **more: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, show_default=False, **more)
-
-
 @with_groups(answer=ANSWER, engine=ENGINE)
 def batch(
     model: Model,
     source: Annotated[str, typer.Argument(metavar="INPUT", help=_INPUT)],
     output: Annotated[str, typer.Argument(metavar="OUTPUT", help=_OUTPUT)],
-    prompt: Annotated[str | None, _option("For each file, and each row that has none.")] = None,
-    json_schema: Annotated[Path | None, _option("A file. Its fields become columns.")] = None,
-    language: Annotated[str | None, _option("To transcribe. Default: detect it.")] = None,
+    prompt: Annotated[str | None, option("For each file, and each row that has none.")] = None,
+    json_schema: Annotated[Path | None, option("A file. Its fields become columns.")] = None,
+    language: Annotated[str | None, option("To transcribe. Default: detect it.")] = None,
     submit: Annotated[
-        str | None, _option("Run as a job on this Ray.", "Job", metavar="URL")
+        str | None, option("Run as a job on this Ray.", panel="Job", metavar="URL")
     ] = None,
-    pip: Annotated[bool | None, _option("Have the job install its dependencies.", "Job")] = None,
+    pip: Annotated[
+        bool | None, option("Have the job install its dependencies.", panel="Job")
+    ] = None,
     *,
     answer: dict[str, Any],
     engine: dict[str, Any],
@@ -73,8 +72,7 @@ def batch(
 
 def _print_summary(summary: "Summary") -> None:
     for failure in summary.failures:
-        line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in failure)
-        print(f"greenroom: {line}", file=sys.stderr)
+        print_problem(failure)
     earlier = f" ({summary.earlier:,} of them earlier)" if summary.earlier else ""
     counts = f"{summary.done:,} rows done{earlier}, {summary.failed:,} failed"
     print(f"[{counts}, {summary.tokens_per_second:.1f} tokens/s]", file=sys.stderr)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from greenroom.cli.display import print_summary, show
+from greenroom.cli.display import print_problem, print_summary, show
 from greenroom.cli.flags import ANSWER, ENGINE, Model, with_groups
 from greenroom.pipeline.errors import InputError
 
@@ -62,7 +62,7 @@ def _converse(conversation: "Conversation") -> bool:
         except EOFError:
             return had_mistakes
         except InputError as error:
-            print(f"greenroom: {error}", file=sys.stderr)
+            print_problem(str(error))
             had_mistakes = True
         except KeyboardInterrupt:
             if not is_interactive:

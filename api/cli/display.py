@@ -49,6 +49,12 @@ def printable(text: str) -> str:
     return text.encode(encoding, "replace").decode(encoding)
 
 
+def print_problem(message: str) -> None:
+    """On one line, whatever it quotes."""
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+    print(f"greenroom: {line}", file=sys.stderr)
+
+
 def print_summary(result: "Result") -> None:
     facts = [
         f"{result.backend} on {result.device}",

@@ -60,6 +60,11 @@ ANSWER: Group = {
 _ON_BY_DEFAULT = ("capture", "cache")
 
 
+def option(text: str, *spellings: str, panel: str | None = None, **more: Any) -> Any:
+    """A flag whose default is None, so its help says what that stands for."""
+    return typer.Option(*spellings, help=text, rich_help_panel=panel, show_default=False, **more)
+
+
 def with_groups(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Replace each named parameter of a command by its group's flags, and pass them as a dict."""
 
@@ -83,10 +88,7 @@ def with_groups(**groups: Group) -> Callable[[Callable[..., None]], Callable[...
 def _flag(name: str, kind: Any, text: str, panel: str) -> inspect.Parameter:
     dashed = name.replace("_", "-")
     spelling = f"--{dashed}/--no-{dashed}" if name in _ON_BY_DEFAULT else f"--{dashed}"
-    option = typer.Option(
-        spelling, help=text, rich_help_panel=panel.capitalize(), show_default=False
-    )
-    annotation = Annotated[kind | None, option]
+    annotation = Annotated[kind | None, option(text, spelling, panel=panel.capitalize())]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import typer
 
+from greenroom.cli.display import print_problem
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError
 
 app = typer.Typer(
@@ -43,6 +44,5 @@ def main() -> None:
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:
-    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
-    print(f"greenroom: {line}", file=sys.stderr)
+    print_problem(message)
     sys.exit(exit_code)

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 from zipfile import ZipFile
@@ -10,14 +11,11 @@ from zipfile import ZipFile
 import typer
 
 from greenroom.cli.display import print_summary, printable, show
-from greenroom.cli.flags import ANSWER, ENGINE, Model, with_groups
+from greenroom.cli.flags import ANSWER, ENGINE, Model, option, with_groups
 from greenroom.pipeline.errors import InputError, one_line
 
 MAX_TENSOR_BYTES = 4 << 30
-
-
-def _answer_option(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Answer", show_default=False)
+_answer_option = partial(option, panel="Answer")
 
 
 @with_groups(answer=ANSWER, engine=ENGINE)

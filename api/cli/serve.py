@@ -1,38 +1,32 @@
-"""`greenroom serve`"""
+"""`greenroom serve`."""
 
 from typing import Annotated, Any
 
-import typer
-
-from greenroom.cli.flags import ENGINE, Model, with_groups
-
-
-def _flag(text: str, *spellings: str, **options: Any) -> Any:
-    return typer.Option(*spellings, help=text, show_default=False, **options)
+from greenroom.cli.flags import ENGINE, Model, option, with_groups
 
 
 @with_groups(engine=ENGINE)
 def serve(
     model: Model,
     engine: dict[str, Any],
-    host: Annotated[str | None, _flag("Where to listen. Default: 127.0.0.1.")] = None,
-    port: Annotated[int | None, _flag("Default: 8000. 0 takes any that is free.")] = None,
-    served_name: Annotated[str | None, _flag("The model's name, for clients.")] = None,
+    host: Annotated[str | None, option("Where to listen. Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, option("Default: 8000. 0 takes any that is free.")] = None,
+    served_name: Annotated[str | None, option("The model's name, for clients.")] = None,
     api_key: Annotated[
-        str | None, _flag("Refuse requests without it. Default: $GREENROOM_API_KEY.")
+        str | None, option("Refuse requests without it. Default: $GREENROOM_API_KEY.")
     ] = None,
     media_hosts: Annotated[
-        list[str] | None, _flag("Fetch media from this host. May be repeated.", "--media-host")
+        list[str] | None, option("Fetch media from this host. May be repeated.", "--media-host")
     ] = None,
     allowed_origins: Annotated[
-        list[str] | None, _flag("Let this site's pages call. May be repeated.", "--allow-origin")
+        list[str] | None, option("Let this site's pages call. May be repeated.", "--allow-origin")
     ] = None,
-    page: Annotated[bool | None, _flag("Offer a chat page at /.", "--page/--no-page")] = None,
+    page: Annotated[bool | None, option("Offer a chat page at /.", "--page/--no-page")] = None,
     max_queue: Annotated[
-        int | None, _flag("Answer 429 past this many requests. Default and most: 512.")
+        int | None, option("Answer 429 past this many requests. Default and most: 512.")
     ] = None,
     drain_seconds: Annotated[
-        float | None, _flag("How long answers may go on after SIGTERM. Default: 30.")
+        float | None, option("How long answers may go on after SIGTERM. Default: 30.")
     ] = None,
 ) -> None:
     """Answer OpenAI's API over HTTP."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast, get_args
 import typer
 
 from greenroom.cli.display import printable
-from greenroom.cli.flags import ENGINE, Model, with_groups
+from greenroom.cli.flags import ENGINE, Model, option, with_groups
 from greenroom.pipeline.errors import InputError, one_line
 from greenroom.pipeline.speech import subtitles
 
@@ -21,20 +21,16 @@ if TYPE_CHECKING:
 Format = Literal["text", "json", "srt", "vtt"]
 
 
-def _option(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, show_default=False)
-
-
 @with_groups(engine=ENGINE)
 def transcribe(
     model: Model,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Audio or video, of any length.")],
-    language: Annotated[str | None, _option("A code such as en or de. Default: detect it.")] = None,
+    language: Annotated[str | None, option("A code such as en or de. Default: detect it.")] = None,
     form: Annotated[
-        Format | None, _option("Default: as --output ends, or text.", "--format")
+        Format | None, option("Default: as --output ends, or text.", "--format")
     ] = None,
-    output: Annotated[Path | None, _option("Write to this new file.")] = None,
-    timestamps: Annotated[bool | None, _option("Time each segment. On for srt and vtt.")] = None,
+    output: Annotated[Path | None, option("Write to this new file.")] = None,
+    timestamps: Annotated[bool | None, option("Time each segment. On for srt and vtt.")] = None,
     *,
     engine: dict[str, Any],
 ) -> None:

@@ -1,19 +1,16 @@
 """The service under uvicorn alone, with its components in this process."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 import uvicorn
 
+from greenroom.actors.event_loop import EventLoop
 from greenroom.actors.local import local_driver
-from greenroom.pipe import start_event_loop
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.serve.config import ServiceConfig
 from greenroom.serve.front import Front
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -21,9 +18,6 @@ def running(
     config: ServiceConfig, spec: PipelineSpec, port: int
 ) -> Iterator[Callable[[float], int]]:
     """On a thread of its own, where uvicorn leaves the signals to us."""
-
-    def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
     async def start() -> Front:
         front = Front(local_driver(spec, config.engine), config.http)
@@ -38,13 +32,13 @@ def running(
             await serving
             await front.close()
 
-        stack.callback(lambda: wait_for(stop()))
+        stack.callback(lambda: loop.run(stop()))
         await front.opening
         while not server.started:
             await asyncio.sleep(0.01)
         return front
 
     with ExitStack() as stack:
-        loop = start_event_loop(stack)
-        front = wait_for(start())
-        yield lambda seconds: wait_for(front.drain(seconds))
+        loop = stack.enter_context(closing(EventLoop()))
+        front = loop.run(start())
+        yield lambda seconds: loop.run(front.drain(seconds))

@@ -9,15 +9,15 @@ from llguidance import LLMatcher, LLTokenizer
 
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.errors import InputError, ModelError, one_line
-from greenroom.pipeline.files import read_text
+from greenroom.pipeline.files import MAX_TOKENIZER_BYTES, read_text
+from greenroom.pipeline.nesting import is_deeper_than
 from greenroom.pipeline.package.spec import PipelineSpec
-from greenroom.pipeline.prompt.tokenizer import MAX_TOKENIZER_BYTES
 
 MAX_GRAMMAR_CHARS = 1 << 20
 MAX_SCHEMA_DEPTH = 64
 
-# Free white space lets a small model wander in it until max_tokens.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# As chat templates print JSON. Free white space lets a small model wander until max_tokens.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Fixed text would be forced as the tokenizer spells it, which fails where that is an added token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 
@@ -36,25 +36,18 @@ def compile_constraint(
     if len(given) > 1:
         raise InputError("give only one of json_schema, regex and grammar")
     try:
-        _check_depth(json_schema, MAX_SCHEMA_DEPTH)
+        if is_deeper_than(json_schema, MAX_SCHEMA_DEPTH):
+            raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} deep")
         text = given[0] if isinstance(given[0], str) else json.dumps(json_schema)
         if len(text) > MAX_GRAMMAR_CHARS:
             raise ValueError(f"it is longer than {MAX_GRAMMAR_CHARS:,} characters")
         if json_schema is not None:
-            text = f"start: %json {json.dumps({'x-guidance': _JSON_LAYOUT} | json_schema)}"
+            text = f"start: %json {json.dumps({'x-guidance': JSON_LAYOUT} | json_schema)}"
         elif regex is not None:
             text = json.loads(LLMatcher.grammar_from_regex(regex))["grammars"][0]["lark_grammar"]
         return f"{text}\n{_NO_FORCING}"
     except (TypeError, ValueError) as error:
         raise InputError(f"the constraint is not valid: {one_line(error)}") from None
-
-
-def _check_depth(value: object, room: int) -> None:
-    if isinstance(value, dict | list):
-        if not room:
-            raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} deep")
-        for child in value.values() if isinstance(value, dict) else value:
-            _check_depth(child, room - 1)
 
 
 class Constraint:

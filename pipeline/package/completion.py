@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.files import is_file, read_mapping
+from greenroom.pipeline.files import MAX_TOKENIZER_BYTES, is_file, read_mapping
 from greenroom.pipeline.package.graph import Graph, file_within
 from greenroom.pipeline.package.manifest import Tokens
 from greenroom.pipeline.package.spec import Component, PipelineSpec
@@ -18,7 +18,6 @@ from greenroom.pipeline.package.tracing import placeholder_of, position_limits
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 4096
-_MAX_TOKENIZER_BYTES = 256 << 20
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -103,7 +102,7 @@ def _named_token(spec: PipelineSpec, key: str) -> int | None:
     text = text.get("content") if isinstance(text, dict) else text
     if not isinstance(text, str) or spec.tokenizer is None:
         return None
-    added = read_mapping(spec.tokenizer, limit=_MAX_TOKENIZER_BYTES).get("added_tokens")
+    added = read_mapping(spec.tokenizer, limit=MAX_TOKENIZER_BYTES).get("added_tokens")
     for entry in added if isinstance(added, list) else ():
         if isinstance(entry, dict) and entry.get("content") == text:
             return entry["id"] if entry.get("id") in range(spec.vocab_size) else None

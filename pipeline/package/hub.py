@@ -1,4 +1,4 @@
-"""Downloading a Hugging Face repository that is a package already."""
+"""Downloading from the Hugging Face Hub: a checkpoint, or a package as it is."""
 
 from collections.abc import Collection, Iterable
 from contextlib import nullcontext
@@ -8,10 +8,14 @@ from pathlib import Path
 from huggingface_hub import errors, list_repo_files, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from greenroom.pipeline.errors import ModelError, UnavailableError, one_line
+from greenroom.pipeline.convert import COPIED_FILES, family_of
+from greenroom.pipeline.errors import GreenroomError, ModelError, UnavailableError, one_line
+from greenroom.pipeline.files import read_mapping
 from greenroom.pipeline.package.reader import DESCRIPTIONS
 from greenroom.pipeline.package.variants import choose, refuse_variant, variants
 
+# Not `model.*`: some repositories keep a second copy of the weights, as `model.fp32-*`.
+_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
 _SETTINGS = (".json", ".jinja")
 _CHECKPOINTS = ("*.safetensors", "*.gguf", "*.h5", "*.msgpack", "*.pt", "*.pth", "*pytorch_model*")
 
@@ -45,6 +49,16 @@ def package_files(name: str, files: Collection[str], variant: str | None) -> lis
     return []
 
 
+def fetch_checkpoint(name: str, revision: str | None, *, progress: bool) -> Path:
+    """The snapshot's folder, whose name is the commit."""
+    # The config comes first, so that an unsupported model is refused before its weights come.
+    snapshot = fetch(name, revision, ["config.json"], progress=False)
+    if not (snapshot / "config.json").is_file():
+        raise ModelError(f"{name} has no config.json, so it is not a transformers checkpoint")
+    family_of(read_mapping(snapshot / "config.json"), name)
+    return fetch(name, revision, [*COPIED_FILES, "config.json", *_WEIGHTS], progress=progress)
+
+
 def fetch(name: str, revision: str | None, files: list[str], *, progress: bool) -> Path:
     """The snapshot's folder, in Hugging Face's own cache."""
     try:
@@ -52,5 +66,18 @@ def fetch(name: str, revision: str | None, files: list[str], *, progress: bool) 
             return Path(snapshot_download(name, revision=revision, allow_patterns=files))
     except errors.GatedRepoError:
         raise ModelError(f"{name} is gated: accept its terms, and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"{name} has no revision {revision!r}") from None
     except Exception as error:
-        raise UnavailableError(f"could not download {name}: {one_line(error)}") from error
+        raise _explain(name, error) from error
+
+
+def _explain(name: str, error: Exception) -> GreenroomError:
+    causes = [error, error.__cause__]
+    statuses = {getattr(getattr(e, "response", None), "status_code", None) for e in causes}
+    if statuses & {401, 403, 404} or isinstance(error, errors.HFValidationError):
+        return ModelError(f"unknown model {name!r}: no such folder, and not on Hugging Face")
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+        problem = "no such folder, not downloaded, and Hugging Face cannot be reached"
+        return ModelError(f"unknown model {name!r}: {problem}")
+    return UnavailableError(f"could not download {name}: {one_line(error)}")

@@ -105,8 +105,7 @@ def _from_folder(folder: Path, variant: str | None, *, progress: bool) -> Path:
 def _from_hub(
     name: str, revision: str | None, variant: str | None, shelf: Path, *, progress: bool
 ) -> Path:
-    from greenroom.pipeline.convert.hub import download  # slow to import, and seldom needed
-    from greenroom.pipeline.package import hub
+    from greenroom.pipeline.package import hub  # slow to import, and seldom needed
 
     files = hub.listing(name, revision)
     if needed := hub.package_files(name, files, variant):
@@ -119,7 +118,7 @@ def _from_hub(
             return hub.fetch(name, revision, needed, progress=progress)
     if files:
         refuse_variant(name, variant)
-    checkpoint = download(name, revision, progress=progress)
+    checkpoint = hub.fetch_checkpoint(name, revision, progress=progress)
     return _convert_once(checkpoint, shelf / checkpoint.name, name, progress=progress)
 
 

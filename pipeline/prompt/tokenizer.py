@@ -13,9 +13,8 @@ from typing import Any
 import tokenizers
 
 from greenroom.pipeline.errors import InputError, ModelError, one_line
-from greenroom.pipeline.files import read_text
+from greenroom.pipeline.files import MAX_TOKENIZER_BYTES, read_text
 
-MAX_TOKENIZER_BYTES = 256 << 20
 _GUARD = "\ufdd0"
 _ESCAPED_GUARD = r"\ufdd0"  # as it comes out of a template that prints a dict, or ASCII JSON
 

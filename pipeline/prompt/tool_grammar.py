@@ -4,11 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from greenroom.pipeline.decode.grammar import compile_constraint
+from greenroom.pipeline.decode.grammar import JSON_LAYOUT, compile_constraint
 from greenroom.pipeline.prompt.tool_dialects import Dialect, Schemas
 
-# As templates print the calls of earlier turns.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIST = '"[" call (", " call)* "]"'
 _ANY_TEXT = "TEXT: /(?s:.*)/"
 
@@ -69,4 +67,4 @@ def _call_rule(schemas: Schemas, key: str) -> str:
 
 def _json(schema: Mapping[str, Any]) -> str:
     compile_constraint(dict(schema), None, None)  # refuses one that is too deep or too long
-    return f"%json {json.dumps({'x-guidance': _LAYOUT, **schema})}"
+    return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **schema})}"

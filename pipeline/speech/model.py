@@ -5,16 +5,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import fmean
-from typing import TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from greenroom.pipeline.decode.settings import MAX_TOP_LOGPROBS, Sampling
-from greenroom.pipeline.errors import InputError, ModelError, one_line
-from greenroom.pipeline.files import is_file, read_mapping_if_present
-from greenroom.pipeline.package.graph import file_within
+from greenroom.pipeline.errors import InputError, ModelError
+from greenroom.pipeline.files import is_file
+from greenroom.pipeline.package.completion import read_as
 from greenroom.pipeline.package.manifest import Section
 from greenroom.pipeline.package.spec import PipelineSpec, Tensors
 from greenroom.pipeline.prompt.builder import Media, Prompt
@@ -24,8 +22,6 @@ from greenroom.pipeline.results import Result
 from greenroom.pipeline.speech.features import LogMel
 from greenroom.pipeline.speech.segments import Segmenter
 from greenroom.pipeline.speech.windows import Window
-
-S = TypeVar("S", bound=Section)
 
 _GENERATION_CONFIG = "generation_config.json"
 _OVERRIDING_BIAS = 100
@@ -76,8 +72,8 @@ class SpeechModel:
         if not (spec.tokenizer and spec.eos_tokens and is_file(spec.folder / _GENERATION_CONFIG)):
             needs = f"a tokenizer, an end-of-text token and its checkpoint's {_GENERATION_CONFIG}"
             raise ModelError(f"to transcribe, {spec.folder} needs {needs}")
-        self.tokens = _read(ControlTokens, spec.folder, _GENERATION_CONFIG)
-        self.features = _read(LogMel, spec.folder, "preprocessor_config.json")
+        self.tokens = read_as(ControlTokens, spec.folder, _GENERATION_CONFIG)
+        self.features = read_as(LogMel, spec.folder, "preprocessor_config.json")
         self._languages = {name.strip("<|>"): t for name, t in self.tokens.lang_to_id.items()}
         self._stop_tokens = list(spec.eos_tokens)
         self._encoder = encoder
@@ -158,11 +154,3 @@ class SpeechModel:
 def confidence(answer: Result) -> float:
     """The geometric mean of its tokens' probabilities."""
     return math.exp(fmean(entry["logprob"] for entry in answer.logprobs or ()))
-
-
-def _read(schema: type[S], folder: Path, name: str) -> S:
-    path = file_within(folder, name) if is_file(folder / name) else folder / name
-    try:
-        return schema.model_validate(read_mapping_if_present(path))
-    except ValidationError as error:
-        raise ModelError(f"{path}: {one_line(error)}") from None

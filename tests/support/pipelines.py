@@ -10,7 +10,7 @@ PICTURES = Path(__file__).parents[2] / "docs" / "pictures"
 
 def stats(pipe, component="decoder"):
     [member] = pipe._driver.pools[component].members
-    return pipe._submit(member.check()).result()
+    return pipe._loop.run(member.check())
 
 
 def eventually(condition, seconds=60):

@@ -12,10 +12,9 @@ import pytest
 from huggingface_hub import errors
 
 from greenroom.pipeline import convert
-from greenroom.pipeline.convert import hub
 from greenroom.pipeline.convert.writer import GraphWriter
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError, UnavailableError
-from greenroom.pipeline.package import hub as package_hub
+from greenroom.pipeline.package import hub
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.package.store import export, locate
 from support import layouts
@@ -74,8 +73,7 @@ def fake_hub(tmp_path, checkpoint, monkeypatch):
         return str(snapshot)
 
     monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(package_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(package_hub, "list_repo_files", list_repo_files)
+    monkeypatch.setattr(hub, "list_repo_files", list_repo_files)
     return state
 
 
