@@ -1,0 +1,126 @@
+"""What programs may rely on. A name may be added here, but never changed or taken away."""
+
+import dataclasses
+import inspect
+
+import pytest
+import typer
+
+import greenroom
+from greenroom.cli.main import app
+from greenroom.pipeline.options import ComponentOptions, EngineOptions
+from greenroom.pipeline.request import RequestOptions
+from greenroom.serve.config import Hosting
+from greenroom.serve.routes import create_app
+from greenroom.serve.settings import HttpSettings
+
+ERRORS = {
+    "GreenroomError": (Exception,),
+    "InputError": (greenroom.GreenroomError, ValueError),
+    "ModelError": (greenroom.GreenroomError,),
+    "UnavailableError": (greenroom.GreenroomError,),
+    "OverloadedError": (greenroom.UnavailableError,),
+}
+FIELDS = {
+    "Piece": "text tokens logprobs prompt_logprobs index progress result",
+    "Result": """text tokens input_ids finish_reason backend device captured_steps eager_steps
+        cached_tokens first_token_s decode_tok_s logprobs fingerprint""",
+    "Segment": "start end text tokens",
+    "Transcript": "text tokens language duration segments",
+    "TranscriptPiece": "segments progress result",
+}
+ENGINE = """backend device precision capture route_steps in_process threads address revision variant
+    max_context kv_pages prefill_chunk cache decoders encoders stuck_seconds"""
+ANSWER = """detail max_pixels max_tokens temperature top_k top_p min_p repetition_penalty
+    presence_penalty frequency_penalty seed stop ignore_eos keep_special_tokens"""
+REQUEST = (
+    f"{ANSWER} audio input_ids tensors logprobs logit_bias stop_tokens json_schema regex grammar"
+)
+
+# The parameters that may be given by position, in order; then the keywords.
+FUNCTIONS = {
+    "load": ("model", f"{ENGINE} config preprocessor"),
+    "process": ("dataset model", "prompt language preprocessor options"),
+    "build_app": ("config", ""),
+}
+METHODS = {
+    "close": ("self", ""),
+    **dict.fromkeys(["generate", "agenerate", "stream", "astream"], ("self prompt", "n options")),
+    **dict.fromkeys(
+        ["transcribe", "atranscribe", "stream_transcript"], ("self audio", "language timestamps")
+    ),
+}
+RUNS = f"{ENGINE} no_capture no_cache config"
+COMMANDS = {
+    "run": ("model prompt", f"{RUNS} {REQUEST} image json n"),
+    "chat": ("model", f"{RUNS} {ANSWER} system"),
+    "transcribe": ("model file", f"{RUNS} language format output timestamps no_timestamps"),
+    "serve": (
+        "model",
+        f"""{RUNS} host port served_name api_key media_host allow_origin page no_page max_queue
+        drain_seconds""",
+    ),
+    "batch": (
+        "model source output",
+        f"{RUNS} {ANSWER} prompt json_schema language submit pip no_pip",
+    ),
+    "pull": ("model", "revision variant output"),
+    "inspect": ("model", f"{RUNS} draft"),
+    "verify": ("model", f"{RUNS} expected steps"),
+    "bench": ("model", f"{RUNS} image rounds json"),
+    "doctor": ("", ""),
+}
+CONFIG_KEYS = {
+    EngineOptions: f"{ENGINE} components",
+    ComponentOptions: """backend precision threads replicas max_replicas gpu_share memory_gib
+        accelerator_type""",
+    Hosting: "model port drain_seconds gpus",
+    HttpSettings: "served_name api_key host media_hosts allowed_origins page max_queue",
+}
+ROUTES = {
+    "GET": "/ /page/{name} /health /metrics /openapi.json /v1/models /v1/models/{name:path}",
+    "POST": "/v1/chat/completions /v1/completions /v1/audio/transcriptions",
+}
+
+
+def assert_takes(function, positional, keywords):
+    parameters = inspect.signature(function).parameters
+    found = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    assert (found, parameters.keys() - found) == (positional.split(), set(keywords.split()))
+
+
+def test_python():
+    assert set(greenroom.__all__) == {*ERRORS, *FIELDS, *FUNCTIONS, "Pipeline"}
+    assert {name for name in dir(greenroom.Pipeline) if name[0] != "_"} == METHODS.keys()
+    assert RequestOptions.__annotations__.keys() == {*REQUEST.split(), "images", "tools"}
+    for name, bases in ERRORS.items():
+        assert getattr(greenroom, name).__bases__ == bases
+    for name, fields in FIELDS.items():
+        assert [f.name for f in dataclasses.fields(getattr(greenroom, name))] == fields.split()
+    for owner, functions in ((greenroom, FUNCTIONS), (greenroom.Pipeline, METHODS)):
+        for name, parameters in functions.items():
+            assert_takes(getattr(owner, name), *parameters)
+
+
+def test_commands_and_flags():
+    commands = typer.main.get_command(app).commands
+    assert commands.keys() == COMMANDS.keys()
+    for name, (arguments, flags) in COMMANDS.items():
+        words = [word for p in commands[name].params for word in (*p.opts, *p.secondary_opts)]
+        assert [word for word in words if word[0] != "-"] == arguments.split()
+        assert {word for word in words if word[0] == "-"} == {
+            f"--{flag.replace('_', '-')}" for flag in flags.split()
+        }
+
+
+@pytest.mark.parametrize("section", CONFIG_KEYS)
+def test_the_keys_of_a_config_file(section):
+    assert section.model_fields.keys() == set(CONFIG_KEYS[section].split())
+
+
+def test_routes(tiny_llama):
+    with greenroom.load(tiny_llama, in_process=True, device="cpu") as pipe:
+        routes = create_app(pipe._driver, HttpSettings(served_name="it"), metrics=bytes).routes
+    assert {(method, route.path) for route in routes for method in route.methods - {"HEAD"}} == {
+        (method, path) for method, paths in ROUTES.items() for path in paths.split()
+    }

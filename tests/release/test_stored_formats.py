@@ -1,0 +1,54 @@
+"""`stored/` holds what each version of a format was written as. Add to it, but never rewrite it."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import greenroom
+from greenroom.batch.run import Batch, run_batch
+from greenroom.batch.storage import Location
+from greenroom.pipeline.options import EngineOptions
+from support import plain_ort
+from support.batches import read_jsonl, saved_rows
+from support.checkpoints import TOKEN_IDS
+from support.pipelines import PICTURES
+
+STORED = Path(__file__).parent / "stored"
+ENGINE = {"in_process": True, "device": "cpu", "precision": "f32"}
+
+
+@pytest.mark.parametrize("backend", ["native", "ort"])
+def test_a_package_of_format_1(backend):
+    ids = [3, *[TOKEN_IDS["<image>"]] * 4, 5]
+    pixels = np.random.default_rng(0).normal(size=(1, 3, 32, 32)).astype(np.float32)
+    tensors = {"vision_encoder.pixel_values": pixels}
+    with greenroom.load(STORED / "package-1", backend=backend, **ENGINE) as pipe:
+        result = pipe.generate(input_ids=ids, tensors=tensors, max_tokens=8, ignore_eos=True)
+        asked = pipe.generate("hi", images=[PICTURES / "cat.png"], detail="low", max_tokens=1)
+    assert result.tokens == plain_ort.greedy(STORED / "package-1", ids, 8, tensors)
+    assert asked.input_ids.count(TOKEN_IDS["<image>"]) == 4
+
+
+@pytest.mark.parametrize("name", ["table", "openai"])
+def test_a_batch_of_format_1_goes_on_from_its_second_row(tmp_path, name):
+    folder = shutil.copytree(STORED / "batch-1", tmp_path / "batch")
+    [source], output = folder.glob(f"{name}.in.*"), folder / f"{name}.jsonl"
+    earlier = saved_rows(output)
+    batch = Batch(
+        model=str(STORED / "package-1"),
+        input=Location.of(source),
+        output=Location.of(output),
+        prompt=None,
+        language=None,
+        answer={"max_tokens": 4, "temperature": 0.5, "seed": 1},
+        engine=EngineOptions(**ENGINE),
+    )
+    summary = run_batch(batch)
+    assert (summary.done, summary.earlier, summary.failed) == (3, 2, 0)
+    rows = read_jsonl(output)[:2]
+    if name == "table":
+        assert [row["text"] for row in rows] == [record["text"] for record in earlier]
+    else:
+        assert [row["response"]["body"] for row in rows] == [record["body"] for record in earlier]

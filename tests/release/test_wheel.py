@@ -1,0 +1,59 @@
+"""The sdist builds a wheel, which holds every file and runs on `native` without the checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from greenroom.kernels.cpu.library import best_library
+from support.pipelines import PICTURES
+
+ROOT = Path(__file__).parents[2]
+FOLDERS = {"api": "", "cluster": "cluster", "actors": "actors"}
+FOLDERS |= {"pipeline": "pipeline", "kernels": "kernels"}
+READ_AT_RUN_TIME = ["**/*.py", "serve/page/*", "cuda/csrc/*", "py.typed"]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    source = tmp_path_factory.mktemp("source")
+    for name in FOLDERS:
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run([sys.executable, "-P", "-m", "build", "--no-isolation", source], check=True)
+    [built] = source.glob("dist/*.whl")
+    return built
+
+
+def test_no_file_is_left_out(wheel):
+    needed = {
+        Path("greenroom", package, file.relative_to(ROOT / folder)).as_posix()
+        for folder, package in FOLDERS.items()
+        for pattern in READ_AT_RUN_TIME
+        for file in (ROOT / folder).glob(pattern)
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert needed - set(archive.namelist()) == set()
+
+
+@pytest.mark.skipif(not best_library(), reason="needs a C compiler")
+def test_it_answers_about_a_photo_on_native(wheel, tiny_vlm, tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python"]
+    subprocess.run([*pip, "install", "--no-index", "--no-deps", wheel], check=True)
+    # This lends the dependencies but not our editable install, since .pth files do not nest.
+    [site] = tmp_path.glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+
+    question = ["hi", "--image", PICTURES / "cat.png", "--regex", "xyz"]
+    flags = ["--device", "cpu", "--json"]
+    command = [tmp_path / "bin/greenroom", "run", tiny_vlm, *question, *flags]
+    result = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    assert (result["text"], result["backend"], result["captured_steps"]) == ("xyz", "native", 2)
