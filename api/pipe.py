@@ -15,11 +15,11 @@ from greenroom.actors.event_loop import EventLoop
 from greenroom.actors.local import local_driver
 from greenroom.actors.transcriber import Transcriber
 from greenroom.pipeline.decode.scheduler import check_length
-from greenroom.pipeline.errors import GreenroomError, InputError
+from greenroom.pipeline.errors import GreenroomError, InputError, ModelError
 from greenroom.pipeline.options import Backend, Device, EngineOptions, Precision
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.package.spec import PipelineSpec
-from greenroom.pipeline.package.store import locate
+from greenroom.pipeline.package.store import is_stored, locate
 from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.preprocessor import Preprocessor
 from greenroom.pipeline.prompt.sounds import AudioSource, Sound
@@ -71,7 +71,12 @@ def load(
 def open_package(model: str | os.PathLike[str], options: EngineOptions) -> PipelineSpec:
     shows_progress = sys.stderr is not None and sys.stderr.isatty()
     folder = locate(model, options.revision, variant=options.variant, progress=shows_progress)
-    spec = read_package(folder, options.variant)
+    try:
+        spec = read_package(folder, options.variant)
+    except ModelError as error:
+        if is_stored(folder):
+            raise ModelError(f"{error}; `greenroom pull` converts the model again") from None
+        raise
     if unknown := sorted(options.components.keys() - spec.components.keys()):
         known = ", ".join(spec.components)
         raise InputError(f"the config names the component {unknown[0]!r}; there are: {known}")

@@ -6,9 +6,11 @@ packages/<owner>--<name>/refs/<revision>    the commit last pulled for that revi
 packages/local/<hash of a checkpoint folder's files>/
 """
 
+import functools
 import os
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -32,10 +34,12 @@ from greenroom.pipeline.package.reader import (
     is_described,
     is_export,
     not_a_package,
+    read_package,
 )
 from greenroom.pipeline.package.variants import refuse_variant
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_Convert = Callable[[Path, Path, str], Path]  # a checkpoint, its package and its name
 
 
 def locate(
@@ -46,11 +50,15 @@ def locate(
     refresh: bool = False,
     progress: bool = False,
 ) -> Path:
-    """The package's folder. A model that was pulled before needs no network, unless `refresh`."""
+    """The package's folder. A model that was pulled before needs no network, unless `refresh`.
+
+    `refresh` also converts a damaged package again.
+    """
+    convert = functools.partial(_convert_once, mend=refresh, progress=progress)
     # os.path, unlike pathlib, raises nothing for an overlong name or an unknown ~user.
     name, folder = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111
     if name and os.path.isdir(folder):  # noqa: PTH112
-        return _from_folder(folder, variant, progress=progress)
+        return _from_folder(folder, variant, convert)
     if os.path.exists(folder):  # noqa: PTH110
         raise ModelError(f"{name!r} is not a model: give its folder or its Hugging Face name")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
@@ -61,9 +69,13 @@ def locate(
     with suppress(OSError):
         if not refresh and (is_described(known := shelf / ref.read_text()) or is_export(known)):
             return known
-    package = _from_hub(name, revision, variant, shelf, progress=progress)
+    package = _from_hub(name, revision, variant, shelf, convert, progress=progress)
     write_atomically(ref, os.fsencode(package.name if package.parent == shelf else package))
     return package
+
+
+def is_stored(package: Path) -> bool:
+    return package.is_relative_to(home() / "packages")
 
 
 def export(package: Path, destination: Path) -> Path:
@@ -88,7 +100,7 @@ def _variant_tag(variant: str | None) -> str:
     return f"@{quote(variant, safe='')}" if variant else ""
 
 
-def _from_folder(folder: Path, variant: str | None, *, progress: bool) -> Path:
+def _from_folder(folder: Path, variant: str | None, convert: _Convert) -> Path:
     if is_described(folder):
         return folder
     has_weights = any(folder.glob("model*.safetensors"))
@@ -99,11 +111,17 @@ def _from_folder(folder: Path, variant: str | None, *, progress: bool) -> Path:
     refuse_variant(folder, variant)
     files = [path for path in sorted(folder.iterdir()) if path.is_file()]
     package = home() / "packages" / "local" / short_hash(*map(file_identity, files))
-    return _convert_once(folder, package, folder.resolve().name, progress=progress)
+    return convert(folder, package, folder.resolve().name)
 
 
 def _from_hub(
-    name: str, revision: str | None, variant: str | None, shelf: Path, *, progress: bool
+    name: str,
+    revision: str | None,
+    variant: str | None,
+    shelf: Path,
+    convert: _Convert,
+    *,
+    progress: bool,
 ) -> Path:
     from greenroom.pipeline.package import hub  # slow to import, and seldom needed
 
@@ -119,7 +137,7 @@ def _from_hub(
     if files:
         refuse_variant(name, variant)
     checkpoint = hub.fetch_checkpoint(name, revision, progress=progress)
-    return _convert_once(checkpoint, shelf / checkpoint.name, name, progress=progress)
+    return convert(checkpoint, shelf / checkpoint.name, name)
 
 
 def _converts(checkpoint: Path) -> bool:
@@ -133,8 +151,11 @@ def _converts(checkpoint: Path) -> bool:
     return True
 
 
-def _convert_once(checkpoint: Path, package: Path, source: str, *, progress: bool) -> Path:
-    if find_manifest(package):
+def _convert_once(
+    checkpoint: Path, package: Path, source: str, *, mend: bool, progress: bool
+) -> Path:
+    is_there = _is_readable if mend else find_manifest
+    if is_there(package):
         return package
 
     from greenroom.pipeline.convert import convert
@@ -143,7 +164,7 @@ def _convert_once(checkpoint: Path, package: Path, source: str, *, progress: boo
     with writing_to(package.parent):
         package.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(package.with_suffix(".lock")):
-            if find_manifest(package):  # another pull finished while we waited
+            if is_there(package):  # another pull finished while we waited
                 return package
             for leftover in (partial, package):  # of a pull that was killed, or of a half delete
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -153,6 +174,14 @@ def _convert_once(checkpoint: Path, package: Path, source: str, *, progress: boo
                 return partial.replace(package)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_readable(package: Path) -> bool:
+    try:
+        read_package(package)
+    except ModelError:
+        return False
+    return True
 
 
 def _flush(folder: Path) -> None:

@@ -1,5 +1,7 @@
 """Pulls: once for each checkpoint, and whole or not at all. The Hub is a stand-in."""
 
+import errno
+import os
 import shutil
 import signal
 import subprocess
@@ -11,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import errors
 
+import greenroom
 from greenroom.pipeline import convert
 from greenroom.pipeline.convert.writer import GraphWriter
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError, UnavailableError
@@ -125,6 +128,25 @@ def test_the_pull_after_a_killed_one_clears_up(checkpoint, home, tiny_llama):
     package = locate(checkpoint)
     assert folders_in_store(home) == [package]
     assert_whole(package, tiny_llama)
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_a_pull_mends_truncated_weights(fake_hub, checkpoint, tiny_llama, is_local):
+    model = checkpoint if is_local else "owner/toy"
+    os.truncate(locate(model) / "weights.data", 100)
+    with pytest.raises(ModelError, match=r"weights\.data is truncated.*`greenroom pull`"):
+        greenroom.load(model, in_process=True)
+    assert_whole(locate(model, refresh=True), tiny_llama)
+
+
+def test_a_full_disk_leaves_nothing(checkpoint, home, monkeypatch):
+    def fail(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(GraphWriter, "save", fail)
+    with pytest.raises(GreenroomError, match=r"cannot write to .*No space left"):
+        locate(checkpoint)
+    assert folders_in_store(home) == []
 
 
 def test_an_unwritable_home(checkpoint, home):
