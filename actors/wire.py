@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.decode.inputs import join_parts
+from greenroom.pipeline.errors import GreenroomError, one_line
 from greenroom.pipeline.package.spec import PipelineSpec, Tensors
 
 Message = dict[str, Any]
@@ -23,7 +24,12 @@ def pack(message: Message) -> bytes:
 
 def unpack(data: bytes) -> Message:
     """Tensors are read-only."""
-    message: Message = msgpack.unpackb(data, ext_hook=_unpack_tensor, strict_map_key=False)
+    try:
+        message = msgpack.unpackb(data, ext_hook=_unpack_tensor, strict_map_key=False)
+        if not isinstance(message, dict):
+            raise ValueError("it is not a map")
+    except (ValueError, TypeError, KeyError) as error:
+        raise GreenroomError(f"a message between actors is damaged: {one_line(error)}") from error
     return message
 
 

@@ -2,11 +2,28 @@
 
 import os
 
+import numpy as np
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz", type=int, default=1, help="Fuzz this many times as long.")
+
+
+@pytest.fixture
+def generators(request):
+    """So many seeded generators. A failing test's output ends with the seed that it failed on."""
+
+    def seeded(count):
+        for seed in range(count * request.config.getoption("fuzz")):
+            print("seed", seed)
+            yield np.random.default_rng(seed)
+
+    return seeded
 
 
 @pytest.fixture(scope="session", autouse=True)

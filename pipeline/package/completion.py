@@ -12,7 +12,7 @@ from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import MAX_TOKENIZER_BYTES, is_file, read_mapping
 from greenroom.pipeline.package.graph import Graph, file_within
 from greenroom.pipeline.package.manifest import Tokens
-from greenroom.pipeline.package.spec import Component, PipelineSpec
+from greenroom.pipeline.package.spec import MAX_CONTEXT, Component, PipelineSpec
 from greenroom.pipeline.package.tracing import placeholder_of, position_limits
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def complete(spec: PipelineSpec, graphs: Mapping[str, Graph]) -> PipelineSpec:
         spec,
         components=components,
         io=replace(spec.io, grids=_grids(spec)),
-        context=min([spec.context, *limits]),
+        context=min(spec.context, MAX_CONTEXT, *limits),
         files=sorted({file for graph in graphs.values() for file in graph.files()}),
         eos_tokens=spec.eos_tokens or _end_tokens(spec),
         placeholders=placeholders,

@@ -173,6 +173,8 @@ class Graph:
             raise ModelError(f"{self.path}: {name} is not a tensor of a known type") from None
 
     def _port(self, value: onnx.ValueInfoProto) -> Port:
+        if not isinstance(value.name, str):  # protobuf gives bytes for what is not UTF-8
+            raise ModelError(f"{self.path}: a port's name is not text")
         tensor = value.type.tensor_type
         shape = tuple(d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim)
         dtype = self._dtype(tensor.elem_type, value.name)

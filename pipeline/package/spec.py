@@ -16,6 +16,9 @@ from greenroom.pipeline.package.graph import Port
 
 Tensors = dict[str, Array]
 
+MAX_CONTEXT = 2**24
+_MAX_DECLARED_HEAD_SIZE = 2**14
+
 
 def owner(endpoint: str) -> str:
     return endpoint.partition(".")[0]
@@ -262,6 +265,8 @@ class PipelineSpec:
     def _check_carried(self) -> None:
         """The tensors that go from one call of the decoder to the next."""
         inputs, outputs, io = self.decoder.inputs, self.decoder.outputs, self.io
+        if (io.head_size or 0) > _MAX_DECLARED_HEAD_SIZE:
+            raise ModelError(f"a head size of {io.head_size} is over {_MAX_DECLARED_HEAD_SIZE:,}")
         for past in io.kv:
             shape = inputs[past].shape or ()
             if len(shape) != 4 or not shape[1] or not (shape[3] or io.head_size):

@@ -63,6 +63,8 @@ def _build(
     declare(_LOOKED_UP, embeds.dtype, "batch", "tokens", width)
     merged, as_rows = _LOOKED_UP, constant("as_rows", [-1, width])
     for name, (modality, port) in features.items():
+        if not 0 <= placeholders[modality] < 2**63:
+            raise ModelError(f"{placeholders[modality]} cannot be the {modality} token's id")
         leading = len(port.shape or (None, None)) - 1
         declare(name, port.dtype, *(f"{modality}_{axis}" for axis in range(leading)), width)
         is_placeholder = node("Equal", "input_ids", constant(modality, placeholders[modality]))

@@ -31,6 +31,7 @@ from greenroom.pipeline.backends.seams import (
     PipelineDecoderComponent,
 )
 from greenroom.pipeline.backends.sizing import count_pages, widest_window
+from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.package.graph import Graph, attributes
 from greenroom.pipeline.package.spec import PipelineSpec
 
@@ -150,9 +151,18 @@ class OrtDecoder(PipelineDecoderComponent):
         heads, size, dtype = self._kv_shape(past)
         return Kv(self._memory.zeros((heads, tokens * size), dtype), size)
 
-    def _adopt_kv(self, past: str, value: Any) -> Kv:
+    def _adopt_kv(self, past: str, value: Any, total: int) -> Kv:
         heads, size, dtype = self._kv_shape(past)
-        return Kv(self._memory.adopt(value, dtype, (heads, value.shape()[2] * size)), size)
+        tokens = max([*value.shape()[2:3], total if self.resumes_from_pages else 0])
+        if value.shape() != (expected := [1, heads, tokens, size]):
+            raise ModelError(f"{self._spec.io.kv[past]} came as {value.shape()}, not {expected}")
+        return Kv(self._memory.adopt(value, dtype, (heads, tokens * size)), size)
+
+    def _adopt_logits(self, value: Any) -> Matrix:
+        name, width = self._spec.io.logits, self._spec.vocab_size
+        if value.shape()[-1:] != [width] or not (rows := math.prod(value.shape()[:-1])):
+            raise ModelError(f"{name} came as {value.shape()}, not as rows of {width}")
+        return self._memory.adopt(value, self._outputs[name].dtype, (rows, width))
 
     def _to_host(self, logits: Matrix) -> Array:
         rows = np.empty(logits.shape, logits.dtype)
@@ -204,13 +214,11 @@ class OrtDecoder(PipelineDecoderComponent):
         carried = {**io.state, **({} if chunk.past_len else io.first_call)}
         state.carried |= {port: outputs[name] for port, name in carried.items()}
         if not self._in_place:
-            state.kv = {past: self._adopt_kv(past, outputs[name]) for past, name in io.kv.items()}
+            state.kv = {p: self._adopt_kv(p, outputs[name], total) for p, name in io.kv.items()}
         state.length += len(positions)
         if self.resumes_from_pages:
             self._unmirrored.append((_slots(chunk.pages, positions), dict(state.kv), seen))
-        logits, width = outputs[io.logits], self._spec.vocab_size
-        shape = (math.prod(logits.shape()) // width, width)
-        return self._memory.adopt(logits, self._outputs[io.logits].dtype, shape)
+        return self._adopt_logits(outputs[io.logits])
 
     def _bind_kv(self, state: _Running, chunk: Chunk, total: int) -> None:
         io = self._spec.io

@@ -19,7 +19,11 @@ from greenroom.pipeline.backends.seams import DeclinedError, Limits, Logits
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.reader import read_package
 from support.architectures import (
+    ARCHITECTURES,
     CONTEXT,
+    EXPERTS,
+    GROUPED,
+    MASKED,
     VOCABULARY,
     Decoder,
     cross_inputs,
@@ -30,37 +34,6 @@ from support.architectures import (
 from support.pipelines import stats
 from support.seam import Sequence, open_decoder, step
 
-MASKED, GROUPED, EXPERTS = Decoder.masked_attention, Decoder.grouped_attention, Decoder.experts
-ARCHITECTURES = {
-    "hybrid": [Decoder.delta_rule, Decoder.mlp, Decoder.gated_attention, Decoder.delta_rule],
-    "hybrid, spelled out": [MASKED, partial(Decoder.delta_rule, spelled_out=True, scale=0.5)],
-    "no attention": [Decoder.delta_rule, Decoder.mlp],
-    "rotary in sections": [partial(Decoder.gated_attention, layout=0)],
-    "rotary on one head": [MASKED, Decoder.one_head_rotated_in_part],
-    "experts": [Decoder.delta_rule, EXPERTS, GROUPED, partial(EXPERTS, count=9, k=4)],
-    "experts, not renormalised": [GROUPED, partial(EXPERTS, normalize_routing_weights=0)],
-    "int4 experts": [GROUPED, partial(EXPERTS, bits=4, block_size=32)],
-    "int4 experts, by column": [GROUPED, partial(EXPERTS, bits=4)],
-    "int4 experts, with zero points": [
-        GROUPED,
-        partial(EXPERTS, bits=4, block_size=32, zeros=True),
-    ],
-    "int8 experts, by column": [GROUPED, partial(EXPERTS, bits=8)],
-    "experts without gates": [GROUPED, partial(EXPERTS, activation_type="silu", swiglu_fusion=0)],
-    "every expert": [GROUPED, Decoder.every_expert],
-    "shared KV, by masks": [
-        partial(MASKED, window=9, softcap=2.0),
-        partial(MASKED, window=5, shared=True),
-        partial(MASKED, size=24),
-        partial(MASKED, size=24, shared=True),
-    ],
-    "shared KV, grouped": [
-        partial(GROUPED, local_window_size=9, softcap=2.0),
-        partial(GROUPED, local_window_size=9, shared=True),
-    ],
-    "cross KV": [Decoder.learned_positions, partial(Decoder.cross_attention, projected=True)],
-    "encoder output": [Decoder.cross_attention, MASKED, Decoder.mlp],
-}
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
 
 

@@ -17,7 +17,7 @@ from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.reader import read_package
-from support import plain_ort
+from support import damage, plain_ort
 from support.seam import Sequence, engine_options, open_decoder
 from support.toy_decoder import Builder, Toy
 
@@ -222,33 +222,13 @@ def test_what_rows_cannot_express_is_declined(tmp_path, operator, arguments, att
         Lowering(graph, {ids: per_token_input(ids, graph.inputs[ids])}).outputs([out])
 
 
-def damage(graph, random):
-    node, tensor = (items[random.integers(len(items))] for items in (graph.node, graph.initializer))
-    kind = random.integers(5)
-    if kind == 0:
-        array = onnx.numpy_helper.to_array(tensor)
-        shapes = [array.shape[::-1], array.shape[1:], (1, *array.shape), [0], [1], [16, 3]]
-        reshaped = np.resize(array, shapes[random.integers(len(shapes))])
-        tensor.CopyFrom(onnx.numpy_helper.from_array(reshaped, tensor.name))
-    elif kind == 1:
-        names = ["", *(v.name for v in (*graph.input, *graph.initializer, *graph.node))]
-        node.input[random.integers(len(node.input))] = random.choice(names)
-    elif kind == 2:
-        node.op_type = random.choice([other.op_type for other in graph.node])
-    elif kind == 3:
-        del node.input[random.integers(len(node.input)) :]
-    else:
-        attributes = [a for other in graph.node for a in other.attribute]
-        attribute = attributes[random.integers(len(attributes))]
-        value = [0, -3, 7, 2**40, 0.5, "text", [1, 2]][random.integers(7)]
-        attribute.CopyFrom(helper.make_attribute(attribute.name, value))
-
-
 def test_a_damaged_graph_is_declined_or_runs_as_on_onnx_runtime(tmp_path):
     toy = Toy(packed_qkv=True, head_norms=True, skip_norms=True, biases=True)
     outcomes = set()
     for seed in range(250):
-        edited(tmp_path, lambda graph, seed=seed: damage(graph, np.random.default_rng(seed)), toy)
+        edited(
+            tmp_path, lambda graph, seed=seed: damage.graph(graph, np.random.default_rng(seed)), toy
+        )
         try:
             decoder = open_decoder(tmp_path, "native")
         except ModelError as error:

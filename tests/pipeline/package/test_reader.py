@@ -1,6 +1,5 @@
 """Reading a package, and the one line that a broken one gets."""
 
-import copy
 import json
 import shutil
 from functools import reduce
@@ -182,27 +181,6 @@ def test_a_cycle(package):
 def test_a_manifest_that_is_not_one(package, text, problem):
     (package / MANIFEST).write_bytes(text)
     assert_refused(package, problem)
-
-
-def test_any_value_anywhere_in_the_manifest_is_read_or_refused(package):
-    def places(inner, keys=()):
-        if isinstance(inner, dict | list):
-            for key in inner if isinstance(inner, dict) else range(len(inner)):
-                yield (*keys, key)
-                yield from places(inner[key], (*keys, key))
-
-    original, random = yaml.safe_load((package / MANIFEST).read_text()), np.random.default_rng(0)
-    (package / MANIFEST).unlink()
-    values, outcomes = [None, -1, 2**70, 0.5, True, "", "a.b", "\0", [], [[]], {}, {"": 1}], set()
-    for keys in places(original):
-        for choice in random.permutation(len(values))[:5]:
-            put(content := copy.deepcopy(original), keys, values[choice])
-            (package / "inference_metadata.json").write_text(json.dumps(content))
-            try:
-                outcomes.add(read_package(package).decoder_name)
-            except ModelError as error:
-                outcomes.add(f"{len(str(error).splitlines())} line")
-    assert outcomes == {"decoder", "1 line"}
 
 
 @pytest.mark.parametrize("name", [MANIFEST, "embedding.onnx", "weights.data"])
