@@ -48,7 +48,7 @@ def read_package(folder: Path, variant: str | None = None) -> PipelineSpec:
         return read()
     except (ValidationError, ModelError) as error:
         problem = one_line(error)
-        raise ModelError(problem if str(source) in problem else f"{source}: {problem}") from None
+        raise ModelError(problem if str(folder) in problem else f"{source}: {problem}") from None
 
 
 def has_graphs(folder: Path) -> bool:
