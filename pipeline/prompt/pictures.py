@@ -112,9 +112,8 @@ def _as_shown(image: Image.Image, name: str) -> Image.Image:
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them
             levels = np.asarray(image, np.float32)
-            full = (
-                65535 if image.mode != "F" else 1 if levels.max() <= 1 else max(255, levels.max())
-            )
+            peak = float(levels.max())
+            full = 65535 if image.mode != "F" else 1 if peak <= 1 else max(255, peak)
             image = Image.fromarray(np.rint(levels * (255 / full)).clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(

@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import chain, groupby
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -126,11 +126,12 @@ class Sound:
     def _container(self) -> Iterator["InputContainer"]:
         import av
 
+        # Before 19, which needs a newer Python than we do, PyAV refuses tags that are not UTF-8.
+        is_strict = int(av.__version__.partition(".")[0]) < 19
+        lenient: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
         with self._open() as file:
             try:
-                container = av.open(
-                    file, "r", container_options=_FFMPEG_LIMITS, metadata_errors="replace"
-                )
+                container = av.open(file, "r", container_options=_FFMPEG_LIMITS, **lenient)
             except (av.FFmpegError, OSError):
                 raise InputError(f"{self.name} is not audio in a known format") from None
             with container:

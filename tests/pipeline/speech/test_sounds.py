@@ -42,6 +42,13 @@ def test_every_lossless_form_gives_the_same_samples(tmp_path):
         np.testing.assert_array_equal(heard(form), samples, strict=True)
 
 
+def test_a_title_in_a_windows_code_page_does_no_harm():
+    wav, title = CLIP.read_bytes(), "Café!\0".encode("cp1252")
+    chunks = b"LIST\x12\0\0\0INFOINAM\x06\0\0\0" + title + wav[12:]
+    tagged = b"RIFF" + (4 + len(chunks)).to_bytes(4, "little") + b"WAVE" + chunks
+    np.testing.assert_array_equal(heard(tagged), clip())
+
+
 def test_a_pipe_is_read_once_and_kept(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[CLIP.read_bytes()], daemon=True).start()
