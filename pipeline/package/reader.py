@@ -48,7 +48,8 @@ def read_package(folder: Path, variant: str | None = None) -> PipelineSpec:
         return read()
     except (ValidationError, ModelError) as error:
         problem = one_line(error)
-        raise ModelError(problem if str(folder) in problem else f"{source}: {problem}") from None
+        names_a_file = str(source) in problem or f"{folder}/" in problem
+        raise ModelError(problem if names_a_file else f"{source}: {problem}") from None
 
 
 def has_graphs(folder: Path) -> bool:
