@@ -16,6 +16,8 @@ INLINE ivec line_part(number_format format, const void *from, int part) {
 INLINE void add_block(number_format format, int rows, int vectors, const staged_block *left, const block_panel *block,
                       int column, tile *out) {
     const bool words = stages_words(format);
+    // Or the compiler keeps a tall `out` on the stack between blocks, and stores every sum twice.
+    if (rows * PANEL_VECTORS > ACCUMULATORS / 2) __asm__ volatile("" : "+r"(out));
     ivec sums[TILE_ROWS][PANEL_VECTORS];
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = (ivec){0};
 
@@ -29,7 +31,7 @@ INLINE void add_block(number_format format, int rows, int vectors, const staged_
             UNROLLED for (int r = 0; r < rows; r++) {
                 const ivec repeated = (ivec)repeat_lane(x + r * BLOCK * (words ? 2 : 1));
                 UNROLLED for (int v = 0; v < vectors; v++) {
-                    sums[r][v] = (words ? dot_words : dot_bytes)(sums[r][v], codes[v], repeated);
+                    sums[r][v] = dot_codes(words, sums[r][v], codes[v], repeated);
                     KEEP_IN_REGISTER(sums[r][v]);
                 }
             }

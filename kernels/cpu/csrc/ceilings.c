@@ -28,7 +28,7 @@ INLINE ivec add_product(number_format format, ivec sum, ivec x) {
 #if defined(GR_BF16)
     if (format == BF16_DOT) return (ivec)dot_bf16((vec)x, (vec)x, (vec)sum);
 #endif
-    if (is_quantized(format)) return (stages_words(format) ? dot_words : dot_bytes)(sum, sum, x);
+    if (is_quantized(format)) return dot_codes(stages_words(format), sum, sum, x);
     return (ivec)fmadd((vec)sum, (vec)x, (vec)x);
 }
 

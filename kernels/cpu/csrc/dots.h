@@ -60,3 +60,8 @@ INLINE ivec dot_bytes(ivec sums, ivec codes, ivec x) {
 INLINE ivec byte_sums(ivec sums) { return low_words(sums) + (sums >> 16); }
 
 #endif
+
+// Two calls, not one through a chosen pointer: GCC does not always inline that.
+INLINE ivec dot_codes(bool words, ivec sums, ivec codes, ivec x) {
+    return words ? dot_words(sums, codes, x) : dot_bytes(sums, codes, x);
+}

@@ -74,3 +74,14 @@ def test_no_kernel_leaves_its_buffers(run_sanitized):
 
 def test_the_sanitizer_would_notice_one_float_too_many(run_sanitized):
     assert "heap-buffer-overflow" in run_sanitized("overrun").stderr
+
+
+@pytest.mark.parametrize("library", usable_libraries(), ids=lambda library: library.name)
+def test_no_vector_operation_is_left_as_a_call(library):
+    """One that is costs an inner loop two thirds of its speed, and changes no result."""
+    built = Path(library.dll._name)
+    headers = "".join((built.parent / "csrc" / name).read_text() for name in ("simd.h", "dots.h"))
+    operations = set(re.findall(r"INLINE \w+ (\w+)\(", headers))
+    symbols = {word.decode() for word in re.findall(rb"(?<=\0)\w+", built.read_bytes())}
+    assert "dot_words" in operations
+    assert operations & symbols == set()
