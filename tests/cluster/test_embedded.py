@@ -20,7 +20,8 @@ from support import plain_ort
 from support.pipelines import PICTURES, eventually
 
 WAITING_PROGRAM = """
-import sys, greenroom
+import signal, sys, greenroom
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
 with greenroom.load(sys.argv[1]) as pipe:
     pipe.generate("hi", max_tokens=2)
     print("ready", flush=True)
