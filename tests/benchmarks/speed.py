@@ -166,7 +166,7 @@ def memory():
 
     rows = {}
     with load(SMOLLM, kv_pages=64) as pipe:
-        for done in range(400, 1201, 400):
+        for done in range(400, 2001, 400):
             asyncio.run(ask(400))
             rows[f"after {done} requests"] = "driver {:.0f} MB, decoder {:.0f} MB".format(
                 *private_megabytes()
