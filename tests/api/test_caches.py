@@ -1,6 +1,5 @@
 """Batching and the caches must never change an answer."""
 
-import asyncio
 import shutil
 
 import numpy as np
@@ -12,7 +11,7 @@ import greenroom
 from greenroom.pipeline.package.store import locate
 from support import plain_ort
 from support.checkpoints import TOKEN_IDS, write_idefics3
-from support.pipelines import is_idle, noise, stats, token_ids
+from support.pipelines import is_idle, noise, stats, together, token_ids
 
 IMAGE = TOKEN_IDS["<image>"]
 BACKENDS = ["native", "ort"]
@@ -48,7 +47,7 @@ async def test_requests_sent_together_give_what_they_give_alone(tiny_vlm, option
     for pages in (None, 14):
         with load(tiny_vlm, kv_pages=pages, prefill_chunk=13, **options) as pipe:
             for _ in ("cold", "warm"):
-                results = await asyncio.gather(*(pipe.agenerate(**r) for r in mixed_requests()))
+                results = await together(pipe, mixed_requests())
                 assert [result.tokens for result in results] == alone
             assert any(result.cached_tokens for result in results)
             assert bool(stats(pipe)["preemptions"]) == bool(pages)

@@ -1,7 +1,5 @@
 """Recurrent state, several axes of positions, cross-KV and no KV at all, on toy graphs."""
 
-import asyncio
-
 import numpy as np
 import pytest
 
@@ -11,7 +9,7 @@ from greenroom.pipeline.backends.select import open_decoder
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
 from support import toy_graphs
-from support.pipelines import stats
+from support.pipelines import stats, together
 from support.plain_ort import open_session
 from support.toy_graphs import PLACEHOLDER, answer
 
@@ -37,7 +35,7 @@ async def test_each_request_keeps_its_own_state_and_position_offset(tmp_path, op
     requests, expected = zip(*hybrid_cases(), strict=True)
     with load(toy_graphs.hybrid(tmp_path / "p"), **options) as pipe:
         for _ in ("first", "again"):
-            results = await asyncio.gather(*(pipe.agenerate(**request) for request in requests))
+            results = await together(pipe, requests)
             assert [result.tokens for result in results] == list(expected)
         assert bool(stats(pipe)["preemptions"]) == ("kv_pages" in options)
 
@@ -65,13 +63,13 @@ def test_the_seam_gives_a_plain_loops_bits_with_state_and_axes(tmp_path):
 
 @pytest.mark.parametrize("tokens_a_call", ["any", 1])
 async def test_each_request_attends_to_its_own_sound(tmp_path, tokens_a_call):
-    def ask(first):
+    def hearing(first):
         tensors = {"encoder.sound": [[first, 40.0, 2.0]], "encoder.is_real": [[True, False, True]]}
-        return pipe.agenerate(input_ids=prompt, tensors=tensors, max_tokens=9)
+        return {"input_ids": prompt, "tensors": tensors, "max_tokens": 9}
 
     prompt = list(range(40))
     with load(toy_graphs.cross_attending(tmp_path / "p", tokens_a_call)) as pipe:
-        results = [*await asyncio.gather(ask(1), ask(5)), await ask(1)]
+        results = [*await together(pipe, [hearing(1), hearing(5)]), pipe.generate(**hearing(1))]
         with pytest.raises(greenroom.InputError, match="needs audio"):
             pipe.generate(input_ids=prompt)
     expected = [answer(prompt, 9, lambda ids, heard=h: sum(ids) + heard) for h in (3, 7, 3)]

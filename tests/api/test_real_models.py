@@ -1,6 +1,5 @@
 """SmolVLM and SmolLM2 against transformers' answers in tests/reference/. Downloads 780 MB once."""
 
-import asyncio
 import json
 import re
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import greenroom
-from support.pipelines import PICTURES, stats
+from support.pipelines import PICTURES, stats, together
 from support.real_models import package_or_skip
 
 ROOT = Path(__file__).parents[2]
@@ -70,7 +69,7 @@ async def test_sixteen_mixed_requests_together_give_what_they_give_alone():
     for pages in (None, 8):
         with load(SMOLVLM, backend="native", kv_pages=pages) as pipe:
             for _ in ("cold", "warm"):
-                results = await asyncio.gather(*(pipe.agenerate(**r) for r in requests))
+                results = await together(pipe, requests)
                 assert [result.tokens for result in results] == alone
             assert any(result.cached_tokens for result in results)
             assert bool(stats(pipe)["preemptions"]) == bool(pages)

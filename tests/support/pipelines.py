@@ -1,7 +1,9 @@
 """Looking into running pipelines, and what to ask them."""
 
+import asyncio
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -24,6 +26,22 @@ def eventually(condition, seconds=60):
 def is_idle(pipe):
     state = stats(pipe)
     return state["running"] == state["waiting"] == state["pages_held"] == 0
+
+
+async def together(pipe, requests):
+    """Their results, from a decoder in this process that starts once all are queued, in order.
+
+    Left to itself, a tiny model may finish one request before the next has arrived.
+    """
+    [member] = pipe._driver.pools["decoder"].members
+    loop, answers = member._replica._actor._thread._loop, []
+    with mock.patch.object(loop, "turn", return_value=False):
+        for request in requests:
+            answers.append(asyncio.create_task(pipe.agenerate(**request)))
+            while len(loop.jobs) < len(answers) and not answers[-1].done():
+                await asyncio.sleep(0.002)
+    stats(pipe)  # any order wakes the loop
+    return await asyncio.gather(*answers)
 
 
 def noise(seed, height=48, width=64):

@@ -80,7 +80,7 @@ def test_json_that_ends_just_at_the_limit_is_whole():
     assert parse_answer('{"a": 1}', "length") == {"a": 1}
 
 
-@settings(max_examples=300, derandomize=True)
+@settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.text("=+-@ \t\r\n\0a1;(\uff1d", max_size=5))
 def test_no_text_starts_a_formula_in_csv(text):
     cell = as_csv(text)
@@ -90,7 +90,7 @@ def test_no_text_starts_a_formula_in_csv(text):
         assert float(cell) < 0
 
 
-@settings(max_examples=100, derandomize=True)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.text(st.sampled_from("a\n\r\x85\u2028\ud800é\\")))
 def test_any_text_is_one_line_of_json(text):
     [line] = as_json(text).encode().decode().splitlines()

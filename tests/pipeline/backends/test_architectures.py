@@ -1,6 +1,5 @@
 """Hybrid, mixture-of-experts, Gemma-like and Whisper-like decoders on `native`."""
 
-import asyncio
 from dataclasses import replace
 from functools import partial
 
@@ -31,7 +30,7 @@ from support.architectures import (
     sound,
     write,
 )
-from support.pipelines import stats
+from support.pipelines import stats, together
 from support.seam import Sequence, open_decoder, step
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
@@ -99,10 +98,10 @@ async def test_requests_together_give_what_they_give_alone(packages, name):
         alone = [pipe.generate(**request(number)) for number in range(7)]
     for options in ({"prefill_chunk": 7}, {"kv_pages": 6}):
         with load(threads=2, **options) as pipe:
-            together = await asyncio.gather(*(pipe.agenerate(**request(n)) for n in range(7)))
+            results = await together(pipe, map(request, range(7)))
             assert bool(stats(pipe)["preemptions"]) == ("kv_pages" in options)
-        assert [(r.tokens, r.logprobs) for r in together] == [(r.tokens, r.logprobs) for r in alone]
-        assert all(r.captured_steps and not r.eager_steps for r in together)
+        assert [(r.tokens, r.logprobs) for r in results] == [(r.tokens, r.logprobs) for r in alone]
+        assert all(r.captured_steps and not r.eager_steps for r in results)
 
 
 @pytest.mark.parametrize("spelled_out", [False, True])
