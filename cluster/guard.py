@@ -10,11 +10,12 @@ import site
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import auto_init_hook, ray_constants, services, worker
+from ray._private import auto_init_hook, parameter, ray_constants, services, worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 _ENVIRONMENT = {
@@ -32,7 +33,7 @@ def guarded_ray(**init_options: Any) -> Iterator[None]:
     """Ray's processes die with the thread that enters this. On leaving, all is as it was."""
     with ExitStack() as stack:
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
-        stack.enter_context(_environment(_ENVIRONMENT | _fresh_token()))
+        stack.enter_context(_environment(_ENVIRONMENT | _fresh_token() | _usual_priority()))
         AuthenticationTokenLoader.instance().reset_cache()
         # Ray has read these three variables already, on import.
         stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
@@ -41,8 +42,13 @@ def guarded_ray(**init_options: Any) -> Iterator[None]:
 
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="greenroom-")))
         start = without_cloud_probes(services.start_ray_process, home)
+        # The agent's port is otherwise fixed, and the machine's next Ray could take no jobs.
+        any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
         stack.callback(ray.shutdown, wait_for_processes=True)
-        with _replaced(services, "start_ray_process", start):
+        with (
+            _replaced(services, "start_ray_process", start),
+            _replaced(parameter, "RayParams", any_port),
+        ):
             ray.init(
                 address="local",
                 log_to_driver=False,
@@ -77,6 +83,11 @@ def _fresh_token() -> dict[str, str]:
     """Keeps the machine's other users out, without leaving a token in the home folder."""
     has_own = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
     return {} if has_own else {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+def _usual_priority() -> dict[str, str]:
+    """Ray lowers its workers' priority, so any busy program would all but stop the decoder."""
+    return {} if "RAY_worker_niceness" in os.environ else {"RAY_worker_niceness": "0"}
 
 
 @contextmanager

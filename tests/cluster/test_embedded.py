@@ -4,10 +4,11 @@ import ipaddress
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from greenroom.cluster.guard import without_cloud_probes
 from support import plain_ort
 from support.pipelines import PICTURES, eventually
 
+USUAL_AGENT_PORT = 52365
 WAITING_PROGRAM = """
 import signal, sys, greenroom
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
@@ -106,6 +108,17 @@ def test_only_the_dashboard_gets_a_home_with_a_cluster_config(tmp_path):
     updates = start(["x"], "dashboard", fate_share=True, env_updates={"KEPT": "1"})
     assert (updates["HOME"], updates["KEPT"]) == (str(tmp_path), "1")
     assert (tmp_path / "ray_bootstrap_config.yaml").read_text() == "{}"
+
+
+def test_it_starts_whole_beside_another_ray_and_its_workers_do_not_give_way(monkeypatch):
+    monkeypatch.delenv("RAY_worker_niceness", raising=False)
+    with ExitStack() as stack:
+        with suppress(OSError):  # then another Ray has it already
+            stack.enter_context(socket.create_server(("127.0.0.1", USUAL_AGENT_PORT)))
+        stack.enter_context(connected())
+        [node] = ray.nodes()
+        assert node["DashboardAgentListenPort"] not in (-1, USUAL_AGENT_PORT)
+        assert ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
 
 
 def test_a_running_ray_is_joined_and_left_running(tiny_llama, tmp_path):

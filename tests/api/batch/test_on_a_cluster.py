@@ -33,7 +33,6 @@ PATIENCE = 600
 def cluster():
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as scratch:
         patch.setenv("RAY_TMPDIR", scratch)
-        patch.setenv("RAY_worker_niceness", "0")  # at Ray's default, a busy machine starves them
         patch.setenv("PATH", str(BIN), prepend=os.pathsep)  # as in a node's image
         with local_cluster(gpus=(0, 0), job_server=True) as started:
             # As `ray start` does. Without it, a job may be sent to any Ray on this machine.
