@@ -116,12 +116,14 @@ async def flood(service, args):
             waits += [seconds] * (status == 429)
             if statuses.total() == count - args.max_queue:  # the rest are in the queue
                 break
+        alone = [seconds for status, seconds in [await timed() for _ in range(50)] if status == 429]
         for request in requests:
             request.cancel()
         await asyncio.gather(*requests, return_exceptions=True)
     eventually(service.is_idle)
     print(f"\n{count} requests at once, for a queue of {args.max_queue}: {dict(statuses)}")
     print(f"A 429 took {statistics.median(waits):.2f} s in the median, {max(waits):.2f} s at most")
+    print(f"Then {len(alone)} more, one at a time, took {statistics.median(alone):.3f} s each")
     assert statuses.keys() <= {200, 429}
 
 
