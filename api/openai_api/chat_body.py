@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from greenroom.openai_api.errors import Json
 from greenroom.openai_api.parameters import GenerationBody, Part, invalid
@@ -13,6 +13,7 @@ from greenroom.pipeline.decode.settings import MAX_TOP_LOGPROBS
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 128
 MAX_PARTS = 1024  # and tool calls, in one message
+MAX_PARTS_IN_ALL = 32_768
 
 _MANY = Field(max_length=MAX_PARTS, fail_fast=True)
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
@@ -148,6 +149,19 @@ class ChatBody(GenerationBody):
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     max_pixels: int | None = Field(default=None, ge=1, description="Of an image, once resized.")
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _has_few_enough_parts(cls, messages: object) -> object:
+        """Counted first: to validate all that fit in a body would take seconds."""
+        if isinstance(messages, list):
+            objects = (message for message in messages if isinstance(message, dict))
+            values = (message.get(key) for message in objects for key in ("content", "tool_calls"))
+            count = sum(len(value) for value in values if isinstance(value, list))
+            if count > MAX_PARTS_IN_ALL:
+                limit = f"the limit is {MAX_PARTS_IN_ALL:,}"
+                raise ValueError(f"there are {count:,} parts and tool calls; {limit}")
+        return messages
 
     def check(self) -> None:
         """What no field can tell by itself."""

@@ -49,12 +49,15 @@ def picture(image):
 def too_large():
     deep = reduce(lambda inner, _: {"type": "array", "items": inner}, range(100), {})
     schema = {"type": "json_schema", "json_schema": {"name": "deep", "schema": deep}}
+    part = {"type": "text", "text": "a"}
     bodies = {
         "A body of 65 MiB": chat("a" * (65 << 20)),
         "10,000,000 JSON values": chat([0] * 10**7),
         "4,000,001 characters": chat("a" * 4_000_001),
         "3,900,000 characters, for a context of 8,192": chat("a cat " * 650_000),
         "16,385 messages": {"messages": chat()["messages"] * 16_385},
+        "300,000 parts, in 300 messages": {"messages": chat([part] * 1000)["messages"] * 300},
+        "32,000 parts, for a context of 8,192": {"messages": chat([part] * 1000)["messages"] * 32},
         "65 pictures": chat([picture(Image.new("1", (8, 8)))] * 65),
         "A picture of 900,000,000 pixels": chat([picture(Image.new("1", (30_000, 30_000)))]),
         "64 pictures of 144,000,000 pixels": chat([picture(Image.new("1", (12_000, 12_000)))] * 64),
@@ -68,15 +71,18 @@ def too_large():
 
 def refusals(service):
     def send(body):
-        headers = {"content-type": "application/json"}
-        response = service.http.post("/v1/chat/completions", content=body, headers=headers)
+        options = {"headers": {"content-type": "application/json"}, "timeout": REFUSAL_SECONDS}
+        response = service.http.post("/v1/chat/completions", content=body, **options)
         assert response.status_code in (400, 413), response.text
+        assert "memory" not in response.text.lower(), response.text
 
+    server = psutil.Process(service.process.pid)
+    cap = status_bytes(server, "VmData") + REFUSAL_MEGABYTES * 10**6
+    server.rlimit(psutil.RLIMIT_DATA, (cap, cap))
     costs = {name: cost(service, partial(send, body)) for name, body in too_large().items()}
     print("| Refused | Seconds | MB |\n|---|--:|--:|")
     for name, (seconds, megabytes) in costs.items():
         print(f"| {name} | {seconds:.2f} | {megabytes:.0f} |")
-    assert all(s < REFUSAL_SECONDS and mb < REFUSAL_MEGABYTES for s, mb in costs.values())
 
 
 def post(service, path, **request):

@@ -96,6 +96,13 @@ def test_a_bad_parameter_is_named(vlm, given, param, code, stream):
     assert (param or "") in error["message"]
 
 
+def test_parts_are_counted_over_all_messages(vlm):
+    messages = asking(*[{"type": "text", "text": ""}] * 999) * 33
+    error = vlm.http.post(CHAT, json={"messages": messages}).json()["error"]
+    assert error["param"] == "messages"
+    assert error["message"].endswith("33,000 parts and tool calls; the limit is 32,768")
+
+
 def test_what_cannot_change_the_answer_is_let_through(vlm):
     harmless = {"user": "me", "metadata": {"a": "b"}, "store": False, "modalities": ["text"]}
     nulls = dict.fromkeys(["reasoning_effort", "stop", "n", "tools", "logit_bias", "audio"])
