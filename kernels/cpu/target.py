@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, assert_never
 
@@ -15,6 +15,7 @@ from greenroom.kernels.cpu import abi, memory
 from greenroom.kernels.cpu.library import Library, ThreadPool
 from greenroom.kernels.cpu.packing import Packer
 from greenroom.kernels.cpu.panels import PANEL, round_up
+from greenroom.kernels.cpu.trials import FasterWay
 from greenroom.kernels.executor import (
     Capacity,
     Executor,
@@ -118,9 +119,15 @@ class CpuExecutor(Executor):
             target.library.dll.gr_run, target.pool.handle, program, len(program), *records
         )
 
+        # Whether streams help a step that waits for memory differs between processors.
+        short_steps = lru_cache(lambda rows: FasterWay(partial(run, rows)))
+
         def launch(rows: int) -> None:
             with target.pool_lock:
-                run(rows)
+                if rows <= target.library.tile_rows:
+                    short_steps(rows)()
+                else:
+                    run(rows, False)
 
         return launch
 

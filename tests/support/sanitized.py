@@ -25,6 +25,7 @@ def main(name, path, overrun=False):
         target = CpuTarget(library, threads=2, exact=exact)
         for case in cases.CASES:
             cases.check(target, case, tolerance)
+            cases.run(target, case, [[cases.Span(0, 0, 1)]] * 2)  # the second reads in streams
     for size in range(1, 40):
         logits = np.linspace(0, 1, size, dtype=np.float32)
         assert 0 <= library.draw(logits, Draw(1, size, top_k=7, top_p=0.6, min_p=0.1)) < size

@@ -1,6 +1,7 @@
 // What a kernel is, and the types that kernels share with Python (see abi.py).
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -43,6 +44,7 @@ typedef struct {
     const char *records;
     int64_t record_bytes;
     int32_t rows, threads;
+    bool in_streams;  // read several panels of weights at once; only for rows that fit one tile
 } step;
 
 static inline const record *record_of(const step *step, int row) {

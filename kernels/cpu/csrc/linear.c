@@ -5,7 +5,7 @@
 #include "vector_math.h"
 
 enum {
-    STREAMS = 4,               // a core fetches a fifth more from several places than from one
+    STREAMS = 4,               // some cores fetch more from several places than from one, and some less
     CACHED_BYTES = 192 << 10,  // of panels, to stay in any second-level cache
 };
 
@@ -120,7 +120,7 @@ static void sweep_panels(const linear_args *op, int rows, int first, int end) {
 
 static void multiply_panels(const void *args, const step *step, int task) {
     const int first = first_panel(args, step, task), end = first_panel(args, step, task + 1);
-    (waits_for_memory(step) ? stream_panels : sweep_panels)(args, step->rows, first, end);
+    (step->in_streams ? stream_panels : sweep_panels)(args, step->rows, first, end);
 }
 
 EXPORT const int gr_tile_rows = TILE_ROWS;

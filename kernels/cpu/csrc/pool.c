@@ -145,8 +145,8 @@ EXPORT void gr_pool_close(pool *pool) {
 
 // One caller at a time.
 EXPORT void gr_run(pool *pool, const instruction *program, int length, const char *records, int64_t record_bytes,
-                   int rows) {
-    pool->step = (step){records, record_bytes, rows, pool->workers + 1};
+                   int rows, bool in_streams) {
+    pool->step = (step){records, record_bytes, rows, pool->workers + 1, in_streams};
     pool->end = program + length;
     atomic_store(&pool->running, true);
     wake_workers(pool);

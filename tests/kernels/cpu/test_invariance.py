@@ -9,12 +9,16 @@ from greenroom.kernels.cpu.target import CpuTarget
 from support import kernel_cases as cases
 from support.kernel_cases import BF16, F16, F32, Span
 
-CASES = [
+LINEAR = [
     cases.linear(40, 67, [45, 3], F32, "norm", "bias", "residual"),
     cases.linear(40, 130, [300, 300], BF16, "norm", "gated"),
     cases.linear(40, 33, [70], F16),
     cases.linear(40, 130, [70, 70], "int8", "layer norm", "gated"),
     cases.linear(40, 67, [45], "int4", "bias", "gelu"),
+    cases.linear(40, 70, [1000], "int8"),
+]
+CASES = [
+    *LINEAR,
     cases.normalize(40, 21, 3),
     cases.elementwise("silu", 40, 37),
     cases.attention(2, 3, 24, length=300, pairs=12, features=["norms"]),
@@ -58,3 +62,12 @@ def test_callers_on_several_threads_can_share_a_target(library):
     alone = cases.run(target, case).tobytes()
     with ThreadPoolExecutor(4) as callers:
         assert set(callers.map(lambda _: cases.run(target, case).tobytes(), range(12))) == {alone}
+
+
+@pytest.mark.parametrize("case", LINEAR, ids=str)
+def test_reading_weights_in_streams_changes_no_bit(library, case):
+    target = CpuTarget(library, threads=2, exact=False)
+    for rows in range(1, library.tile_rows + 1):
+        step = [Span(0, 0, rows)]  # its second run is the trial of streams
+        in_streams = cases.run(target, case, [step, step])
+        assert in_streams.tobytes() == cases.run(target, case, [step]).tobytes()
