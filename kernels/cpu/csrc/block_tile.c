@@ -9,7 +9,7 @@ INLINE ivec line_part(number_format format, const void *from, int part) {
     const uwvec codes = (uwvec)load(from);
     if (format == Q4) return (ivec)((part ? codes >> 4 : codes) & 0x0f0f);
     if (stages_words(format)) return (ivec)(part ? codes >> 8 : codes & 0xff);
-    return (ivec)(codes ^ 0x8080);  // signed, and so less by 128
+    return (ivec)(SIGNED_CODES ? codes ^ 0x8080 : codes);  // signed ones are less by 128
 }
 
 // Adds one block's product to `vectors` vectors of each row of `out`.
@@ -41,7 +41,7 @@ INLINE void add_block(number_format format, int rows, int vectors, const staged_
     UNROLLED for (int v = 0; v < vectors; v++) {
         const int first = column + v * LANES;
         const vec scales = from_f16(load_halves(block->scales + first));
-        const vec minus_zeros = (format == Q8 && !words ? 128.f : 0.f) - from_bytes(block->zeros + first);
+        const vec minus_zeros = (format == Q8 && SIGNED_CODES ? 128.f : 0.f) - from_bytes(block->zeros + first);
         UNROLLED for (int r = 0; r < rows; r++) {
             const vec products = __builtin_convertvector(words ? sums[r][v] : byte_sums(sums[r][v]), vec);
             const vec steps = fmadd(products, splat(left->scale[r]), minus_zeros * left->sum[r]);

@@ -24,8 +24,8 @@ typedef struct {
 } staged_block;
 _Static_assert(sizeof(staged_block) <= sizeof(tile) && (int)BLOCK == (int)PANEL, "a block fits where a tile would");
 
-// x86 multiplies full-range bytes only by saturating or with VNNI, and words keep more of the model.
-#if defined(GR_NEON_DOT)
+// Without an instruction for four bytes at once, products of full-range bytes would overflow.
+#if defined(GR_VNNI) || defined(GR_NEON_DOT)
 static inline bool stages_words(number_format format) { return false; }
 #else
 static inline bool stages_words(number_format format) { return format == Q8; }

@@ -1,7 +1,7 @@
 // Integer dot products. Each adds, to every 32-bit lane of `sums`, the products within that lane.
 //
 //   dot_words   two signed words by two signed words
-//   dot_bytes   four codes below 16 (with GR_NEON_DOT, any signed bytes) by four signed bytes. It may
+//   dot_bytes   four codes below 16 (any bytes with GR_VNNI or GR_NEON_DOT) by four signed bytes. It may
 //               keep two 16-bit sums in a lane, which eight calls cannot overflow; byte_sums ends them.
 #pragma once
 
@@ -9,6 +9,12 @@
 
 typedef int16_t wvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t uwvec __attribute__((vector_size(4 * LANES)));
+
+#if defined(GR_NEON_DOT)
+enum { SIGNED_CODES = true };
+#else
+enum { SIGNED_CODES = false };
+#endif
 
 INLINE ivec add_words(ivec a, ivec b) { return (ivec)((wvec)a + (wvec)b); }
 
