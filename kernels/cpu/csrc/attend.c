@@ -103,7 +103,7 @@ static void attend_segment(const attend_args *op, const step *step, const querie
     tile scores[SEGMENT_PAGES];
     for (int p = 0; p < page_count; p++) {
         const char *keys = key_panel(cache, block->head, pages[p]);
-        multiply_tile(cache->format, block->count, block->q, keys, cache->head_size, false, &scores[p]);
+        multiply_tile(cache->format, block->count, block->q, keys, cache->head_size, false, bytes_ahead(step), &scores[p]);
         for (int query = 0; query < block->count; query++) {
             if (op->softcap) cap_scores(op->softcap, scores[p].at[query]);
             mask_page(op, block->position[query], first_tokens[p], scores[p].at[query]);
@@ -115,7 +115,7 @@ static void attend_segment(const attend_args *op, const step *step, const querie
     for (int strip = 0; strip < value_strips(cache); strip++) {
         const char *values[SEGMENT_PAGES];
         for (int p = 0; p < page_count; p++) values[p] = value_panel(cache, block->head, pages[p], strip);
-        multiply_stack(cache->format, block->count, scores, values, written, &sums->weighted_values[strip]);
+        multiply_stack(cache->format, block->count, scores, values, written, bytes_ahead(step), &sums->weighted_values[strip]);
     }
 }
 

@@ -14,7 +14,7 @@ INLINE ivec line_part(number_format format, const void *from, int part) {
 
 // Adds one block's product to `vectors` vectors of each row of `out`.
 INLINE void add_block(number_format format, int rows, int vectors, const staged_block *left, const block_panel *block,
-                      int column, tile *out) {
+                      int column, int ahead, tile *out) {
     const bool words = stages_words(format);
     // Or the compiler keeps a tall `out` on the stack between blocks, and stores every sum twice.
     if (rows * PANEL_VECTORS > ACCUMULATORS / 2) __asm__ volatile("" : "+r"(out));
@@ -24,7 +24,7 @@ INLINE void add_block(number_format format, int rows, int vectors, const staged_
     const char *x = (const char *)left->bytes;
     ROLLED for (int line = 0; line < block_lines(format); line++) {
         if (column == 0)
-            for (int i = 0; i < PANEL * 4; i += CACHE_LINE) __builtin_prefetch(block->lines[line][0] + PREFETCH_BYTES + i);
+            for (int i = 0; i < PANEL * 4; i += CACHE_LINE) __builtin_prefetch(block->lines[line][0] + ahead + i);
         UNROLLED for (int part = 0; part < line_parts(format); part++, x += 4) {
             ivec codes[PANEL_VECTORS];
             UNROLLED for (int v = 0; v < vectors; v++) codes[v] = line_part(format, block->lines[line][column + v * LANES], part);
@@ -51,7 +51,7 @@ INLINE void add_block(number_format format, int rows, int vectors, const staged_
 }
 
 INLINE void multiply(number_format format, int rows, const staged_block *left, const char *panel, int blocks,
-                     bool accumulate, tile *out) {
+                     bool accumulate, int ahead, tile *out) {
     // Unpacking the codes takes registers that a float32 tile would give to sums.
     const int vectors = (rows + 1) * PANEL_VECTORS <= ACCUMULATORS || PANEL_VECTORS == 2 ? PANEL_VECTORS : PANEL_VECTORS / 2;
     if (!accumulate)
@@ -63,11 +63,11 @@ INLINE void multiply(number_format format, int rows, const staged_block *left, c
             }
     for (int b = 0; b < blocks; b++, panel += block_panel_bytes(format))
         ROLLED for (int column = 0; column < PANEL; column += vectors * LANES)
-            add_block(format, rows, vectors, left + b, (const block_panel *)panel, column, out);
+            add_block(format, rows, vectors, left + b, (const block_panel *)panel, column, ahead, out);
 }
 
 void multiply_block_tile(number_format format, int rows, const staged_block *left, const void *panel, int blocks,
-                         bool accumulate, tile *out) {
-    if (format == Q8) WITH_CONSTANT_HEIGHT(rows, multiply(Q8, HEIGHT, left, panel, blocks, accumulate, out));
-    if (format == Q4) WITH_CONSTANT_HEIGHT(rows, multiply(Q4, HEIGHT, left, panel, blocks, accumulate, out));
+                         bool accumulate, int ahead, tile *out) {
+    if (format == Q8) WITH_CONSTANT_HEIGHT(rows, multiply(Q8, HEIGHT, left, panel, blocks, accumulate, ahead, out));
+    if (format == Q4) WITH_CONSTANT_HEIGHT(rows, multiply(Q4, HEIGHT, left, panel, blocks, accumulate, ahead, out));
 }

@@ -34,4 +34,4 @@ static inline bool stages_words(number_format format) { return format == Q8; }
 // out (+)= left @ panel, for the first `rows` rows. Sums within a block are exact and blocks are added
 // in order, so a row's result is the same whatever `rows` is.
 void multiply_block_tile(number_format format, int rows, const staged_block *left, const void *panel, int blocks,
-                         bool accumulate, tile *out);
+                         bool accumulate, int ahead, tile *out);

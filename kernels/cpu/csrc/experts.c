@@ -109,7 +109,8 @@ static void multiply_run(const void *args, const step *step, int task) {
         const char *weights = expert + panel * panel_bytes(op->format, op->depth);
         for (int number = first; number < end; number++) {
             tile products;
-            multiply_panel(op->format, op->groups[number].count, staged_group(op, number), weights, op->depth, &products);
+            multiply_panel(op->format, op->groups[number].count, staged_group(op, number), weights, op->depth,
+                           bytes_ahead(step), &products);
             finish_group(op, &op->groups[number], &products, panel);
         }
     }

@@ -44,7 +44,7 @@ typedef struct {
     const char *records;
     int64_t record_bytes;
     int32_t rows, threads;
-    bool in_streams;  // read several panels of weights at once; only for rows that fit one tile
+    bool in_streams;  // fetch weights far ahead, from several panels at once; only if the rows fit one tile
 } step;
 
 static inline const record *record_of(const step *step, int row) {

@@ -73,8 +73,6 @@ static void prefetch_results(const linear_args *op, int first_row, int rows, int
     }
 }
 
-static bool waits_for_memory(const step *step) { return step->rows <= TILE_ROWS; }
-
 static int count_panel_runs(const void *args, const step *step) {
     return min(panel_count(args), (waits_for_memory(step) ? 2 : 6) * step->threads);
 }
@@ -90,20 +88,20 @@ static const char *panel_at(const linear_args *op, int panel) {
 }
 
 // Cuts the run into STREAMS parts, and takes a block from each in turn.
-static void stream_panels(const linear_args *op, int rows, int first, int end) {
+static void stream_panels(const linear_args *op, int rows, int ahead, int first, int end) {
     const int part = ceil_div(end - first, STREAMS), blocks = ceil_div(op->x.width, BLOCK);
     for (int lead = first; lead < first + part; lead++) {
         const int streams = ceil_div(end - lead, part);
         tile products[STREAMS];
         for (int block = 0; block < blocks; block++)
             for (int s = 0; s < streams; s++)
-                multiply_blocks(op->format, rows, op->staged, panel_at(op, lead + s * part), block, 1, &products[s]);
+                multiply_blocks(op->format, rows, op->staged, panel_at(op, lead + s * part), block, 1, ahead, &products[s]);
         for (int s = 0; s < streams; s++) finish_tile(op, &products[s], 0, rows, lead + s * part);
     }
 }
 
 // Takes all the tiles past a few panels, which stay in the cache, and then past the next few.
-static void sweep_panels(const linear_args *op, int rows, int first, int end) {
+static void sweep_panels(const linear_args *op, int rows, int ahead, int first, int end) {
     const int cached = max(1, CACHED_BYTES / panel_bytes(op->format, op->x.width));
     for (; first < end; first += cached) {
         for (int row = 0; row < rows; row += TILE_ROWS) {
@@ -111,7 +109,7 @@ static void sweep_panels(const linear_args *op, int rows, int first, int end) {
                 const int height = min(TILE_ROWS, rows - row);
                 tile products;
                 prefetch_results(op, row, height, panel);
-                multiply_panel(op->format, height, staged_tile(op, row), panel_at(op, panel), op->x.width, &products);
+                multiply_panel(op->format, height, staged_tile(op, row), panel_at(op, panel), op->x.width, ahead, &products);
                 finish_tile(op, &products, row, height, panel);
             }
         }
@@ -120,7 +118,7 @@ static void sweep_panels(const linear_args *op, int rows, int first, int end) {
 
 static void multiply_panels(const void *args, const step *step, int task) {
     const int first = first_panel(args, step, task), end = first_panel(args, step, task + 1);
-    (step->in_streams ? stream_panels : sweep_panels)(args, step->rows, first, end);
+    (step->in_streams ? stream_panels : sweep_panels)(args, step->rows, bytes_ahead(step), first, end);
 }
 
 EXPORT const int gr_tile_rows = TILE_ROWS;

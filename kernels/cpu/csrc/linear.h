@@ -17,17 +17,17 @@ void stage_row(number_format format, const float *x, int depth, const row_norm *
 // out (+)= the first `rows` rows of a staged tile @ panel, over `count` blocks of depth from block `first`.
 // It adds to `out` unless `first` is 0. How the depth is cut does not change the result.
 static inline void multiply_blocks(number_format format, int rows, const void *staged, const void *panel, int first,
-                                   int count, tile *out) {
+                                   int count, int ahead, tile *out) {
     panel = (const char *)panel + panel_bytes(format, first * BLOCK);
     if (is_quantized(format)) {
-        multiply_block_tile(format, rows, (const staged_block *)staged + first, panel, count, first > 0, out);
+        multiply_block_tile(format, rows, (const staged_block *)staged + first, panel, count, first > 0, ahead, out);
     } else {
         staged = (const char *)staged + first * (format == BF16_DOT ? sizeof(tile) / 2 : sizeof(tile));
-        multiply_tile(format, rows, staged, panel, count * BLOCK, first > 0, out);
+        multiply_tile(format, rows, staged, panel, count * BLOCK, first > 0, ahead, out);
     }
 }
 
 static inline void multiply_panel(number_format format, int rows, const void *staged, const void *panel, int depth,
-                                  tile *out) {
-    multiply_blocks(format, rows, staged, panel, 0, ceil_div(depth, BLOCK), out);
+                                  int ahead, tile *out) {
+    multiply_blocks(format, rows, staged, panel, 0, ceil_div(depth, BLOCK), ahead, out);
 }

@@ -32,10 +32,11 @@ INLINE void add_outer_product(number_format format, int rows, int vectors, const
 
 // The right side is one panel, or with `is_stack` a panel for each PANEL of the depth.
 INLINE void multiply(number_format format, int rows, const char *left, const char *const *panels, bool is_stack,
-                     int depth, bool accumulate, tile *out) {
+                     int depth, bool accumulate, int ahead, tile *out) {
     const int vectors = rows * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : PANEL_VECTORS / 2;
     const int depths_in_line = format >= BF16 ? 2 : 1, left_bytes = format == BF16_DOT ? 2 : 4;
     const int line_bytes = PANEL * depths_in_line * format_bytes(format), tile_bytes = TILE_ROWS * PANEL * left_bytes;
+    if (rows == TILE_ROWS) ahead = FAR_BYTES;  // a constant, since a full tile has no register to spare
 
     for (int column = 0; column < PANEL; column += vectors * LANES) {
         sums sums;
@@ -52,7 +53,7 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
                 for (int i = 0; i < tile_bytes; i += CACHE_LINE) __builtin_prefetch(x + 3 * tile_bytes + i);
             const char *end = x + min(PANEL, depth - start) * left_bytes;
             for (; x < end; x += depths_in_line * left_bytes, line += line_bytes) {
-                for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + PREFETCH_BYTES + i);
+                for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + ahead + i);
                 add_outer_product(format, rows, vectors, x, line, column, false, sums);
                 if (format == BF16) add_outer_product(format, rows, vectors, x + 4, line, column, true, sums);
             }
@@ -64,17 +65,24 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
 }
 
 void multiply_tile(number_format format, int rows, const void *left, const void *panel, int depth, bool accumulate,
-                   tile *out) {
+                   int ahead, tile *out) {
     const char *right = panel;
-    if (format == F32) WITH_CONSTANT_HEIGHT(rows, multiply(F32, HEIGHT, left, &right, false, depth, accumulate, out));
-    if (format == F16) WITH_CONSTANT_HEIGHT(rows, multiply(F16, HEIGHT, left, &right, false, depth, accumulate, out));
-    if (format == BF16) WITH_CONSTANT_HEIGHT(rows, multiply(BF16, HEIGHT, left, &right, false, depth, accumulate, out));
+    if (format == F32)
+        WITH_CONSTANT_HEIGHT(rows, multiply(F32, HEIGHT, left, &right, false, depth, accumulate, ahead, out));
+    if (format == F16)
+        WITH_CONSTANT_HEIGHT(rows, multiply(F16, HEIGHT, left, &right, false, depth, accumulate, ahead, out));
+    if (format == BF16)
+        WITH_CONSTANT_HEIGHT(rows, multiply(BF16, HEIGHT, left, &right, false, depth, accumulate, ahead, out));
 #if defined(GR_BF16)
-    if (format == BF16_DOT) WITH_CONSTANT_HEIGHT(rows, multiply(BF16_DOT, HEIGHT, left, &right, false, depth, accumulate, out));
+    if (format == BF16_DOT)
+        WITH_CONSTANT_HEIGHT(rows, multiply(BF16_DOT, HEIGHT, left, &right, false, depth, accumulate, ahead, out));
 #endif
 }
 
-void multiply_stack(number_format format, int rows, const tile *left, const char *const *panels, int depth, tile *out) {
-    if (format == F32) WITH_CONSTANT_HEIGHT(rows, multiply(F32, HEIGHT, (const char *)left, panels, true, depth, false, out));
-    if (format == F16) WITH_CONSTANT_HEIGHT(rows, multiply(F16, HEIGHT, (const char *)left, panels, true, depth, false, out));
+void multiply_stack(number_format format, int rows, const tile *left, const char *const *panels, int depth, int ahead,
+                    tile *out) {
+    if (format == F32)
+        WITH_CONSTANT_HEIGHT(rows, multiply(F32, HEIGHT, (const char *)left, panels, true, depth, false, ahead, out));
+    if (format == F16)
+        WITH_CONSTANT_HEIGHT(rows, multiply(F16, HEIGHT, (const char *)left, panels, true, depth, false, ahead, out));
 }

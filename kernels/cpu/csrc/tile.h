@@ -6,12 +6,18 @@
 
 // A panel is PANEL columns of a matrix, stored [depth][PANEL]; in bfloat16, [depth / 2][PANEL][2].
 // The left operand is stored in blocks of PANEL along the depth: [depth / PANEL][TILE_ROWS][PANEL].
-enum { PANEL = 32, PANEL_VECTORS = PANEL / LANES, CACHE_LINE = 64, PREFETCH_BYTES = 1024 };
+enum { PANEL = 32, PANEL_VECTORS = PANEL / LANES, CACHE_LINE = 64 };
 _Static_assert((int)PANEL == (int)PAGE_TOKENS, "a page of keys is a panel");
 
 typedef struct {
     _Alignas(64) float at[TILE_ROWS][PANEL];
 } tile;
+
+static inline bool waits_for_memory(const step *step) { return step->rows <= TILE_ROWS; }
+
+// How far ahead of a product its panel is fetched. Zen 4 reads one stream a fifth slower at FAR than at NEAR.
+enum { NEAR_BYTES = 256, FAR_BYTES = 1024 };
+static inline int bytes_ahead(const step *step) { return waits_for_memory(step) && !step->in_streams ? NEAR_BYTES : FAR_BYTES; }
 
 // Runs `call` with `rows` as the constant HEIGHT, so that the compiler can keep the sums in registers.
 #define WITH_CONSTANT_HEIGHT(rows, call)                                                          \
@@ -27,9 +33,10 @@ typedef struct {
     } break;
 
 // out = left @ the panels, stacked; each is PANEL deep but the last. For F32 and F16.
-void multiply_stack(number_format format, int rows, const tile *left, const char *const *panels, int depth, tile *out);
+void multiply_stack(number_format format, int rows, const tile *left, const char *const *panels, int depth, int ahead,
+                    tile *out);
 
 // out (+)= left @ panel, for the first `rows` rows. Each lane sums one output in order of depth,
 // so a row's result is the same whatever `rows` is. In bfloat16, `depth` is even.
 void multiply_tile(number_format format, int rows, const void *left, const void *panel, int depth, bool accumulate,
-                   tile *out);
+                   int ahead, tile *out);
