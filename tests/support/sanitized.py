@@ -13,6 +13,7 @@ from greenroom.kernels.cpu.library import Library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.draw import Draw
 from support import kernel_cases as cases
+from support import kernel_runs as runs
 
 
 def main(name, path, overrun=False):
@@ -21,11 +22,11 @@ def main(name, path, overrun=False):
     if overrun:
         logits = np.zeros(1001, np.float32)
         library.dll.gr_draw(logits.ctypes.data, logits.size + 1, *Draw())
-    for exact, tolerance in ((True, cases.EXACT), (False, cases.SIXTEEN_BIT)):
+    for exact, tolerance in ((True, runs.EXACT), (False, runs.SIXTEEN_BIT)):
         target = CpuTarget(library, threads=2, exact=exact)
         for case in cases.CASES:
-            cases.check(target, case, tolerance)
-            cases.run(target, case, [[cases.Span(0, 0, 1)]] * 2)  # the second reads in streams
+            runs.check(target, case, tolerance)
+            runs.run(target, case, [[runs.Span(0, 0, 1)]] * 2)  # the second reads in streams
     for size in range(1, 40):
         logits = np.linspace(0, 1, size, dtype=np.float32)
         assert 0 <= library.draw(logits, Draw(1, size, top_k=7, top_p=0.6, min_p=0.1)) < size

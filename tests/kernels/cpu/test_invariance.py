@@ -7,7 +7,9 @@ import pytest
 
 from greenroom.kernels.cpu.target import CpuTarget
 from support import kernel_cases as cases
-from support.kernel_cases import BF16, F16, F32, Span
+from support import kernel_runs as runs
+from support.kernel_cases import BF16, F16, F32
+from support.kernel_runs import Span
 
 LINEAR = [
     cases.linear(40, 67, [45, 3], F32, "norm", "bias", "residual"),
@@ -49,19 +51,19 @@ def random_schedule(case, random):
 @pytest.mark.parametrize("exact", [True, False], ids=["f32", "auto"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_any_schedule_gives_the_bits_of_a_row_alone(library, case, exact):
-    alone = cases.run(CpuTarget(library, threads=1, exact=exact), case, one_token_at_a_time(case))
+    alone = runs.run(CpuTarget(library, threads=1, exact=exact), case, one_token_at_a_time(case))
     assert np.isfinite(alone).all()
     for threads in (1, 2, 5):
         target = CpuTarget(library, threads=threads, exact=exact)
         steps = random_schedule(case, np.random.default_rng(threads))
-        assert cases.run(target, case, steps, captured=threads == 2).tobytes() == alone.tobytes()
+        assert runs.run(target, case, steps, captured=threads == 2).tobytes() == alone.tobytes()
 
 
 def test_callers_on_several_threads_can_share_a_target(library):
     target, case = CpuTarget(library, threads=3, exact=True), cases.attention(3, 2, 16)
-    alone = cases.run(target, case).tobytes()
+    alone = runs.run(target, case).tobytes()
     with ThreadPoolExecutor(4) as callers:
-        assert set(callers.map(lambda _: cases.run(target, case).tobytes(), range(12))) == {alone}
+        assert set(callers.map(lambda _: runs.run(target, case).tobytes(), range(12))) == {alone}
 
 
 @pytest.mark.parametrize("case", LINEAR, ids=str)
@@ -69,5 +71,5 @@ def test_reading_weights_in_streams_changes_no_bit(library, case):
     target = CpuTarget(library, threads=2, exact=False)
     for rows in range(1, library.tile_rows + 1):
         step = [Span(0, 0, rows)]  # its second run is the trial of streams
-        in_streams = cases.run(target, case, [step, step])
-        assert in_streams.tobytes() == cases.run(target, case, [step]).tobytes()
+        in_streams = runs.run(target, case, [step, step])
+        assert in_streams.tobytes() == runs.run(target, case, [step]).tobytes()

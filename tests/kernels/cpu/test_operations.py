@@ -11,18 +11,19 @@ from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.executor import Capacity
 from greenroom.kernels.plan import Constant, Plan, Rows
 from support import kernel_cases as cases
-from support.kernel_cases import Case, Span
+from support import kernel_runs as runs
+from support.kernel_runs import Case, Span
 
 
 @pytest.mark.parametrize("case", cases.CASES, ids=str)
 def test_float32_matches_the_reference(library, case):
-    cases.check(CpuTarget(library, threads=2, exact=True), case)
+    runs.check(CpuTarget(library, threads=2, exact=True), case)
 
 
 @pytest.mark.parametrize("case", [case for case in cases.CASES if case.rounds], ids=str)
 def test_16_bit_arithmetic_stays_near_the_reference(library, case):
     target = CpuTarget(library, threads=2, exact=False)
-    cases.check(target, case, cases.SIXTEEN_BIT, captured=True)
+    runs.check(target, case, runs.SIXTEEN_BIT, captured=True)
 
 
 @pytest.mark.parametrize("exact", [True, False])
@@ -33,7 +34,7 @@ def test_nan_in_fresh_pages_reaches_no_result(library, case, exact):
             keys[:] = values[:] = np.nan
 
     target = CpuTarget(library, threads=1, exact=exact)
-    assert cases.run(target, case, prepare=poison).tobytes() == cases.run(target, case).tobytes()
+    assert runs.run(target, case, prepare=poison).tobytes() == runs.run(target, case).tobytes()
 
 
 @pytest.mark.parametrize("case", cases.RECURRENT, ids=str)
@@ -43,7 +44,7 @@ def test_what_a_slot_held_before_reaches_no_result(library, case):
             state[:] = np.nan
 
     target = CpuTarget(library, threads=1, exact=True)
-    assert cases.run(target, case, prepare=poison).tobytes() == cases.run(target, case).tobytes()
+    assert runs.run(target, case, prepare=poison).tobytes() == runs.run(target, case).tobytes()
 
 
 def test_steps_of_every_size_share_one_copy_of_a_table(library):
@@ -64,7 +65,7 @@ def run_on(library, values, make_ops, *, exact=True):
     sequences = [{"x": row[None]} for row in values]
     steps = [[Span(number, 0, 1) for number in range(len(values))]]
     case = Case("", Plan({"x": x}, {"out": body[-1].out}, body), sequences, steps)
-    return cases.run(CpuTarget(library, threads=1, exact=exact), case)
+    return runs.run(CpuTarget(library, threads=1, exact=exact), case)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

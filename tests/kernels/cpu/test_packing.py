@@ -10,6 +10,7 @@ from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.plan import Constant
 from support import kernel_cases as cases
+from support import kernel_runs as runs
 
 
 def named_case(name, factor=1):
@@ -20,7 +21,7 @@ def named_case(name, factor=1):
 
 
 def check(case, folder):
-    cases.check(CpuTarget(best_library(), threads=1, exact=True, packed_folder=folder), case)
+    runs.check(CpuTarget(best_library(), threads=1, exact=True, packed_folder=folder), case)
 
 
 def test_a_second_load_maps_the_file_and_packs_nothing(tmp_path, monkeypatch):

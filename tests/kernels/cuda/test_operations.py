@@ -10,7 +10,9 @@ from greenroom.kernels import plan as ops
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.kernels.plan import Plan, Rows
 from support import kernel_cases as cases
-from support.kernel_cases import BF16, F16, F32, QUANTIZED, Span
+from support import kernel_runs as runs
+from support.kernel_cases import BF16, F16, F32, QUANTIZED
+from support.kernel_runs import Span
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -57,12 +59,12 @@ def token_by_token(case):
 
 @pytest.mark.parametrize("case", cases.CASES, ids=str)
 def test_in_float32(case):
-    cases.check(target(exact=True), case)
+    runs.check(target(exact=True), case)
 
 
 @pytest.mark.parametrize("case", cases.LINEAR + ATTENTION + EXPERTS, ids=str)
 def test_on_tensor_cores_with_16_bit_kv(case):
-    cases.check(target(), replace(case, rounds=True), TF32)
+    runs.check(target(), replace(case, rounds=True), TF32)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, *QUANTIZED], ids=str)
@@ -70,7 +72,7 @@ def test_on_tensor_cores_with_16_bit_kv(case):
 @pytest.mark.parametrize("depth", [8, 1032, 8200])
 def test_wide_loads_with_the_depth_split_among_warps(dtype, rows, depth):
     case = cases.linear(rows, depth, [5, 5], dtype, "norm", "gated", "residual")
-    cases.check(target(exact=True), aligned(case))
+    runs.check(target(exact=True), aligned(case))
 
 
 @pytest.mark.parametrize("processors", [1, 12, 1000], ids=["wide", "middling", "narrow"])
@@ -79,14 +81,14 @@ def test_wide_loads_with_the_depth_split_among_warps(dtype, rows, depth):
 )
 def test_every_tile_of_the_tensor_core_product(processors, rows, dtype):
     case = cases.linear(rows, 296, [131, 66], dtype, "norm", "bias", "residual")
-    cases.check(target(processors=processors), replace(aligned(case), rounds=True), TF32)
+    runs.check(target(processors=processors), replace(aligned(case), rounds=True), TF32)
 
 
 @pytest.mark.parametrize("rows", [1, 19])
 def test_a_layer_norm_of_rows_far_from_zero(rows):
     case = aligned(cases.linear(rows, 384, [24], F16, "layer norm", "bias", "gelu"))
     shifted = [{name: values + 300 for name, values in case.sequences[0].items()}]
-    cases.check(target(), replace(case, sequences=shifted), TF32)
+    runs.check(target(), replace(case, sequences=shifted), TF32)
 
 
 def test_layer_norms_on_the_heads():
@@ -95,7 +97,7 @@ def test_layer_norms_on_the_heads():
     q_norm = replace(append.q_norm, centered=True)
     k_norm = replace(append.k_norm, bias=append.q_norm.weight)
     body = (replace(append, q_norm=q_norm, k_norm=k_norm), attend)
-    cases.check(target(exact=True), replace(case, plan=replace(case.plan, body=body)))
+    runs.check(target(exact=True), replace(case, plan=replace(case.plan, body=body)))
 
 
 def test_float32_scales_keep_every_bit():
@@ -105,33 +107,33 @@ def test_float32_scales_keep_every_bit():
     fine = blocks._replace(scales=blocks.scales.astype(F32) * F32.type(np.pi))
     body = (replace(op, table=replace(op.table, load=lambda: fine)),)
     case = replace(case, plan=replace(case.plan, body=body))
-    np.testing.assert_array_equal(cases.run(target(), case), cases.expected(case))
+    np.testing.assert_array_equal(runs.run(target(), case), runs.expected(case))
 
 
 def test_activations_beyond_float16_do_not_overflow_on_tensor_cores():
     case = aligned(cases.linear(5, 64, [16], F16, "norm"))
     huge = [{name: rows * 1e7 for name, rows in case.sequences[0].items()}]
-    cases.check(target(), replace(case, sequences=huge), TF32)
+    runs.check(target(), replace(case, sequences=huge), TF32)
 
 
 @pytest.mark.parametrize("case", CAUSAL, ids=str)
 def test_a_prompt_in_chunks_that_end_anywhere(case):
-    cases.check(target(), case, TF32, steps=in_chunks(case, 37))
+    runs.check(target(), case, TF32, steps=in_chunks(case, 37))
 
 
 @pytest.mark.parametrize("case", [c for c in CAUSAL if 40 < max(c.lengths) <= 150], ids=str)
 def test_captured_decode_steps_with_the_append_inside_attention(case):
-    cases.check(target(exact=True), case, steps=token_by_token(case), captured=True)
+    runs.check(target(exact=True), case, steps=token_by_token(case), captured=True)
 
 
 def test_one_sequence_that_sees_all_of_itself_on_tensor_cores():
     case = cases.full_attention(2, 1, 64, 70)
-    cases.check(target(), case, TF32, steps=in_chunks(case, 70))
+    runs.check(target(), case, TF32, steps=in_chunks(case, 70))
 
 
 def test_more_splits_than_one_merge_takes():
     case = cases.attention(1, 1, 16, length=1200, pairs=8)
-    cases.check(target(processors=132), case, TF32)
+    runs.check(target(processors=132), case, TF32)
 
 
 def test_attention_does_not_absorb_an_append_whose_input_it_would_overwrite():
@@ -141,7 +143,7 @@ def test_attention_does_not_absorb_an_append_whose_input_it_would_overwrite():
     # The output gets q's memory. Both sets of heads read the key from where the first set writes.
     body = (q, replace(append, q=q.out, k=q.out.columns(0, 16)), attend)
     case = replace(case, plan=replace(case.plan, body=body))
-    cases.check(target(exact=True), case, steps=token_by_token(case))
+    runs.check(target(exact=True), case, steps=token_by_token(case))
 
 
 @pytest.mark.parametrize("case", cases.RECURRENT, ids=str)
@@ -152,16 +154,16 @@ def test_padding_rows_of_a_captured_step_touch_no_state(case):
     case = replace(
         case, sequences=[{n: x[:3] for n, x in s.items()} for s in case.sequences], steps=steps
     )
-    cases.check(target(), case, captured=True, prepare=partial(pad_every_step, rows=4))
+    runs.check(target(), case, captured=True, prepare=partial(pad_every_step, rows=4))
 
 
 def test_more_choices_than_a_block_lists_at_once():
     case = cases.experts(700, 3, 3, 8, 2, "int8")
-    cases.check(target(), case, TF32)
+    runs.check(target(), case, TF32)
 
 
 def test_a_greedy_tie_between_zeros_of_either_sign_goes_to_the_lowest_id():
     case = cases.sample(37)
     logits = np.full((12, 40), -1, np.float32)
     logits[:, 5], logits[:, 9] = -0.0, 0.0
-    cases.check(target(), replace(case, sequences=[{"input0": logits}]))
+    runs.check(target(), replace(case, sequences=[{"input0": logits}]))
