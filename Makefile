@@ -1,13 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-FOLDERS := cluster actors pipeline kernels
 C_SOURCES := $(wildcard kernels/cpu/csrc/*) kernels/cpu/builds.py
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint tree format speed peers bench quality gpu-check references clean
+.PHONY: demo test lint format speed peers bench quality gpu-check references clean
 
 demo: $(INSTALLED)
 	$(BIN)/greenroom run HuggingFaceTB/SmolVLM-256M-Instruct "What is in this picture?" \
@@ -16,21 +15,15 @@ demo: $(INSTALLED)
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-lint: $(INSTALLED) tree
+lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	cd build/tree && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p greenroom
-	cd build/tree && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 format: $(INSTALLED)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-
-# mypy and import-linter need the package in its real shape, so they get a tree of links.
-tree:
-	@rm -rf build/tree && mkdir -p build/tree/greenroom
-	@for path in $(filter-out %/__pycache__,$(wildcard api/*)) $(FOLDERS); do \
-		ln -s ../../../$$path build/tree/greenroom/; done
 
 speed: $(INSTALLED)
 	$(BIN)/python tests/benchmarks/speed.py
@@ -46,7 +39,7 @@ bench: $(INSTALLED)
 	rm -rf build/base && mkdir -p build/base/source
 	git archive --output build/base/source.tar $(BASE) && tar xf build/base/source.tar -C build/base/source
 	$(BIN)/pip install --quiet --no-deps --target build/base/installed build/base/source
-	$(BIN)/python tests/benchmarks/regressions.py build/base/installed
+	$(BIN)/python tests/benchmarks/regressions.py build/base
 else
 bench: $(INSTALLED) peers
 	$(BIN)/python tests/benchmarks/peers/compare.py $(PEERS) $(OPTIONS)
@@ -61,9 +54,9 @@ GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 GPU_PYTEST := $(GPU_PYTHON) -P -m pytest -q
 SANITIZE := $(if $(filter real,$(GPU)),,@echo Not run on the stand-in:) \
 	compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
-gpu-check: export PYTHONPATH := build/tree:tests:tests/benchmarks:tests/kernels/cuda
+gpu-check: export PYTHONPATH := src:tests:tests/benchmarks:tests/kernels/cuda
 gpu-check: export GREENROOM_TEST_GPU := $(GPU)
-gpu-check: tree
+gpu-check:
 	$(GPU_PYTEST) tests/kernels/cuda
 	$(SANITIZE) memcheck $(GPU_PYTEST) tests/kernels/cuda/test_operations.py
 	$(SANITIZE) racecheck $(GPU_PYTEST) tests/kernels/cuda/test_operations.py -k tensor_core
@@ -81,10 +74,10 @@ $(INSTALLED): pyproject.toml setup.py $(C_SOURCES)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "greenroom needs Python 3.11 or newer")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --compile --editable '.[dev]'
-	$(BIN)/python -m compileall -q api $(FOLDERS)
+	$(BIN)/python -m compileall -q src cluster actors pipeline kernels
 	@ls kernels/cpu/_portable* >/dev/null 2>&1 || \
 		echo "The CPU kernels could not be compiled, so greenroom will run on ONNX Runtime."
 	@touch $@
 
 clean:
-	rm -rf .venv .reference .peers build dist *.egg-info kernels/cpu/*.so
+	rm -rf .venv .reference .peers build dist src/*.egg-info kernels/cpu/*.so

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-recipe = runpy.run_path("kernels/cpu/builds.py")
-sources = Path("kernels/cpu/csrc")
+cpu = Path("src/greenroom/kernels/cpu")
+recipe = runpy.run_path(str(cpu / "builds.py"))
+sources = cpu / "csrc"
 machine = {"arm64": "aarch64", "AMD64": "x86_64"}.get(platform.machine(), platform.machine())
 
 setup(

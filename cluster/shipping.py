@@ -6,21 +6,17 @@
 import shutil
 import sys
 from importlib.metadata import requires
-from importlib.util import find_spec
 from pathlib import Path
 
-# In a checkout each of these is a folder of its own.
-_PARTS = ("", "cluster", "actors", "pipeline", "kernels")
+import greenroom
+
 _LEFT_OUT = shutil.ignore_patterns("__pycache__", ".*", "kuberay", "Dockerfile*", "*.yaml")
 
 
 def pack(folder: Path) -> None:
-    """Writes FOLDER/greenroom/, in the shape that imports need, and FOLDER/requirements.txt."""
-    for part in _PARTS:
-        spec = find_spec(f"greenroom.{part}".rstrip("."))
-        assert spec and spec.origin
-        target = folder / "greenroom" / part
-        shutil.copytree(Path(spec.origin).parent, target, ignore=_LEFT_OUT, dirs_exist_ok=True)
+    """Writes FOLDER/requirements.txt, and FOLDER/greenroom/ with files where a checkout links."""
+    source = Path(greenroom.__file__).parent
+    shutil.copytree(source, folder / "greenroom", ignore=_LEFT_OUT, dirs_exist_ok=True)
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in dependencies()))
 
 

@@ -1,7 +1,6 @@
-"""Seconds for each small piece of work, as JSON. `regressions.py` runs this on two commits."""
+"""Seconds for each small piece of work, as JSON. `regressions.py` compares two commits'."""
 
 import json
-import sys
 import timeit
 from pydoc_data.topics import topics
 
@@ -13,6 +12,7 @@ from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.executor import Capacity
 from greenroom.kernels.plan import Constant, Linear, Plan, Rows
+from greenroom.kernels.quantize import quantized
 from greenroom.pipeline.decode.grammar import Constraints, compile_constraint
 from greenroom.pipeline.decode.pages import PagePool, page_key
 from greenroom.pipeline.decode.sampler import Sampler
@@ -73,8 +73,6 @@ def page_allocation():
 def matmul(rows, bits=None):
     weight = Constant(None, random.normal(0, 0.05, (1536, 1536)).astype(ml_dtypes.bfloat16))
     if bits:
-        from greenroom.kernels.quantize import quantized
-
         weight = quantized(weight, bits)
     op = Linear(Rows.new(1536), (weight,), Rows.new(1536))
     plan = Plan({"x": op.x}, {"y": op.out}, (op,))
@@ -108,10 +106,4 @@ BENCHMARKS = {
 }
 
 if __name__ == "__main__":
-    seconds = {}
-    for name, measure in BENCHMARKS.items():
-        try:
-            seconds[name] = measure()
-        except Exception as error:  # an older commit may lack what this one measures
-            print(f"{name}: {error!r}", file=sys.stderr)
-    print(json.dumps(seconds))
+    print(json.dumps({name: measure() for name, measure in BENCHMARKS.items()}))

@@ -11,9 +11,11 @@ ROUNDS = 5
 FLAGS = {1.3: "**30% slower**", 1.15: "15% slower"}
 
 
-def measure(installed=None):
-    environment = os.environ | ({"PYTHONPATH": str(installed)} if installed else {})
-    command = [sys.executable, "-P", Path(__file__).with_name("micro.py")]
+def measure(base=None):
+    """Each commit runs its own `micro.py`, since that uses private names."""
+    root = base / "source" if base else Path(__file__).parents[2]
+    environment = os.environ | ({"PYTHONPATH": str(base / "installed")} if base else {})
+    command = [sys.executable, "-P", root / "tests/benchmarks/micro.py"]
     return json.loads(subprocess.check_output(command, env=environment))
 
 
@@ -24,7 +26,7 @@ def fastest(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("base", type=Path, help="a folder that the commit is installed in")
+    parser.add_argument("base", type=Path, help="holds the commit's source/ and installed/")
     base = parser.parse_args().base.resolve()
     before, after = map(
         fastest, zip(*((measure(base), measure()) for _ in range(ROUNDS)), strict=True)

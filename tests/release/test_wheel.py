@@ -15,30 +15,32 @@ from greenroom.kernels.cpu.library import best_library
 from support.pipelines import PICTURES
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = {"api": "", "cluster": "cluster", "actors": "actors"}
-FOLDERS |= {"pipeline": "pipeline", "kernels": "kernels"}
-READ_AT_RUN_TIME = ["**/*.py", "serve/page/*", "cuda/csrc/*", "py.typed"]
+FOLDERS = ["src", "cluster", "actors", "pipeline", "kernels"]
+READ_AT_RUN_TIME = ["**/*.py", "**/page/*", "cuda/csrc/*", "py.typed"]
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
+    built = shutil.ignore_patterns("*.so", "*.pyc", "*.egg-info")
     for name in FOLDERS:
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=built)
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
     subprocess.run([sys.executable, "-P", "-m", "build", "--no-isolation", source], check=True)
-    [built] = source.glob("dist/*.whl")
-    return built
+    [wheel] = source.glob("dist/*.whl")
+    return wheel
 
 
 def test_no_file_is_left_out(wheel):
+    package = ROOT / "src/greenroom"
     needed = {
-        Path("greenroom", package, file.relative_to(ROOT / folder)).as_posix()
-        for folder, package in FOLDERS.items()
+        file.relative_to(package.parent).as_posix()
+        for folder in [package, *filter(Path.is_symlink, package.iterdir())]
         for pattern in READ_AT_RUN_TIME
-        for file in (ROOT / folder).glob(pattern)
+        for file in folder.glob(pattern)
     }
+    assert "greenroom/kernels/cuda/csrc/gemm.cu" in needed
     with zipfile.ZipFile(wheel) as archive:
         assert needed - set(archive.namelist()) == set()
 
