@@ -9,12 +9,12 @@ from dataclasses import asdict
 from greenroom.actors import wire
 from greenroom.actors.base import Actor
 from greenroom.pipeline.backends.select import open_decoder, open_session
-from greenroom.pipeline.decode.grammar import Constraints
 from greenroom.pipeline.decode.inputs import LocalSource, SequenceInputs, routed_rows
 from greenroom.pipeline.decode.loop import DecodeLoop, Job, Source, Update
-from greenroom.pipeline.decode.sampler import Sampler
+from greenroom.pipeline.decode.sampling.grammar import Constraints
+from greenroom.pipeline.decode.sampling.sampler import Sampler
+from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.decode.scheduler import Sequence
-from greenroom.pipeline.decode.settings import Sampling
 from greenroom.pipeline.decode.thread import LoopThread
 from greenroom.pipeline.errors import GreenroomError
 

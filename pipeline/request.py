@@ -7,17 +7,17 @@ from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from greenroom.pipeline.decode.grammar import compile_constraint
-from greenroom.pipeline.decode.settings import Sampling
+from greenroom.pipeline.decode.sampling.grammar import compile_constraint
+from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.errors import InputError, one_line
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt import messages
 from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
-from greenroom.pipeline.prompt.detokenizer import Detokenizer
-from greenroom.pipeline.prompt.pictures import ImageSource
+from greenroom.pipeline.prompt.media.pictures import ImageSource
+from greenroom.pipeline.prompt.media.sounds import AudioSource
 from greenroom.pipeline.prompt.processors.base import Resolution
-from greenroom.pipeline.prompt.sounds import AudioSource
-from greenroom.pipeline.prompt.tokenizer import Tokenizer
+from greenroom.pipeline.prompt.text.detokenizer import Detokenizer
+from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
 

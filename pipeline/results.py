@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from greenroom.pipeline.decode.loop import FinishReason
-from greenroom.pipeline.decode.sampler import TokenLogprob
+from greenroom.pipeline.decode.sampling.sampler import TokenLogprob
 
 
 @dataclass(frozen=True, kw_only=True)

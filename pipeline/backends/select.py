@@ -10,11 +10,11 @@ from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.cuda import probe
 from greenroom.kernels.cuda.device import Device
-from greenroom.pipeline.backends.native.decoder import NativeDecoder
-from greenroom.pipeline.backends.native.lowering import lower_decoder
-from greenroom.pipeline.backends.native.on_cuda import cuda_decoder, cuda_session
-from greenroom.pipeline.backends.native.precision import BITS, at_precision
-from greenroom.pipeline.backends.native.session import NativeSession
+from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.compile.precision import BITS, at_precision
+from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
+from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder, cuda_session
+from greenroom.pipeline.backends.native.run.session import NativeSession
 from greenroom.pipeline.backends.seams import (
     ComponentSession,
     DeclinedError,
@@ -93,7 +93,7 @@ def open_session(
         return NativeSession(spec, component, _cpu_target(spec, threads=threads, exact=exact))
 
     def encoder(on_cuda: bool) -> ComponentSession:
-        from greenroom.pipeline.backends.native.encoder import NativeEncoder
+        from greenroom.pipeline.backends.native.run.encoder import NativeEncoder
 
         if on_cuda:
             raise DeclinedError("on a GPU, encoders run on ort")

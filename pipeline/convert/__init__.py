@@ -9,12 +9,12 @@ import yaml
 from pydantic import ValidationError
 from tqdm.auto import tqdm
 
-from greenroom.pipeline.convert import idefics3, llama, qwen, whisper
 from greenroom.pipeline.convert.checkpoint import Checkpoint
+from greenroom.pipeline.convert.families import idefics3, llama, qwen, whisper
 from greenroom.pipeline.convert.writer import PackageWriter
 from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import read_mapping, read_mapping_if_present
-from greenroom.pipeline.package import manifest
+from greenroom.pipeline.package.layouts import manifest
 from greenroom.pipeline.package.reader import read_package
 
 # A family writes its graphs, and returns its part of the manifest.

@@ -9,9 +9,9 @@ from typing import Literal
 from greenroom.kernels.draw import NO_TOKEN
 from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.seams import Chunk, Logits, Picker, PipelineDecoderComponent
+from greenroom.pipeline.decode.cache.pages import PagePool
 from greenroom.pipeline.decode.inputs import SequenceInputs
-from greenroom.pipeline.decode.pages import PagePool
-from greenroom.pipeline.decode.sampler import Sampler, TokenLogprob, token_logprob
+from greenroom.pipeline.decode.sampling.sampler import Sampler, TokenLogprob, token_logprob
 from greenroom.pipeline.decode.scheduler import Policy, Scheduler, Sequence
 from greenroom.pipeline.errors import FaultError, GreenroomError, one_line
 from greenroom.pipeline.package.spec import Tensors

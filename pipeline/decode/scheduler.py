@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from greenroom.kernels.plan import PAGE_TOKENS
-from greenroom.pipeline.decode.pages import FREED, PagePool, page_key
+from greenroom.pipeline.decode.cache.pages import FREED, PagePool, page_key
 from greenroom.pipeline.errors import InputError, OverloadedError
 
 MAX_QUEUED = 512

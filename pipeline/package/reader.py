@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import is_file
-from greenroom.pipeline.package import from_genai, from_manifest, from_optimum, manifest
+from greenroom.pipeline.package.layouts import from_genai, from_manifest, from_optimum, manifest
+from greenroom.pipeline.package.layouts.variants import graph_files, refuse_variant, variants
 from greenroom.pipeline.package.spec import PipelineSpec
-from greenroom.pipeline.package.variants import graph_files, refuse_variant, variants
 
 # The files that describe a package's graphs, in order of precedence.
 DESCRIPTIONS = (*manifest.FILE_NAMES, from_genai.FILE_NAME)

@@ -12,15 +12,15 @@ from greenroom.kernels.plan import Array
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors, owner
 from greenroom.pipeline.prompt import tensors
-from greenroom.pipeline.prompt.intake import Attachment, Intake
+from greenroom.pipeline.prompt.media.intake import Attachment, Intake
+from greenroom.pipeline.prompt.media.pictures import ImageSource
+from greenroom.pipeline.prompt.media.positions import grid_positions
+from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
+from greenroom.pipeline.prompt.media.sounds import AudioSource
 from greenroom.pipeline.prompt.messages import Conversation, Tools, normalize
-from greenroom.pipeline.prompt.pictures import ImageSource
-from greenroom.pipeline.prompt.positions import grid_positions
-from greenroom.pipeline.prompt.preprocessor import Preprocessor
 from greenroom.pipeline.prompt.processors.base import Grid, Resolution
-from greenroom.pipeline.prompt.sounds import AudioSource
-from greenroom.pipeline.prompt.template import ChatTemplate
-from greenroom.pipeline.prompt.tokenizer import Tokenizer
+from greenroom.pipeline.prompt.text.template import ChatTemplate
+from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 
 _NO_TEMPLATE = ChatTemplate("{{ messages[0].content }}", {})
 

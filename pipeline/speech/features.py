@@ -7,8 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
 from greenroom.kernels.plan import Array
-from greenroom.pipeline.package.manifest import Section
-from greenroom.pipeline.prompt.mel import mel_filters
+from greenroom.pipeline.package.layouts.manifest import Section
+from greenroom.pipeline.prompt.media.mel import mel_filters
 
 _LEAST_POWER = 1e-10
 _RANGE = 8  # in powers of ten below the loudest bin

@@ -9,14 +9,14 @@ from statistics import fmean
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from greenroom.pipeline.decode.settings import MAX_TOP_LOGPROBS, Sampling
+from greenroom.pipeline.decode.sampling.settings import MAX_TOP_LOGPROBS, Sampling
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.files import is_file
-from greenroom.pipeline.package.completion import read_as
-from greenroom.pipeline.package.manifest import Section
+from greenroom.pipeline.package.layouts.completion import read_as
+from greenroom.pipeline.package.layouts.manifest import Section
 from greenroom.pipeline.package.spec import PipelineSpec, Tensors
 from greenroom.pipeline.prompt.builder import Media, Prompt
-from greenroom.pipeline.prompt.tokenizer import Tokenizer
+from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.request import Request
 from greenroom.pipeline.results import Result
 from greenroom.pipeline.speech.features import LogMel

@@ -11,21 +11,21 @@ from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, closing, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
 
-from greenroom.actors.event_loop import EventLoop
-from greenroom.actors.local import local_driver
-from greenroom.actors.transcriber import Transcriber
+from greenroom.actors.driver.event_loop import EventLoop
+from greenroom.actors.driver.transcriber import Transcriber
+from greenroom.actors.replicas.local import local_driver
 from greenroom.pipeline.decode.scheduler import check_length
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError
 from greenroom.pipeline.options import Backend, Device, EngineOptions, Precision
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.package.spec import PipelineSpec
-from greenroom.pipeline.package.store import is_stored, locate
 from greenroom.pipeline.prompt.builder import PromptBuilder
-from greenroom.pipeline.prompt.preprocessor import Preprocessor
-from greenroom.pipeline.prompt.sounds import AudioSource, Sound
+from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
+from greenroom.pipeline.prompt.media.sounds import AudioSource, Sound
 from greenroom.pipeline.request import Conversation, RequestOptions, build_request
 from greenroom.pipeline.results import Piece, Result
 from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
+from greenroom.pipeline.store.store import is_stored, locate
 
 if TYPE_CHECKING:
     from greenroom.cluster.actors import Actors

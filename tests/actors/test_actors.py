@@ -9,9 +9,9 @@ import ray
 
 from greenroom import InputError, UnavailableError
 from greenroom.actors import wire
-from greenroom.actors.replica import Parcel
+from greenroom.actors.driver.replica import Parcel
 from greenroom.cluster.actors import started_actors
-from greenroom.pipeline.decode.settings import Sampling
+from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.errors import ReplicaLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from greenroom import InputError
-from greenroom.actors.encodings import Encodings
-from greenroom.actors.replica import Parcel
+from greenroom.actors.driver.encodings import Encodings
+from greenroom.actors.driver.replica import Parcel
 from greenroom.pipeline.package.spec import Component
 from greenroom.pipeline.prompt.builder import Media
 

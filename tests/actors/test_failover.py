@@ -9,11 +9,11 @@ from contextlib import aclosing, asynccontextmanager
 import pytest
 
 from greenroom import GreenroomError, UnavailableError
-from greenroom.actors import pool
-from greenroom.actors.driver import Driver
-from greenroom.actors.local import LocalReplica
-from greenroom.actors.trace import Trace
-from greenroom.actors.transcriber import Transcriber
+from greenroom.actors.driver import pool
+from greenroom.actors.driver.driver import Driver
+from greenroom.actors.driver.trace import Trace
+from greenroom.actors.driver.transcriber import Transcriber
+from greenroom.actors.replicas.local import LocalReplica
 from greenroom.pipeline.decode import loop, scheduler
 from greenroom.pipeline.errors import ReplicaLostError, TensorsLostError
 from greenroom.pipeline.options import EngineOptions

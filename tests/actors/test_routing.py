@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 import greenroom
-from greenroom.actors.routing import Prefixes, choose, page_keys
+from greenroom.actors.driver.routing import Prefixes, choose, page_keys
 from support.pipelines import token_ids
 
 TOKENS = token_ids(0, 200)

@@ -8,7 +8,7 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import greenroom
-from greenroom.pipeline.package.store import locate
+from greenroom.pipeline.store.store import locate
 from support import plain_ort
 from support.checkpoints import TOKEN_IDS, write_idefics3
 from support.pipelines import is_idle, noise, stats, together, token_ids

@@ -19,7 +19,7 @@ from greenroom.kernels.cuda import probe
 from greenroom.kernels.cuda.device import Device
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.kernels.plan import PAGE_TOKENS, Experts, Linear
-from greenroom.pipeline.backends.native.on_cuda import cuda_decoder
+from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder
 from greenroom.pipeline.backends.seams import Limits
 
 MODELS = [

@@ -13,13 +13,13 @@ from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.executor import Capacity
 from greenroom.kernels.plan import Constant, Linear, Plan, Rows
 from greenroom.kernels.quantize import quantized
-from greenroom.pipeline.decode.grammar import Constraints, compile_constraint
-from greenroom.pipeline.decode.pages import PagePool, page_key
-from greenroom.pipeline.decode.sampler import Sampler
-from greenroom.pipeline.decode.settings import Sampling
+from greenroom.pipeline.decode.cache.pages import PagePool, page_key
+from greenroom.pipeline.decode.sampling.grammar import Constraints, compile_constraint
+from greenroom.pipeline.decode.sampling.sampler import Sampler
+from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.package.reader import read_package
-from greenroom.pipeline.package.store import locate
-from greenroom.pipeline.prompt.tokenizer import Tokenizer
+from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
+from greenroom.pipeline.store.store import locate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 spec, random = read_package(locate(SMOLLM)), np.random.default_rng(0)

@@ -22,8 +22,8 @@ import greenroom
 from greenroom.bench.memory import actors, status_bytes
 from greenroom.cluster.connection import connected
 from greenroom.kernels.cpu.library import best_library
-from greenroom.pipeline.decode.sampler import Sampler
-from greenroom.pipeline.decode.settings import Sampling
+from greenroom.pipeline.decode.sampling.sampler import Sampler
+from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.options import usable_cores
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

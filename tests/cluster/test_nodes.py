@@ -11,9 +11,9 @@ import pytest
 import ray
 
 from greenroom import UnavailableError
-from greenroom.actors.replica import Parcel
-from greenroom.actors.routing import Prefixes
-from greenroom.actors.trace import Trace
+from greenroom.actors.driver.replica import Parcel
+from greenroom.actors.driver.routing import Prefixes
+from greenroom.actors.driver.trace import Trace
 from greenroom.cluster import placement
 from greenroom.cluster.actors import started_actors
 from greenroom.cluster.package import SharedPackage

@@ -11,7 +11,7 @@ from greenroom.cli.main import app
 from greenroom.pipeline.options import ComponentOptions, EngineOptions
 from greenroom.pipeline.request import RequestOptions
 from greenroom.serve.config import Hosting
-from greenroom.serve.routes import create_app
+from greenroom.serve.http.routes import create_app
 from greenroom.serve.settings import HttpSettings
 
 ERRORS = {

@@ -14,11 +14,11 @@ import openai
 import uvicorn
 from PIL import Image
 
-from greenroom.actors.local import local_driver
+from greenroom.actors.replicas.local import local_driver
 from greenroom.pipeline.convert import convert
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
-from greenroom.serve.routes import create_app
+from greenroom.serve.http.routes import create_app
 from greenroom.serve.settings import HttpSettings
 from support.checkpoints import LLAMA_TEMPLATE, SPECIAL_TOKENS, TOKEN_IDS, write_llama
 from support.pipelines import eventually

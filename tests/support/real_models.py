@@ -3,7 +3,7 @@
 import pytest
 
 from greenroom import GreenroomError
-from greenroom.pipeline.package.store import locate
+from greenroom.pipeline.store.store import locate
 
 
 def package_or_skip(model):

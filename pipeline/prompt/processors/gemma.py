@@ -10,8 +10,8 @@ from PIL import Image
 from pydantic import AliasPath, Field
 
 from greenroom.pipeline.package.graph import Graph
+from greenroom.pipeline.package.layouts.tracing import position_limits
 from greenroom.pipeline.package.spec import Component, Tensors
-from greenroom.pipeline.package.tracing import position_limits
 from greenroom.pipeline.prompt.processors.base import (
     Factor,
     ImageProcessor,

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from greenroom.batch.columns import parse_answer
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.task import Task
-from greenroom.openai_api.service import CHAT
+from greenroom.batch.write.columns import parse_answer
 from greenroom.pipeline.errors import InputError
+from greenroom.protocols.openai.service import CHAT
 
 Json = dict[str, Any]
 

@@ -10,16 +10,16 @@ from tqdm import tqdm
 
 from greenroom.actors.identity import fingerprint
 from greenroom.batch import bodies
-from greenroom.batch.columns import AnswerColumns
-from greenroom.batch.in_process import answer_in_process
-from greenroom.batch.inputs import Format, open_source, wanted_columns
-from greenroom.batch.ledger import Ledger
+from greenroom.batch.engines.in_process import answer_in_process
 from greenroom.batch.outcome import Outcome
-from greenroom.batch.outputs import TableWriter, format_of, write_responses
-from greenroom.batch.progress import Job, Journal, Progress
-from greenroom.batch.report import Meter, Summary
+from greenroom.batch.read.inputs import Format, open_source, wanted_columns
+from greenroom.batch.resume.ledger import Ledger
+from greenroom.batch.resume.progress import Job, Journal, Progress
 from greenroom.batch.storage import Location
 from greenroom.batch.task import Task, transcribes
+from greenroom.batch.write.columns import AnswerColumns
+from greenroom.batch.write.outputs import TableWriter, format_of, write_responses
+from greenroom.batch.write.report import Meter, Summary
 from greenroom.pipe import open_package
 from greenroom.pipeline.errors import InputError, UnavailableError
 from greenroom.pipeline.files import home, is_file
@@ -110,7 +110,7 @@ def _outcomes(
     if batch.engine.in_process:
         yield from answer_in_process(ledger, spec, batch.engine, task)
         return
-    from greenroom.batch.on_ray import answer_on_ray
+    from greenroom.batch.engines.on_ray import answer_on_ray
 
     # Named by the output, so that the next run replaces the one that a kill left.
     spool = home() / "batches" / f"{short_hash(str(batch.output))}.arrow"

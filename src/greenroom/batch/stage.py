@@ -10,17 +10,17 @@ import pyarrow as pa
 from ray.data import Dataset
 from ray.data.block import BlockAccessor
 
-from greenroom.batch.columns import AnswerColumns
+from greenroom.batch.engines.workers import Worker, through_workers
 from greenroom.batch.rows import QUESTION_COLUMNS, canonical, question_cells
 from greenroom.batch.storage import Location
 from greenroom.batch.task import Task
-from greenroom.batch.workers import Worker, through_workers
+from greenroom.batch.write.columns import AnswerColumns
 from greenroom.cluster.actors import Actors, started_actors
 from greenroom.cluster.connection import connected
 from greenroom.pipe import Pipeline, open_package
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import EngineOptions
-from greenroom.pipeline.prompt.preprocessor import Preprocessor
+from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
 
 _NEEDS_ACTORS = "Ray Data's workers cannot reach a model that runs in_process"
 

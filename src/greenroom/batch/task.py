@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from greenroom.batch.storage import Location
-from greenroom.pipeline.decode.grammar import Constraints
+from greenroom.pipeline.decode.sampling.grammar import Constraints
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import PromptBuilder
-from greenroom.pipeline.prompt.preprocessor import Preprocessor
+from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
 from greenroom.pipeline.request import build_request
 from greenroom.pipeline.speech.model import SpeechModel
 

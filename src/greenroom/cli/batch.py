@@ -13,7 +13,7 @@ from greenroom.cli.flags import ANSWER, ENGINE, Model, option, with_groups
 from greenroom.pipeline.errors import InputError
 
 if TYPE_CHECKING:
-    from greenroom.batch.report import Summary
+    from greenroom.batch.write.report import Summary
     from greenroom.pipeline.options import EngineOptions
 
 SOME_ROWS_FAILED = 3

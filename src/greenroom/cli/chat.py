@@ -102,7 +102,7 @@ class Conversation:
             self._ask(line)
 
     def _attach(self, name: str) -> None:
-        from greenroom.pipeline.prompt.pictures import Picture
+        from greenroom.pipeline.prompt.media.pictures import Picture
 
         if not name:
             raise InputError("/image needs a file")

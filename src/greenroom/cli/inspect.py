@@ -26,7 +26,7 @@ def inspect(
     """Show a model's components and edges, and what would run each on this machine."""
     from greenroom.pipe import open_package
     from greenroom.pipeline.options import EngineOptions
-    from greenroom.pipeline.package.draft import write_draft
+    from greenroom.pipeline.package.layouts.draft import write_draft
 
     if draft:
         print(write_draft(Path(model)))

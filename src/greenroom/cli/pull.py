@@ -18,7 +18,7 @@ def pull(
 ) -> None:
     """Convert a checkpoint to an ONNX package, and print the package's folder."""
     from greenroom.pipeline.package.reader import read_package
-    from greenroom.pipeline.package.store import export, locate
+    from greenroom.pipeline.store.store import export, locate
 
     package = locate(model, revision, variant=variant, refresh=True, progress=True)
     read_package(package, variant)

@@ -37,7 +37,7 @@ def transcribe(
     """Write down what is said in a recording."""
     from greenroom.pipe import Pipeline, open_package
     from greenroom.pipeline.options import EngineOptions
-    from greenroom.pipeline.prompt.sounds import Sound
+    from greenroom.pipeline.prompt.media.sounds import Sound
     from greenroom.pipeline.speech.model import SpeechModel
 
     form = form or _format_of(output)

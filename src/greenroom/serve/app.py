@@ -13,11 +13,11 @@ from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from greenroom.actors.base import log_to_standard_error
-from greenroom.actors.driver import Driver
-from greenroom.actors.replica import actor_class
-from greenroom.actors.serve_deployment import Component, listen_only_where_ray_does
-from greenroom.actors.serve_replica import Roster
-from greenroom.actors.serve_router import NamedReplicaRouter
+from greenroom.actors.driver.driver import Driver
+from greenroom.actors.driver.replica import actor_class
+from greenroom.actors.replicas.serve_deployment import Component, listen_only_where_ray_does
+from greenroom.actors.replicas.serve_replica import Roster
+from greenroom.actors.replicas.serve_router import NamedReplicaRouter
 from greenroom.cluster.connection import connected
 from greenroom.cluster.package import SharedPackage
 from greenroom.cluster.placement import Node, Placement, place, with_counts, working_nodes

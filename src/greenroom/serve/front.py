@@ -8,12 +8,12 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from greenroom.actors.driver import Driver
-from greenroom.actors.trace import Trace
-from greenroom.openai_api.errors import ApiError
-from greenroom.serve.metrics import Metrics
-from greenroom.serve.replies import json_response, refusal
-from greenroom.serve.routes import create_app
+from greenroom.actors.driver.driver import Driver
+from greenroom.actors.driver.trace import Trace
+from greenroom.protocols.openai.errors import ApiError
+from greenroom.serve.http.metrics import Metrics
+from greenroom.serve.http.replies import json_response, refusal
+from greenroom.serve.http.routes import create_app
 from greenroom.serve.settings import HttpSettings
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing, contextmanager
 
 import uvicorn
 
-from greenroom.actors.event_loop import EventLoop
-from greenroom.actors.local import local_driver
+from greenroom.actors.driver.event_loop import EventLoop
+from greenroom.actors.replicas.local import local_driver
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.serve.config import ServiceConfig
 from greenroom.serve.front import Front

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from greenroom import InputError
-from greenroom.batch.cells import as_csv, as_json, common_type, sort_of
-from greenroom.batch.columns import AnswerColumns, parse_answer
 from greenroom.batch.outcome import Outcome
+from greenroom.batch.write.cells import as_csv, as_json, common_type, sort_of
+from greenroom.batch.write.columns import AnswerColumns, parse_answer
 
 
 class Item(BaseModel):

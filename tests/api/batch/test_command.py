@@ -16,8 +16,10 @@ from openai.types.chat import ChatCompletion
 from PIL import Image
 
 import greenroom
-from greenroom.batch import answerer, progress, run
+from greenroom.batch import run
+from greenroom.batch.engines import answerer
 from greenroom.batch.outcome import Outcome
+from greenroom.batch.resume import progress
 from greenroom.batch.storage import Location
 from greenroom.cli.main import main
 from support.batches import prompts, read_jsonl, saved_rows, write_jsonl, write_pages

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from greenroom import InputError
-from greenroom.batch import lines
-from greenroom.batch.inputs import open_source
-from greenroom.batch.media import load_image
+from greenroom.batch.read import lines
+from greenroom.batch.read.inputs import open_source
+from greenroom.batch.read.media import load_image
 from greenroom.batch.rows import Question, files_named
 from greenroom.batch.storage import Location
 from support.batches import write_pages

@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from greenroom import InputError
-from greenroom.openai_api.service import CHAT
-from greenroom.serve import fetcher
+from greenroom.protocols.openai.service import CHAT
+from greenroom.serve.http import fetcher
 from support.http_server import HELLO, asking, image_part, png, serving
 from support.pipelines import PICTURES, noise
 

@@ -12,8 +12,8 @@ import pytest
 import tokenizers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from greenroom.openai_api import conversation
-from greenroom.openai_api.service import CHAT, Service
+from greenroom.protocols.openai import conversation
+from greenroom.protocols.openai.service import CHAT, Service
 from support import media, plain_ort, recordings
 from support.http_server import HELLO, IDS, NAME, asking, image_part, png
 from support.pipelines import noise

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from greenroom.openai_api.service import CHAT, COMPLETIONS
-from greenroom.pipeline.prompt.pictures import Picture
+from greenroom.pipeline.prompt.media.pictures import Picture
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
+from greenroom.protocols.openai.service import CHAT, COMPLETIONS
 from support.http_server import HELLO, asking, image_part, png
 from support.pipelines import eventually, noise
 

@@ -7,7 +7,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from greenroom.openai_api.service import CHAT, COMPLETIONS, TRANSCRIPTIONS
+from greenroom.protocols.openai.service import CHAT, COMPLETIONS, TRANSCRIPTIONS
 
 CHECKS = [not_a_server_error, checks.content_type_conformance, checks.response_schema_conformance]
 

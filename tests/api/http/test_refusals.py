@@ -12,9 +12,9 @@ import pytest
 from pydantic import ValidationError
 
 from greenroom import GreenroomError, UnavailableError
-from greenroom.openai_api.service import CHAT, TRANSCRIPTIONS
 from greenroom.pipeline.results import Piece
-from greenroom.serve import gate
+from greenroom.protocols.openai.service import CHAT, TRANSCRIPTIONS
+from greenroom.serve.http import gate
 from greenroom.serve.settings import HttpSettings
 from support.http_server import HELLO, asking, image_part, png, serving
 from support.pipelines import eventually, noise

@@ -6,7 +6,7 @@ import re
 import openai
 import pytest
 
-from greenroom.openai_api import transcriptions
+from greenroom.protocols.openai import transcriptions
 from support.http_server import NAME
 from support.recordings import REFERENCES, silence, write
 

@@ -156,7 +156,7 @@ def test_every_listener_is_on_loopback(service):
 
 
 def test_it_answers_as_plain_onnx_runtime_does_and_counts_that(service, tiny_vlm):
-    from greenroom.pipeline.prompt.tokenizer import Tokenizer
+    from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 
     answer = service.openai.completions.create(
         model="tiny", prompt=[1, 2], max_tokens=9, temperature=0, extra_body={"ignore_eos": True}

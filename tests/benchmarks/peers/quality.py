@@ -20,7 +20,7 @@ from greenroom.pipe import open_package
 from greenroom.pipeline.backends.seams import Chunk, Logits
 from greenroom.pipeline.backends.select import open_decoder
 from greenroom.pipeline.options import EngineOptions
-from greenroom.pipeline.prompt.tokenizer import Tokenizer
+from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 
 CHUNK, CHUNKS = 512, 12
 TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:40_000]

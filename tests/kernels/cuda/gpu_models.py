@@ -7,8 +7,8 @@ import numpy as np
 from onnx import TensorProto
 
 from generation import spec_of
-from greenroom.pipeline.backends.native.lowering import lower_decoder
-from greenroom.pipeline.backends.native.precision import at_precision
+from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.compile.precision import at_precision
 from support.toy_decoder import Builder
 
 CONTEXT = 2048

@@ -9,9 +9,9 @@ from generation import Generator, Request
 from gpu_models import CONTEXT, HYBRID, MIXTURE, QWEN3
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.kernels.reference import ReferenceTarget
-from greenroom.pipeline.backends.native.decoder import NativeDecoder
-from greenroom.pipeline.backends.native.lowering import lower_decoder
-from greenroom.pipeline.backends.native.on_cuda import cuda_decoder
+from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
+from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder
 from greenroom.pipeline.backends.seams import DeclinedError, Limits
 
 pytestmark = pytest.mark.usefixtures("gpu")

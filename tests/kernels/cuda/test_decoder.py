@@ -8,8 +8,8 @@ from greenroom.kernels.cpu.library import Library, best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.cuda.device import Device
 from greenroom.kernels.cuda.target import CudaTarget
-from greenroom.pipeline.backends.native.decoder import NativeDecoder
-from greenroom.pipeline.backends.native.on_cuda import cuda_session
+from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
+from greenroom.pipeline.backends.native.run.on_cuda import cuda_session
 from greenroom.pipeline.backends.seams import Limits, Logits
 from support.c_builds import compile_library
 from support.toy_decoder import CONTEXT, VOCABULARY, Toy

@@ -7,7 +7,7 @@ import pytest
 
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.kernels.executor import Capacity
-from greenroom.pipeline.backends.native.precision import at_precision
+from greenroom.pipeline.backends.native.compile.precision import at_precision
 from greenroom.pipeline.backends.seams import Limits
 from greenroom.pipeline.backends.sizing import GIB, count_pages, gpu_budget
 from greenroom.pipeline.errors import InputError

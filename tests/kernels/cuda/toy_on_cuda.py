@@ -3,8 +3,8 @@
 import numpy as np
 
 from generation import Generator, Request, spec_of
-from greenroom.pipeline.backends.native.lowering import lower_decoder
-from greenroom.pipeline.backends.native.on_cuda import cuda_decoder
+from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder
 from greenroom.pipeline.backends.seams import Limits
 from support.toy_decoder import CONTEXT, VOCABULARY, Toy
 

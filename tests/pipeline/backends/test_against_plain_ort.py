@@ -5,8 +5,8 @@ import pytest
 
 from greenroom.kernels.reference import ReferenceTarget
 from greenroom.pipeline.backends import select
-from greenroom.pipeline.backends.native.decoder import NativeDecoder
-from greenroom.pipeline.backends.native.lowering import lower_decoder
+from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.seams import Limits, Logits
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort

@@ -11,9 +11,9 @@ import greenroom
 from greenroom.kernels import plan as ops
 from greenroom.kernels.executor import slot_bytes
 from greenroom.kernels.reference import ReferenceTarget
-from greenroom.pipeline.backends.native.decoder import NativeDecoder
-from greenroom.pipeline.backends.native.lowering import lower_decoder
-from greenroom.pipeline.backends.native.precision import at_precision
+from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.compile.precision import at_precision
+from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.seams import DeclinedError, Limits, Logits
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.reader import read_package

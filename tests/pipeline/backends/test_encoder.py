@@ -7,7 +7,7 @@ from onnx import numpy_helper
 
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
-from greenroom.pipeline.backends.native.encoder import NativeEncoder
+from greenroom.pipeline.backends.native.run.encoder import NativeEncoder
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.backends.select import open_session
 from greenroom.pipeline.convert import convert

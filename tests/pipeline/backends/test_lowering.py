@@ -10,9 +10,9 @@ from greenroom.kernels.cpu import library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.executor import Capacity
 from greenroom.pipeline.backends import select
-from greenroom.pipeline.backends.native.fusion import fuse
-from greenroom.pipeline.backends.native.lowering import lower_decoder
-from greenroom.pipeline.backends.native.walk import Lowering, per_token_input
+from greenroom.pipeline.backends.native.compile.fusion import fuse
+from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.compile.walk import Lowering, per_token_input
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.package.graph import Graph

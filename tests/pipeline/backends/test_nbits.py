@@ -9,7 +9,7 @@ from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.executor import Capacity
 from greenroom.kernels.plan import Plan
-from greenroom.pipeline.backends.native.walk import Lowering, per_token_input
+from greenroom.pipeline.backends.native.compile.walk import Lowering, per_token_input
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.package.graph import Graph
 from support import plain_ort

@@ -7,9 +7,9 @@ from greenroom import GreenroomError
 from greenroom.pipeline.backends.select import open_decoder
 from greenroom.pipeline.decode.inputs import SequenceInputs
 from greenroom.pipeline.decode.loop import DecodeLoop, Job
-from greenroom.pipeline.decode.sampler import Sampler
+from greenroom.pipeline.decode.sampling.sampler import Sampler
+from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.decode.scheduler import Sequence
-from greenroom.pipeline.decode.settings import Sampling
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort

@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from greenroom.pipeline.decode.sampler import Sampler
-from greenroom.pipeline.decode.settings import Sampling
+from greenroom.pipeline.decode.sampling.sampler import Sampler
+from greenroom.pipeline.decode.sampling.settings import Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 24).astype(np.float32)
 PROMPT, ANSWER = [3, 5, 5, int(LOGITS.argmax())], [7, 7, 3, 9]

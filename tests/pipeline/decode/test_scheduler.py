@@ -7,7 +7,7 @@ import pytest
 
 from greenroom import InputError, OverloadedError
 from greenroom.kernels.plan import PAGE_TOKENS
-from greenroom.pipeline.decode.pages import FREED, PagePool
+from greenroom.pipeline.decode.cache.pages import FREED, PagePool
 from greenroom.pipeline.decode.scheduler import MAX_QUEUED, Policy, Scheduler, Sequence
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.reader import read_package
-from greenroom.pipeline.package.store import locate
+from greenroom.pipeline.store.store import locate
 from support import layouts
 from support.layouts import AUDIO, IMAGE, digits, save, save_json
 

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from greenroom.pipeline.errors import InputError, ModelError
-from greenroom.pipeline.package.draft import write_draft
+from greenroom.pipeline.package.layouts.draft import write_draft
 from greenroom.pipeline.package.reader import read_package
-from greenroom.pipeline.package.store import locate
+from greenroom.pipeline.store.store import locate
 from support import layouts
 from support.layouts import IMAGE, digits, save
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from greenroom import InputError
-from greenroom.pipeline.prompt.pictures import Picture
+from greenroom.pipeline.prompt.media.pictures import Picture
 from greenroom.pipeline.prompt.processors.base import Resolution
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from greenroom import InputError
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.prompt.builder import PromptBuilder
-from greenroom.pipeline.prompt.detokenizer import Detokenizer
 from greenroom.pipeline.prompt.processors.base import Resolution
-from greenroom.pipeline.prompt.template import ChatTemplate
-from greenroom.pipeline.prompt.tokenizer import Tokenizer
+from greenroom.pipeline.prompt.text.detokenizer import Detokenizer
+from greenroom.pipeline.prompt.text.template import ChatTemplate
+from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from support.checkpoints import SPECIAL_TOKENS, TOKEN_IDS
 from support.pipelines import noise
 

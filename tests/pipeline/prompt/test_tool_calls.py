@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from greenroom.pipeline.decode.grammar import compile_constraint
-from greenroom.pipeline.prompt.tool_calls import CallReader
-from greenroom.pipeline.prompt.tool_dialects import BARE, TAGGED, ToolCall, dialect_of
-from greenroom.pipeline.prompt.tool_grammar import calls_or_answer
+from greenroom.pipeline.decode.sampling.grammar import compile_constraint
+from greenroom.pipeline.prompt.tools.calls import CallReader
+from greenroom.pipeline.prompt.tools.dialects import BARE, TAGGED, ToolCall, dialect_of
+from greenroom.pipeline.prompt.tools.grammar import calls_or_answer
 
 _PROPERTIES = {
     "zip": {"type": "string"},

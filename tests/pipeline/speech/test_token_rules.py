@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from greenroom.pipeline.decode.sampler import Sampler
-from greenroom.pipeline.decode.settings import Sampling
+from greenroom.pipeline.decode.sampling.sampler import Sampler
+from greenroom.pipeline.decode.sampling.settings import Sampling
 
 TIMED = {"stop_tokens": [4], "first_timestamp": 5, "latest_opening": 6}
 

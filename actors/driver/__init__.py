@@ -1,0 +1,1 @@
+"""The driver: a request's way through the components, with failover. It needs no Ray."""

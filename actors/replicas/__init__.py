@@ -1,0 +1,1 @@
+"""Where an actor lives: in this process, on Ray, or in a Serve deployment."""

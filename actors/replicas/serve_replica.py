@@ -1,0 +1,99 @@
+"""The replicas of a Serve deployment, each of which the driver can reach by name.
+
+Serve has no public way to list them, so private names are used, and Ray's version is pinned.
+"""
+
+import contextvars
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import ray
+from ray.serve.exceptions import RayServeException
+
+from greenroom.actors import wire
+from greenroom.actors.driver.replica import Parcel, arguments
+from greenroom.actors.replicas.ray_replica import our_errors
+from greenroom.pipeline.errors import GreenroomError, ReplicaLostError
+
+
+class Roster:
+    """Those that are running now. Make it on the driver's event loop."""
+
+    def __init__(self, handle: Any) -> None:
+        handle._init(_run_router_in_separate_loop=False)  # a second thread costs time at each token
+        self._router = handle._router._asyncio_router
+        self._handle = handle.options(method_name="answer", stream=True)
+        self._known: dict[Any, ServeReplica] = {}
+
+    def __iter__(self) -> Iterator["ServeReplica"]:
+        running = self._router.request_router.curr_replicas if self._router.request_router else {}
+        self._known = {
+            key: self._known.get(key) or ServeReplica(self._handle, key) for key in running
+        }
+        return iter(self._known.values())
+
+
+class ServeReplica:
+    """It has one life: what Serve starts in its place has another name."""
+
+    def __init__(self, handle: Any, replica_id: Any) -> None:
+        self.name = f"{handle.deployment_name}-{replica_id.unique_id}"
+        self._handle = handle
+        self._id = replica_id
+
+    async def open(self) -> wire.Message:
+        return await self.call("open", {})
+
+    async def call(
+        self, method: str, message: wire.Message, parcels: Sequence[Parcel] = ()
+    ) -> wire.Message:
+        async with self._ask(method, message, parcels) as items:
+            return wire.unpack(await _next_value(items))
+
+    async def run(self, message: wire.Message, parcels: Sequence[Parcel]) -> Parcel:
+        async with self._ask("run", message, parcels) as items:
+            size, content = await _next_value(items), await anext(items)
+            return Parcel(content, size)
+
+    async def generate(
+        self, message: wire.Message, parcels: Sequence[Parcel]
+    ) -> AsyncGenerator[wire.Message]:
+        async with self._ask("generate", message, parcels) as items:
+            while not (update := wire.unpack(await _next_value(items)))["finish_reason"]:
+                yield update
+        yield update
+
+    def replace(self) -> None:
+        """Serve would wait for three checks to fail, and then for its requests to end."""
+        with suppress(ValueError):  # it has gone already
+            ray.kill(ray.get_actor(self._id.to_full_id_str(), namespace="serve"))
+
+    async def release(self) -> None:
+        """It is Serve's."""
+
+    @asynccontextmanager
+    async def _ask(
+        self, method: str, message: wire.Message, parcels: Sequence[Parcel]
+    ) -> AsyncIterator[Any]:
+        """Gives references to the items of the answer."""
+        # In the context of an HTTP request, Serve would end the call when that client leaves,
+        # though other requests may be waiting for the same picture.
+        response = contextvars.Context().run(
+            self._handle.remote, method, *arguments(message, parcels), replica=self._id
+        )
+        try:
+            with our_errors(self.name):
+                try:
+                    yield await response._to_object_ref_gen()
+                except (RayServeException, StopAsyncIteration) as error:
+                    raise ReplicaLostError(f"{self.name} is gone") from error
+        except BaseException:
+            response.cancel()
+            raise
+
+
+async def _next_value(items: Any) -> Any:
+    if isinstance(value := await (await anext(items)), GreenroomError):
+        raise value
+    return value

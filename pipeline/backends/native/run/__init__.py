@@ -1,0 +1,1 @@
+"""A plan behind each of the two seams."""

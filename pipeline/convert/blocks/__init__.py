@@ -1,0 +1,1 @@
+"""Parts of a graph that several families write."""

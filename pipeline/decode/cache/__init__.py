@@ -1,0 +1,1 @@
+"""The blocks that hold what sequences have seen."""

@@ -1,0 +1,109 @@
+"""What every layout leaves unsaid, from the graphs and from the files that lie beside them."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from greenroom.pipeline.errors import ModelError, one_line
+from greenroom.pipeline.files import MAX_TOKENIZER_BYTES, is_file, read_mapping
+from greenroom.pipeline.package.graph import Graph, file_within
+from greenroom.pipeline.package.layouts.manifest import Tokens
+from greenroom.pipeline.package.layouts.tracing import placeholder_of, position_limits
+from greenroom.pipeline.package.spec import MAX_CONTEXT, Component, PipelineSpec
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CONTEXT = 4096
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def read_settings(folder: Path, name: str) -> dict[str, Any]:
+    """One of a package's JSON or YAML files; nothing if it is not there."""
+    return read_mapping(file_within(folder, name)) if is_file(folder / name) else {}
+
+
+def read_as(schema: type[Schema], folder: Path, name: str) -> Schema:
+    try:
+        return schema.model_validate(read_settings(folder, name))
+    except ValidationError as error:
+        raise ModelError(f"{name}: {one_line(error)}") from None
+
+
+def complete(spec: PipelineSpec, graphs: Mapping[str, Graph]) -> PipelineSpec:
+    """Where a reader's spec and a graph disagree, the graph wins."""
+    for path in filter(is_file, spec.folder.iterdir()):
+        if path.suffix in (".json", ".jinja"):  # the template and processors open these later
+            file_within(spec.folder, path.name)
+    if spec.tokenizer is None and is_file(spec.folder / "tokenizer.json"):
+        spec = replace(spec, tokenizer=file_within(spec.folder, "tokenizer.json"))
+    limits = position_limits(graphs[spec.decoder_name], spec.io.positions, spec.io.kv)
+    placeholders, components = dict(spec.placeholders), dict(spec.components)
+    for component in spec.step_components:
+        fills = dict(component.fills)
+        for port, modality in _feature_lists(spec, component).items():
+            token = placeholder_of(graphs[component.name], str(component.token_input), port)
+            if token is None:
+                token = placeholders.get(modality, _named_token(spec, f"{modality}_token"))
+            elif len(component.inputs[port].shape or ()) == 2:
+                fills[port] = modality
+            if token is not None:
+                placeholders[modality] = token
+        components[component.name] = replace(component, fills=fills)
+    return replace(
+        spec,
+        components=components,
+        io=replace(spec.io, grids=_grids(spec)),
+        context=min(spec.context, MAX_CONTEXT, *limits),
+        files=sorted({file for graph in graphs.values() for file in graph.files()}),
+        eos_tokens=spec.eos_tokens or _end_tokens(spec),
+        placeholders=placeholders,
+    )
+
+
+def _feature_lists(spec: PipelineSpec, component: Component) -> dict[str, str]:
+    """The modality of each input that holds any number of an encoder's rows, or none."""
+    found = {}
+    for port in spec.data_inputs(component) if component.token_input else ():
+        absent = spec.absent_value(component, port)
+        modality = spec.modality_of(component.endpoint(port))
+        if modality and absent is not None and not absent.size:
+            found[port] = modality
+    return found
+
+
+def _grids(spec: PipelineSpec) -> str | None:
+    encoders = [component for component in spec.order if component.modality == "image"]
+    if spec.position_axes == 1 or not encoders:
+        return None
+    for encoder in encoders:
+        for name, port in encoder.inputs.items():
+            if port.dtype.kind == "i" and port.shape and port.shape[1:] == (3,):
+                return encoder.endpoint(name)
+    logger.warning("%s takes no [images, 3] grid, so pictures get text positions", encoders[0].name)
+    return None
+
+
+def _end_tokens(spec: PipelineSpec) -> tuple[int, ...]:
+    for name in ("generation_config.json", "config.json"):
+        if tokens := read_as(Tokens, spec.folder, name).eos_token_id:
+            return tuple(token for token in tokens if 0 <= token < spec.vocab_size)
+    token = _named_token(spec, "eos_token")
+    return () if token is None else (token,)
+
+
+def _named_token(spec: PipelineSpec, key: str) -> int | None:
+    """The id of a token that tokenizer_config.json gives as text."""
+    text = read_settings(spec.folder, "tokenizer_config.json").get(key)
+    text = text.get("content") if isinstance(text, dict) else text
+    if not isinstance(text, str) or spec.tokenizer is None:
+        return None
+    added = read_mapping(spec.tokenizer, limit=MAX_TOKENIZER_BYTES).get("added_tokens")
+    for entry in added if isinstance(added, list) else ():
+        if isinstance(entry, dict) and entry.get("content") == text:
+            return entry["id"] if entry.get("id") in range(spec.vocab_size) else None
+    return None

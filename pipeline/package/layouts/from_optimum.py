@@ -1,0 +1,101 @@
+"""From an Optimum or transformers.js export to a `PipelineSpec`."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasChoices, Field, PositiveInt, model_validator
+
+from greenroom.pipeline.errors import ModelError
+from greenroom.pipeline.package.graph import Graph, file_within
+from greenroom.pipeline.package.layouts.completion import read_as
+from greenroom.pipeline.package.layouts.conventions import DECODER, Part, modality_by_inputs, wire
+from greenroom.pipeline.package.layouts.manifest import Generation, Section
+from greenroom.pipeline.package.layouts.splice import splice
+from greenroom.pipeline.package.layouts.variants import choose, graph_files
+from greenroom.pipeline.package.spec import PipelineSpec
+
+_ENCODERS = {"vision_encoder": "image", "audio_encoder": "audio"}
+
+
+def _any_of(*keys: str) -> Any:
+    return Field(default=None, validation_alias=AliasChoices(*keys))
+
+
+class Config(Section):
+    """What we need of transformers' config.json."""
+
+    context: PositiveInt | None = _any_of(
+        "max_target_positions", "max_position_embeddings", "n_positions"
+    )
+    width: PositiveInt | None = _any_of("hidden_size", "d_model", "n_embd")
+    heads: PositiveInt | None = _any_of("num_attention_heads", "decoder_attention_heads", "n_head")
+    head_dim: PositiveInt | None = None
+    image: int | None = _any_of("image_token_id", "image_token_index")
+    audio: int | None = _any_of("audio_token_id", "audio_token_index")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _look_into_the_text_model(cls, content: dict[str, Any]) -> dict[str, Any]:
+        nested = (content.get(key) for key in ("text_config", "decoder"))
+        return content | next((inner for inner in nested if isinstance(inner, dict)), {})
+
+    @property
+    def head_size(self) -> int | None:
+        return self.head_dim or (self.width // self.heads if self.width and self.heads else None)
+
+
+def read(folder: Path, variant: str | None) -> PipelineSpec:
+    config = read_as(Config, folder, "config.json")
+    files = choose(graph_files(folder), variant)
+    graphs = {stem: Graph(file_within(folder, file)) for stem, file in files.items()}
+    *_, decoder = graphs.values()
+    if (tokens := decoder.inputs.get("input_ids")) and (tokens.shape or ())[1:] == (1,):
+        raise ModelError(f"{decoder.path.name} takes one token a call, which is not supported")
+
+    placeholders = {}
+    if "encoder_model" in graphs:
+        parts = _cross_attended(graphs, decoder)
+    else:
+        placeholders = {m: _placeholder(config, m) for s, m in _ENCODERS.items() if s in graphs}
+        parts = _embedded(graphs, placeholders)
+    return wire(
+        folder,
+        parts | {DECODER: Part(decoder, every_step=True)},
+        head_size=config.head_size,
+        context=config.context,
+        placeholders=placeholders,
+        generation=read_as(Generation, folder, "generation_config.json").defaults(),
+    )
+
+
+def _cross_attended(graphs: dict[str, Graph], decoder: Graph) -> dict[str, Part]:
+    encoder = graphs["encoder_model"]
+    modality = modality_by_inputs(encoder.inputs)
+    if modality is None:
+        raise ModelError("an encoder of text is not supported, only of sound or pictures")
+    roles = {"encoder_hidden_states": "last_hidden_state"}
+    parts = {"encoder": Part(encoder, modality=modality, outputs=roles)}
+    # Of the unmerged pair, only the graph without a past projects the encoder's rows to cross-KV.
+    if (first := graphs.get("decoder_model", decoder)) is not decoder:
+        parts["cross_kv"] = Part(first, modality=modality)
+    return parts
+
+
+def _embedded(graphs: dict[str, Graph], placeholders: dict[str, int]) -> dict[str, Part]:
+    parts = {s: Part(graphs[s], modality=m) for s, m in _ENCODERS.items() if s in graphs}
+    if (embedding := graphs.get("embed_tokens")) is None:
+        if parts:
+            raise ModelError(f"{next(iter(parts))}.onnx needs an embed_tokens.onnx beside it")
+        return parts
+    encoders = [part for part in parts.values() if not part.output_for(*embedding.inputs)]
+    parts["embedding"] = Part(embedding, every_step=True)
+    if encoders:
+        parts["splice"] = splice(embedding, encoders, placeholders)
+    return parts
+
+
+def _placeholder(config: Config, modality: str) -> int:
+    token = config.image if modality == "image" else config.audio
+    if token is None:
+        raise ModelError(f"config.json has no {modality}_token_id to tell where features go")
+    return token

@@ -1,0 +1,1 @@
+"""Opening pictures and sounds, and giving them their place in a prompt."""

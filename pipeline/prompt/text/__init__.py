@@ -1,0 +1,1 @@
+"""Templates, and the way between text and token ids."""

@@ -1,0 +1,1 @@
+"""Tool calls: offering them, constraining them and reading them back."""

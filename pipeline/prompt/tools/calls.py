@@ -1,0 +1,79 @@
+"""Parting an answer into its text and its tool calls, as it streams."""
+
+from greenroom.pipeline.prompt.tools.dialects import Dialect, Schemas, ToolCall
+
+# Without their white space.
+_BARE_STARTS = ('{"name":', '[{"name":', '{"type":"function"')
+
+
+class CallReader:
+    """A call is given out once it is whole, and what only looked like one is given out as text.
+
+    The result does not depend on how the answer was cut into pieces.
+    """
+
+    def __init__(self, dialect: Dialect, schemas: Schemas, *, parallel: bool = True) -> None:
+        self._dialect = dialect
+        self._schemas = schemas
+        self._parallel = parallel
+        self._held = ""
+        self._has_called = False
+        self._has_spoken = False
+
+    def read(self, piece: str, *, is_last: bool = False) -> tuple[str, list[ToolCall]]:
+        """The text and the calls that are now certain."""
+        self._held += piece
+        opening = self._dialect.opening
+        text, calls = self._marked(opening, is_last) if opening else self._bare(is_last)
+        if not self._parallel:
+            calls = [] if self._has_called else calls[:1]
+        self._has_called |= bool(calls)
+        return text, calls
+
+    def _bare(self, is_last: bool) -> tuple[str, list[ToolCall]]:
+        start = "".join(self._held.split())
+        may_call = any(start[: len(known)] == known[: len(start)] for known in _BARE_STARTS)
+        if may_call and not self._has_spoken:
+            if not is_last:
+                return "", []
+            if calls := self._dialect.parse(self._held, self._schemas):
+                return "", calls
+        self._has_spoken = True
+        return self._release(len(self._held)), []
+
+    def _marked(self, opening: str, is_last: bool) -> tuple[str, list[ToolCall]]:
+        """White space is held back too, as that before a call or after the last is not text."""
+        text = ""
+        calls: list[ToolCall] = []
+        while (start := self._held.find(opening)) >= 0:
+            text += self._release(len(self._held[:start].rstrip()))
+            inside = self._held.index(opening) + len(opening)
+            if found := self._calls_from(inside, is_last):
+                calls += found
+            elif is_last:
+                text += self._release(inside)
+            else:
+                return text, calls
+
+        if is_last:
+            is_only_space = (calls or self._has_called) and self._held.isspace()
+            return text + ("" if is_only_space else self._held), calls
+        begun = next(n for n in reversed(range(len(opening))) if self._held.endswith(opening[:n]))
+        certain = self._held[: len(self._held) - begun].rstrip()
+        return text + self._release(len(certain)), calls
+
+    def _calls_from(self, inside: int, is_last: bool) -> list[ToolCall] | None:
+        """A closing may stand in one of a call's strings, and models may leave out the last."""
+        held, closing, end = self._held, self._dialect.closing, inside - 1
+        while closing and (end := held.find(closing, end + 1)) >= 0:
+            if calls := self._dialect.parse(held[inside:end], self._schemas):
+                self._release(end + len(closing))
+                return calls
+        if is_last and (calls := self._dialect.parse(held[inside:], self._schemas)):
+            self._release(len(held))
+            return calls
+        return None
+
+    def _release(self, count: int) -> str:
+        text, self._held = self._held[:count], self._held[count:]
+        return text

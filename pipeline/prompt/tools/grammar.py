@@ -1,0 +1,70 @@
+"""Grammars, in llguidance's Lark, that hold tool calls to their functions' schemas."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from greenroom.pipeline.decode.sampling.grammar import JSON_LAYOUT, compile_constraint
+from greenroom.pipeline.prompt.tools.dialects import Dialect, Schemas
+
+_LIST = '"[" call (", " call)* "]"'
+_ANY_TEXT = "TEXT: /(?s:.*)/"
+
+
+def calls_only(schemas: Schemas, *, parallel: bool) -> str:
+    """In plain JSON, whatever the model's dialect."""
+    start = f"start: call | {_LIST}" if parallel else "start: call"
+    return f"{start}\n{_call_rule(schemas, 'arguments')}"
+
+
+def calls_or_answer(
+    schemas: Schemas,
+    answer: Mapping[str, Any] | None,
+    dialect: Dialect,
+    added: Mapping[str, int],
+    *,
+    parallel: bool,
+) -> str:
+    """The model chooses. Its answer follows a schema, if there is one, or is any text.
+
+    `added` has the tokenizer's added tokens, which a grammar must name by their ids.
+    """
+
+    def spelt(marker: str | None) -> str:
+        if marker is None:
+            return ""
+        return f"<[{added[marker]}]>" if marker in added else json.dumps(marker)
+
+    opening, closing = dialect.opening, dialect.closing
+    listed = _LIST if parallel else '"[" call "]"'
+    rest = f'("\\n" | " ")? (call | {listed}) "\\n"? {spelt(closing)}' if opening else "call"
+    more = f'("\\n"? {spelt(opening)} rest)*' if parallel and closing else ""
+    rules = [f"calls: rest {more}", f"rest: {rest}", _call_rule(schemas, dialect.arguments_key)]
+    if answer is not None:
+        rules += [f"start: {spelt(opening)} calls | {_json(answer)}"]
+    elif opening is None:
+        rules += [r"start: calls | /\s*[^\s{\[](?s:.*)/"]
+    elif opening in added:
+        thoughts = [spelt(marker) for marker in ("<think>", "</think>") if marker in added]
+        spelt_out = f"/(?s:.*)/ {json.dumps(opening)} /(?s:.*)/"
+        text = f"TEXT? (({' | '.join(thoughts)}) TEXT?)*" if thoughts else "TEXT?"
+        rules += [f"start: {text} ({spelt(opening)} calls)?", f"{_ANY_TEXT} & ~({spelt_out})"]
+    else:
+        rules += ["start: TEXT | head calls", f"head[lazy]: TEXT {spelt(opening)}", _ANY_TEXT]
+    return "\n".join(rules)
+
+
+def _call_rule(schemas: Schemas, key: str) -> str:
+    def one(name: str, schema: Mapping[str, Any]) -> str:
+        head = f'{{"name": "{name}", "{key}": '
+        # A function takes only the arguments that it names, unless its schema says otherwise.
+        closed = {"additionalProperties": False} if "properties" in schema else {}
+        arguments = _json({"type": "object", **closed, **schema})
+        return f'{json.dumps(head, ensure_ascii=False)} {arguments} "}}"'
+
+    return "call: " + " | ".join(one(name, schema) for name, schema in schemas.items())
+
+
+def _json(schema: Mapping[str, Any]) -> str:
+    compile_constraint(dict(schema), None, None)  # refuses one that is too deep or too long
+    return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **schema})}"

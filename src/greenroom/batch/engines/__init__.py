@@ -1,0 +1,1 @@
+"""Taking rows through a model, in this process or on Ray Data."""

@@ -1,0 +1,122 @@
+"""Answering rows through a driver. Whatever goes wrong with a row becomes its error."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import aclosing
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from greenroom.actors.driver.driver import Driver
+from greenroom.actors.driver.event_loop import EventLoop
+from greenroom.actors.driver.transcriber import Transcriber
+from greenroom.batch import bodies
+from greenroom.batch.outcome import Outcome
+from greenroom.batch.read.media import load_image, load_sound
+from greenroom.batch.rows import Question
+from greenroom.batch.task import Task, transcribes
+from greenroom.batch.write.columns import AnswerColumns, parse_answer
+from greenroom.pipeline.errors import GreenroomError, InputError, one_line
+from greenroom.pipeline.prompt.media.pictures import MAX_IMAGE_BYTES
+from greenroom.pipeline.request import Request, build_request
+from greenroom.protocols.openai.service import Service
+
+# For each decoder: a full step of 64, and as many again to take the places that come free.
+ROWS_IN_FLIGHT = 128
+FLUSH_SECONDS = 2.0  # nobody reads along, and each message from a decoder costs it time
+_RETRY_SECONDS = (1, 5)
+
+
+class Answerer:
+    """Runs its driver on a thread of its own. Any threads may `submit` rows at once."""
+
+    def __init__(self, driver: Driver, task: Task) -> None:
+        self._driver = driver
+        self._task = task
+        self._columns = AnswerColumns(task.schema)
+        self._transcriber = Transcriber(driver) if transcribes(driver.spec) else None
+        self._service = Service(driver, None, self._fetch)
+        self._places = asyncio.Semaphore(ROWS_IN_FLIGHT)
+        self._loop = EventLoop()
+
+    def open(self) -> None:
+        self._loop.run(self._driver.open())
+
+    def close(self) -> None:
+        self._loop.cancel_all()
+        self._loop.run(self._driver.close())
+        self._loop.close()
+
+    def submit(self, cells: Mapping[str, Any]) -> Future[Outcome]:
+        return self._loop.submit(self._persist(cells))
+
+    async def _persist(self, cells: Mapping[str, Any]) -> Outcome:
+        async with self._places:
+            started, outcome = time.time(), await self._attempt(cells)
+            for seconds in _RETRY_SECONDS:
+                if outcome.is_outage:
+                    await asyncio.sleep(seconds)
+                    outcome = await self._attempt(cells)
+        return replace(outcome, started=started)
+
+    async def _attempt(self, cells: Mapping[str, Any]) -> Outcome:
+        try:
+            if "body" in cells:
+                return await self._respond(cells["url"], cells["body"])
+            if self._transcriber:
+                return await self._transcribe(self._transcriber, Question.of(cells))
+            return await self._generate(Question.of(cells))
+        except GreenroomError as error:
+            return Outcome(error=str(error), is_outage=error.retryable)
+        except Exception as error:
+            return Outcome(error=f"{type(error).__name__}: {one_line(error)}")
+
+    async def _generate(self, question: Question) -> Outcome:
+        async with aclosing(self._driver.serve(lambda: self._request(question))) as pieces:
+            [result] = [piece.result async for piece in pieces if piece.result]
+        tokens = len(result.tokens)
+        outcome = Outcome(text=result.text, finish_reason=result.finish_reason, tokens=tokens)
+        if self._task.schema is None:
+            return outcome
+        try:
+            value = parse_answer(result.text, result.finish_reason)
+            if self._task.is_typed:
+                self._columns.check_types(value)
+        except InputError as error:
+            return replace(outcome, error=str(error))
+        return replace(outcome, value=value)
+
+    def _request(self, question: Question) -> Request:
+        task, base, page = self._task, self._task.base, question.page
+        if question.conversation is None and not (question.images or question.audio):
+            raise InputError(f"the row has no {'' if task.prompt else 'prompt, '}image or audio")
+        question = replace(question, conversation=deepcopy(question.conversation or task.prompt))
+        for part in question.parts("image"):
+            part["image"] = load_image(part["image"], base, page)
+        for part in question.parts("audio"):
+            part["audio"] = load_sound(part["audio"], base)
+        media = {
+            "images": [load_image(cell, base, page) for cell in question.images],
+            "audio": [load_sound(cell, base) for cell in question.audio],
+        }
+        driver = self._driver
+        return build_request(
+            driver.spec, driver.builder, question.conversation, task.options | media
+        )
+
+    async def _transcribe(self, transcriber: Transcriber, question: Question) -> Outcome:
+        if question.images or len(question.audio) != 1:
+            raise InputError("this model transcribes, so a row needs one recording and no image")
+        sound = await asyncio.to_thread(load_sound, question.audio[0], self._task.base)
+        async with aclosing(transcriber.stream(sound, language=self._task.language)) as pieces:
+            [result] = [piece.result async for piece in pieces if piece.result]
+        return Outcome(text=result.text.strip(), finish_reason="stop", tokens=len(result.tokens))
+
+    async def _respond(self, url: str, body: dict[str, Any]) -> Outcome:
+        body = bodies.completed(url, body, self._task)
+        return bodies.outcome_of(body, *await self._service.respond(url, body))
+
+    async def _fetch(self, url: str) -> bytes:
+        return await asyncio.to_thread(lambda: self._task.base.find(url).read(MAX_IMAGE_BYTES))

@@ -1,0 +1,1 @@
+"""From rows and their outcomes to a batch's output."""

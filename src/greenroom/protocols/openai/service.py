@@ -1,0 +1,81 @@
+"""A model behind OpenAI's endpoints, for any door that has a URL and a body."""
+
+import asyncio
+import time
+
+from greenroom.actors.driver.driver import Driver
+from greenroom.actors.driver.trace import Trace
+from greenroom.actors.driver.transcriber import Transcriber
+from greenroom.pipeline.options import usable_cores
+from greenroom.protocols.openai.chat import Chat
+from greenroom.protocols.openai.chat_body import ChatBody
+from greenroom.protocols.openai.completions import Completion, CompletionBody
+from greenroom.protocols.openai.conversation import MediaLoader
+from greenroom.protocols.openai.errors import ApiError, Json
+from greenroom.protocols.openai.generation import Context
+from greenroom.protocols.openai.parameters import unsupported
+from greenroom.protocols.openai.transcriptions import Transcription, TranscriptionBody
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+TRANSCRIPTIONS = "/v1/audio/transcriptions"
+
+
+class Service:
+    """Lives on the event loop of its open driver. Without a `name` it answers to any."""
+
+    def __init__(
+        self, driver: Driver, name: str | None, load_media: MediaLoader | None = None
+    ) -> None:
+        self._driver = driver
+        self._name = name
+        self._load_media = load_media
+        self._transcriber = Transcriber(driver)
+        self._created = int(time.time())
+        # Fewer than the event loop has threads, so that pictures never keep a text waiting.
+        self._media_turns = asyncio.Semaphore(min(16, max(2, usable_cores() // 2)))
+
+    async def respond(self, url: str, body: object, trace: Trace | None = None) -> tuple[int, Json]:
+        """The status and the body of the whole answer, or of the error."""
+        endpoints = {CHAT: self.chat, COMPLETIONS: self.completion}
+        try:
+            if url not in endpoints:
+                raise ApiError(404, f"the URL must be {CHAT} or {COMPLETIONS}", code="unknown_url")
+            generation = endpoints[url](body, trace or Trace())
+            if generation.streams:
+                raise unsupported("stream", "here, it")
+            return 200, await generation.whole()
+        except Exception as error:
+            refusal = ApiError.of(error)
+            return refusal.status, refusal.body
+
+    def chat(self, body: object, trace: Trace) -> Chat:
+        chat = ChatBody.read(body)
+        context = Context(self._driver, self._named(chat.model), trace)
+        return Chat(context, chat, self._load_media, self._media_turns)
+
+    def completion(self, body: object, trace: Trace) -> Completion:
+        completion = CompletionBody.read(body)
+        return Completion(Context(self._driver, self._named(completion.model), trace), completion)
+
+    def transcription(self, form: object, trace: Trace) -> Transcription:
+        transcription = TranscriptionBody.read(form)
+        self._named(transcription.model)
+        return Transcription(self._transcriber, transcription, trace)
+
+    def model(self, name: str | None = None) -> Json:
+        modalities = {component.modality for component in self._driver.spec.order}
+        takes_text = self._driver.builder.template is not None or "audio" not in modalities
+        return {
+            "id": self._named(name),
+            "object": "model",
+            "created": self._created,
+            "owned_by": "greenroom",
+            "input_modalities": ["text"] * takes_text + sorted(filter(None, modalities)),
+        }
+
+    def _named(self, asked: str | None) -> str:
+        if asked and self._name and asked != self._name:
+            message = f"there is no model {asked[:200]!r}; this server has {self._name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return self._name or asked or self._driver.spec.folder.name

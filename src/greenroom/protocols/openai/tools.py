@@ -1,0 +1,88 @@
+"""What `tools` and `tool_choice` mean for a request's prompt, its grammar and its answers."""
+
+import json
+import secrets
+
+from greenroom.pipeline.prompt.messages import Message
+from greenroom.pipeline.prompt.text.template import ChatTemplate
+from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
+from greenroom.pipeline.prompt.tools.calls import CallReader
+from greenroom.pipeline.prompt.tools.dialects import BARE, TAGGED, ToolCall, dialect_of
+from greenroom.pipeline.prompt.tools.grammar import calls_only, calls_or_answer
+from greenroom.pipeline.prompt.tools.prompt import explain_tools
+from greenroom.protocols.openai.chat_body import AllowedToolsChoice, ChatBody, Function, NamedTool
+from greenroom.protocols.openai.errors import Json
+from greenroom.protocols.openai.parameters import invalid
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}}
+
+
+class ToolUse:
+    def __init__(self, body: ChatBody, template: ChatTemplate | None, tokenizer: Tokenizer) -> None:
+        self._body = body
+        self._tokenizer = tokenizer
+        self._functions, self._is_required = _callable(body)
+        self._schemas = {f.name: f.parameters or _NO_ARGUMENTS for f in self._functions}
+        self._is_native = template is not None and template.reads_tools
+        self._dialect = dialect_of(template.source) if template and self._is_native else TAGGED
+        self._is_parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
+        if self._functions and (body.regex, body.grammar) != (None, None):
+            raise invalid("tools", "they cannot be called under a regex or a grammar")
+
+    @property
+    def markers(self) -> list[int]:
+        added = self._tokenizer.added
+        return [added[m] for m in self._dialect.markers if m in added and self._functions]
+
+    def prompt(self, messages: list[Message]) -> tuple[list[Message], list[Json] | None]:
+        """With `tool_choice: none` the model is not told of the tools, lest it call one."""
+        offered = self._body.tools if self._functions else []
+        tools = [tool.model_dump(exclude_none=True) for tool in offered]
+        if self._is_native:
+            return messages, tools or None
+        return explain_tools(messages, tools), None
+
+    def constraint(self) -> Json:
+        """The option that holds an answer to its format, and calls to their schemas."""
+        answer, schemas = self._body.answer_schema(), self._schemas
+        if self._is_required:
+            return {"grammar": calls_only(schemas, parallel=self._is_parallel)}
+        if not schemas or (answer is None and not any(f.strict for f in self._functions)):
+            return {"json_schema": answer}
+        grammar = calls_or_answer(
+            schemas, answer, self._dialect, self._tokenizer.added, parallel=self._is_parallel
+        )
+        return {"grammar": grammar}
+
+    def reader(self) -> CallReader | None:
+        if not self._functions:
+            return None
+        dialect = BARE if self._is_required else self._dialect
+        return CallReader(dialect, self._schemas, parallel=self._is_parallel)
+
+    def describe(self, call: ToolCall) -> Json:
+        length = self._dialect.id_length
+        call_id = secrets.token_hex(length)[:length] if length else f"call_{secrets.token_hex(12)}"
+        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        return {"id": call_id, "type": "function", "function": function}
+
+
+def _callable(body: ChatBody) -> tuple[list[Function], bool]:
+    """The functions that the model may call, and whether it must."""
+    functions = {tool.function.name: tool.function for tool in body.tools}
+    if len(functions) < len(body.tools):
+        raise invalid("tools", "two of them have the same name")
+    choice = body.tool_choice
+    mode: str
+    if isinstance(choice, NamedTool):
+        names, mode = [choice.function.name], "required"
+    elif isinstance(choice, AllowedToolsChoice):
+        names = [tool.function.name for tool in choice.allowed_tools.tools]
+        mode = choice.allowed_tools.mode
+    else:
+        names, mode = [] if choice == "none" else list(functions), choice
+    if missing := [name for name in names if name not in functions]:
+        raise invalid("tool_choice", f"{missing[0]} is not among the tools")
+    if mode == "required" and not names:
+        raise invalid("tool_choice", "a call is required, but there are no tools")
+    return [functions[name] for name in names], mode == "required"

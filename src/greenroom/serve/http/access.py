@@ -1,0 +1,54 @@
+"""Who may call. A server on a laptop is in reach of every page that its browser opens."""
+
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+
+from greenroom.protocols.openai.errors import ApiError
+from greenroom.serve.settings import HttpSettings
+
+
+class Access:
+    def __init__(self, settings: HttpSettings) -> None:
+        self._key = settings.api_key and settings.api_key.get_secret_value().encode()
+        self._origins = settings.allowed_origins
+        self._names = {urlsplit(origin).hostname for origin in self._origins}
+        self._checks_host = self._key is None and _is_loopback(settings.host)
+
+    def check_source(self, headers: Headers) -> None:
+        # A page can point its own site's name at 127.0.0.1, and so be of the same origin.
+        host = headers.get("host", "localhost").lower()
+        if self._checks_host and not self._is_own(host):
+            way = "set an API key, or allow its origin"
+            raise ApiError(403, f"to be reached as {host[:200]!r}, {way}", code="host_not_allowed")
+
+        # A browser sends a form to any origin without asking, but says where it comes from.
+        origin = headers.get("origin", "").lower()
+        is_same = origin.partition("://")[2] == host
+        is_same |= headers.get("sec-fetch-site") == "same-origin"  # a proxy may rewrite the host
+        if origin and not is_same and origin not in self._origins:
+            message = f"pages from {origin[:200]!r} may not call this server"
+            raise ApiError(403, message, code="origin_not_allowed")
+
+    def check_key(self, headers: Headers) -> None:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if self._key and not secrets.compare_digest(given, self._key):
+            problem = "the API key is wrong" if given else "send an API key: Authorization: Bearer"
+            raise ApiError(401, problem, code="invalid_api_key")
+
+    def _is_own(self, host: str) -> bool:
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+        except ValueError:
+            return False
+        return _is_loopback(name) or name in self._names
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")

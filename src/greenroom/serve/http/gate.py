@@ -1,0 +1,114 @@
+"""What every request passes before its route. It is plain ASGI, since each chunk passes it too."""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from greenroom.actors.driver.trace import Trace
+from greenroom.pipeline.errors import OverloadedError
+from greenroom.protocols.openai.errors import ApiError
+from greenroom.protocols.openai.service import CHAT, COMPLETIONS, TRANSCRIPTIONS
+from greenroom.serve.http.access import Access
+from greenroom.serve.http.replies import CLIENT_LEFT, refusal
+from greenroom.serve.settings import HttpSettings
+
+MAX_BODY_BYTES = 64 << 20
+MAX_HELD_BYTES = 1 << 30  # in the bodies of all requests under way
+MAX_SILENT_SECONDS = 60  # in the middle of a body
+
+# Gets the route, the status and the trace of each request to /v1, at its end.
+Observer = Callable[[str, int, Trace], None]
+
+_POSTS = (CHAT, COMPLETIONS, TRANSCRIPTIONS)
+_PUBLIC = re.compile(r"/?|/health|/openapi\.json|/page/[\w.]+")
+_TAME_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
+
+
+class Gate:
+    """Leaves the request's `trace` in its state, where a reply may leave a later `status`."""
+
+    def __init__(self, app: ASGIApp, settings: HttpSettings, observer: Observer | None) -> None:
+        self._app = app
+        self._access = Access(settings)
+        self._observer = observer
+        self._max_queue = settings.max_queue
+        self._requests = self._held_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
+        given_id = headers.get("x-request-id", "")
+        trace = Trace(id=given_id) if _TAME_ID.fullmatch(given_id) else Trace()
+        state = scope["state"] = {**scope.get("state", {}), "trace": trace}
+        own = [(b"x-request-id", trace.id.encode()), (b"x-content-type-options", b"nosniff")]
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                state["status"] = message["status"]
+                message["headers"] = [*message["headers"], *own]
+            await send(message)
+
+        try:
+            self._access.check_source(headers)
+            if not _PUBLIC.fullmatch(path):
+                self._access.check_key(headers)
+            if scope["method"] == "POST":
+                with self._admitted(headers, receive) as limited:
+                    await self._app(scope, limited, send_with_id)
+            else:
+                await self._app(scope, receive, send_with_id)
+        except ClientDisconnect:
+            pass
+        except Exception as error:  # none may escape to a log, as it may quote a prompt
+            reply = refusal(ApiError.of(error))
+            if "status" not in state:
+                await reply(scope, receive, send_with_id)
+        finally:
+            if self._observer and path.startswith("/v1/"):
+                route = getattr(scope.get("route"), "path", path if path in _POSTS else "other")
+                self._observer(route, state.get("status", CLIENT_LEFT), trace)
+
+    @contextmanager
+    def _admitted(self, headers: Headers, receive: Receive) -> Iterator[Receive]:
+        """A place in the queue, and a way to the body that keeps to the limits."""
+        size, is_whole = 0, False
+
+        async def limited() -> Message:
+            nonlocal size, is_whole
+            if is_whole:
+                return await receive()
+            try:
+                async with asyncio.timeout(MAX_SILENT_SECONDS):
+                    message = await receive()
+            except TimeoutError:
+                raise ApiError(408, f"the body stalled for {MAX_SILENT_SECONDS} s") from None
+            count, is_whole = len(message.get("body", b"")), not message.get("more_body")
+            size += count
+            self._held_bytes += count
+            _check_size(size)
+            if self._held_bytes > MAX_HELD_BYTES:
+                raise OverloadedError(f"the requests under way hold {MAX_HELD_BYTES >> 20} MiB")
+            return message
+
+        if (declared := headers.get("content-length", "")).isdecimal():
+            _check_size(int(declared[:20]))
+        if self._requests >= self._max_queue:
+            raise OverloadedError(f"the queue is full: {self._max_queue} requests are under way")
+        self._requests += 1
+        try:
+            yield limited
+        finally:
+            self._requests -= 1
+            self._held_bytes -= size
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
+        raise ApiError(413, message, code="request_too_large")

@@ -1,0 +1,66 @@
+"""The parts of /openapi.json that FastAPI cannot see: the bodies, the errors and the key."""
+
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+
+from greenroom.protocols.openai.chat_body import ChatBody
+from greenroom.protocols.openai.completions import CompletionBody
+from greenroom.protocols.openai.errors import Json
+from greenroom.protocols.openai.parameters import Body
+from greenroom.protocols.openai.service import CHAT, COMPLETIONS, TRANSCRIPTIONS
+from greenroom.protocols.openai.transcriptions import TranscriptionBody
+from greenroom.serve.settings import HttpSettings
+
+_BODIES: dict[str, tuple[str, type[Body]]] = {
+    CHAT: ("application/json", ChatBody),
+    COMPLETIONS: ("application/json", CompletionBody),
+    TRANSCRIPTIONS: ("multipart/form-data", TranscriptionBody),
+}
+_REFERENCE = "#/components/schemas/{model}"
+_DETAILS = {
+    "message": {"type": "string"},
+    "type": {"type": "string"},
+    "param": {"type": ["string", "null"]},
+    "code": {"type": ["string", "null"]},
+}
+_ERROR = {
+    "type": "object",
+    "properties": {"error": {"type": "object", "properties": _DETAILS, "required": [*_DETAILS]}},
+    "required": ["error"],
+}
+
+
+def describe(app: FastAPI, settings: HttpSettings) -> None:
+    document = app.openapi()  # which keeps it, and serves it as it is left here
+    document["components"] = {"schemas": _schemas(settings.served_name)}
+    if settings.api_key:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    error = {"application/json": {"schema": _reference("Error")}}
+
+    for path, operations in document["paths"].items():
+        [operation] = operations.values()
+        if settings.api_key and path != "/health":
+            operation["security"] = [{"key": []}]
+        if path.startswith("/v1/"):
+            operation["responses"].pop("422", None)
+            operation["responses"]["default"] = {"description": "An error", "content": error}
+        if path in _BODIES:
+            kind, body = _BODIES[path]
+            content = {kind: {"schema": _reference(body.__name__)}}
+            operation["requestBody"] = {"required": True, "content": content}
+            operation["responses"]["200"]["content"]["text/event-stream"] = {}
+    document["paths"][TRANSCRIPTIONS]["post"]["responses"]["200"]["content"]["text/plain"] = {}
+
+
+def _schemas(served_name: str) -> Json:
+    bodies = [body for _, body in _BODIES.values()]
+    _, found = models_json_schema([(b, "validation") for b in bodies], ref_template=_REFERENCE)
+    for body in bodies:
+        properties = found["$defs"][body.__name__]["properties"]
+        properties["model"] = {"const": served_name}
+        properties |= {name: {"description": "Ignored."} for name in sorted(body.ignored)}
+    return {**found["$defs"], "Error": _ERROR}
+
+
+def _reference(name: str) -> Json:
+    return {"$ref": _REFERENCE.format(model=name)}

@@ -1,0 +1,127 @@
+"""The HTTP application over a driver. It needs no Ray, so any ASGI server can run it."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from importlib import resources
+from pathlib import PurePath
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from greenroom.actors.driver.driver import Driver
+from greenroom.protocols.openai.errors import ApiError
+from greenroom.protocols.openai.service import CHAT, COMPLETIONS, TRANSCRIPTIONS, Service
+from greenroom.serve.http.bodies import read_form, read_json
+from greenroom.serve.http.fetcher import Fetcher
+from greenroom.serve.http.gate import Gate, Observer
+from greenroom.serve.http.openapi import describe
+from greenroom.serve.http.replies import Reply, json_response, refusal
+from greenroom.serve.settings import HttpSettings
+
+_PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+_PAGE_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_PAGE_HEADERS = {
+    "cache-control": "no-cache",
+    "content-security-policy": "default-src 'self'; img-src 'self' blob:; media-src blob:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+    "referrer-policy": "same-origin",
+}
+
+
+def create_app(
+    driver: Driver,
+    settings: HttpSettings,
+    *,
+    health: Callable[[], Awaitable[tuple[bool, Mapping[str, Any]]]] | None = None,
+    metrics: Callable[[], Awaitable[bytes]] | None = None,
+    on_response: Observer | None = None,
+) -> FastAPI:
+    """The driver is open, on the event loop that serves the app.
+
+    `health` gives whether the model is ready, and a report; `metrics` gives Prometheus' text.
+    """
+    # FastAPI's pages about the API load their scripts from other hosts.
+    app = FastAPI(title="greenroom", docs_url=None, redoc_url=None, redirect_slashes=False)
+    _add_openai(app, Service(driver, settings.served_name, Fetcher(settings.media_hosts).fetch))
+    if settings.page:
+        _add_page(app)
+
+    @app.get("/health")
+    async def report_health() -> Response:
+        is_ready, report = await health() if health else (True, {"status": "ready"})
+        return json_response(report, 200 if is_ready else 503)
+
+    if metrics:
+
+        @app.get("/metrics", response_class=Response)
+        async def report_metrics() -> Response:
+            return Response(await metrics(), media_type=_PROMETHEUS)
+
+    @app.exception_handler(HTTPException)
+    async def refuse(_: Request, error: HTTPException) -> Response:
+        code = "unknown_url" if error.status_code == 404 else None
+        response = refusal(ApiError(error.status_code, error.detail, code=code))
+        response.headers.update(error.headers or {})
+        return response
+
+    app.add_middleware(Gate, settings=settings, observer=on_response)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "server-timing", "x-request-id", "x-should-retry"],
+        )
+    describe(app, settings)
+    return app
+
+
+def _add_openai(app: FastAPI, service: Service) -> None:
+    """The service checks the bodies, as it does for batches, so FastAPI does not see them."""
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [service.model()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        return json_response(service.model(name))
+
+    @app.post(CHAT)
+    async def create_chat_completion(request: Request) -> Response:
+        trace = request.state.trace
+        return Reply(service.chat(await read_json(request), trace), trace)
+
+    @app.post(COMPLETIONS)
+    async def create_completion(request: Request) -> Response:
+        trace = request.state.trace
+        return Reply(service.completion(await read_json(request), trace), trace)
+
+    @app.post(TRANSCRIPTIONS)
+    async def create_transcription(request: Request) -> Response:
+        trace, form = request.state.trace, await read_form(request, ["timestamp_granularities"])
+        return Reply(service.transcription(form, trace), trace)
+
+
+def _add_page(app: FastAPI) -> None:
+    folder = resources.files("greenroom.serve.http") / "page"
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+    @app.api_route("/page/{name}", methods=["GET", "HEAD"], include_in_schema=False)
+    async def page_file(name: str) -> Response:
+        if name not in files:
+            raise HTTPException(404)
+        kind = _PAGE_TYPES.get(PurePath(name).suffix)
+        return Response(files[name], headers=_PAGE_HEADERS, media_type=kind)
+
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def page() -> Response:
+        return await page_file("index.html")
