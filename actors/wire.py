@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 from onnx import TensorProto, helper
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.decode.inputs import join_parts
 from greenroom.pipeline.errors import GreenroomError, one_line
 from greenroom.pipeline.package.spec import PipelineSpec, Tensors

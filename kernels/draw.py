@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 
 NO_TOKEN = -1  # every logit was NaN or -inf
 _MASK_64 = 2**64 - 1

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.plan import (
     PAGE_TOKENS,
     AppendKV,
-    Array,
     Buffer,
     Cache,
     Gather,

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.draw import Draw, draw
-from greenroom.kernels.plan import Array
 
 
 def draw_on_host(logits: Array, settings: Draw, banned: Sequence[int] = ()) -> int:

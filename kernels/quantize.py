@@ -4,8 +4,9 @@ from functools import partial
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
-from greenroom.kernels.plan import Array, Constant
+from greenroom.kernels.plan import Constant
 
 # Packed weights are cached by name, so a change to the method must change this.
 METHOD = 1

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from greenroom.kernels import plan as ops
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.draw import Draw, draw
 from greenroom.kernels.executor import (
@@ -20,7 +21,7 @@ from greenroom.kernels.executor import (
     footprint,
     record_dtype,
 )
-from greenroom.kernels.plan import PAGE_TOKENS, Array, Constant, Norm, Op, Ops, Plan, Rotary, Rows
+from greenroom.kernels.plan import PAGE_TOKENS, Constant, Norm, Op, Ops, Plan, Rotary, Rows
 
 
 def _floats(constant: ops.Weight) -> Array:

@@ -11,9 +11,10 @@ from functools import cache
 import numpy as np
 
 from greenroom.kernels import plan as ops
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.executor import PADDING, Executor
-from greenroom.kernels.plan import Array, Constant, Op, Plan, Weight, reads
+from greenroom.kernels.plan import Constant, Op, Plan, Weight, reads
 from greenroom.kernels.reference import ReferenceTarget
 
 _TOLERANCE = 0.03  # of a row, by Euclidean length

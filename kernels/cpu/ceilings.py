@@ -5,9 +5,9 @@ import timeit
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu import abi
 from greenroom.kernels.cpu.library import Library, ThreadPool
-from greenroom.kernels.plan import Array
 
 _SCANNED_BYTES = 512 << 20  # more than a last-level cache
 _ROUNDS = 20_000_000  # long enough for the system to give each thread a core

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.draw import Draw
-from greenroom.kernels.plan import Array
 
 NOT_COMPILED = "the CPU kernels were not compiled; install a C compiler and reinstall greenroom"
 

@@ -7,7 +7,7 @@ import mmap
 import numpy as np
 from numpy.typing import DTypeLike
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 
 
 def untouched_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu import memory
 from greenroom.kernels.cpu.library import Library
 from greenroom.kernels.cpu.panels import LAYOUT_VERSION, pack, packed_bytes
-from greenroom.kernels.plan import Array, Linear
+from greenroom.kernels.plan import Linear
 
 logger = logging.getLogger(__name__)
 

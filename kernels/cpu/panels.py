@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK, Quantized
-from greenroom.kernels.plan import Array, Linear
+from greenroom.kernels.plan import Linear
 
 PANEL = 32
 LAYOUT_VERSION = 1

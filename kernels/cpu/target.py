@@ -10,6 +10,7 @@ from typing import Any, assert_never
 import numpy as np
 
 from greenroom.kernels import plan as ops
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.cpu import abi, memory
 from greenroom.kernels.cpu.library import Library, ThreadPool
@@ -29,7 +30,6 @@ from greenroom.kernels.plan import (
     ACTIVATIONS,
     MAP_ARITY,
     PAGE_TOKENS,
-    Array,
     Constant,
     Op,
     Ops,

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 
 Pointer = np.uint64
 Int = np.int32

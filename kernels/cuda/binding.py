@@ -9,13 +9,14 @@ from typing import Any, assert_never
 import numpy as np
 
 from greenroom.kernels import plan as ops
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.cuda import abi, tiling
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
 from greenroom.kernels.cuda.packing import ceil_div, in_octets
 from greenroom.kernels.cuda.tiling import Tiling
 from greenroom.kernels.cuda.weights import Weights
 from greenroom.kernels.executor import Capacity
-from greenroom.kernels.plan import PAGE_TOKENS, Array, Constant, Op, Plan, Rows, reads
+from greenroom.kernels.plan import PAGE_TOKENS, Constant, Op, Plan, Rows, reads
 
 _NO_WINDOW = 2**31 - 1
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.capture import CaptureError
 from greenroom.kernels.cuda import probe
 from greenroom.kernels.cuda.source import Kernel
-from greenroom.kernels.plan import Array
 
 # A device-wide wait on any thread spoils a capture, and ONNX Runtime makes them. Whatever may
 # wait in that way holds this lock, and so does a capture.

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK, Quantized
-from greenroom.kernels.plan import Array, Weight, format_of
+from greenroom.kernels.plan import Weight, format_of
 
 _SLAB = 64  # transposing so few rows at a time stays in the cache
 _SECTOR_BYTES = 32  # what the memory fetches at once

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.cuda import abi
 from greenroom.kernels.cuda.binding import Binder, Layout, kv_dtype, page_numbers
 from greenroom.kernels.cuda.device import Device, DeviceMatrix, Tally
@@ -21,7 +22,7 @@ from greenroom.kernels.executor import (
     as_words,
     record_dtype,
 )
-from greenroom.kernels.plan import Array, Op, Ops, Plan, Rows
+from greenroom.kernels.plan import Op, Ops, Plan, Rows
 
 
 class CudaTarget:

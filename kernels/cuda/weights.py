@@ -6,11 +6,12 @@ from itertools import chain
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.cuda import abi
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
 from greenroom.kernels.cuda.packing import Line, line_of, pack_columns, pack_entries
-from greenroom.kernels.plan import Array, Constant, Linear, Weight, format_of
+from greenroom.kernels.plan import Constant, Linear, Weight, format_of
 
 
 class Weights:

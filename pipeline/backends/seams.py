@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.draw import Draw
-from greenroom.kernels.plan import Array
 from greenroom.pipeline.package.spec import Tensors
 
 MAX_BATCH = 64

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the name "bfloat16")
 from safetensors import SafetensorError, safe_open
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import is_file, read_mapping_if_present
 

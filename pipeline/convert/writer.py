@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.convert.checkpoint import Checkpoint
 
 WEIGHT_FILE = "weights.data"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.backends.seams import ComponentSession
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors, owner

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.draw import NO_TOKEN
-from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.seams import Chunk, Logits, Picker, PipelineDecoderComponent
 from greenroom.pipeline.decode.cache.pages import PagePool
 from greenroom.pipeline.decode.inputs import SequenceInputs

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from google.protobuf import message, text_format
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import is_file, read_text
 

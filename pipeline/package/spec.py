@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.graph import Port
 

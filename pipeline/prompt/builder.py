@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors, owner
 from greenroom.pipeline.prompt import tensors

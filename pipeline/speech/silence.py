@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 
 _FRAME_SECONDS = 0.02
 _SILENT_DB = -65  # below full scale

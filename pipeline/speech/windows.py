@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.speech.silence import Loudness
 
 # All in seconds.

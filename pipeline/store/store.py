@@ -123,7 +123,7 @@ def _from_hub(
     *,
     progress: bool,
 ) -> Path:
-    from greenroom.pipeline.package import hub  # slow to import, and seldom needed
+    from greenroom.pipeline.store import hub  # slow to import, and seldom needed
 
     files = hub.listing(name, revision)
     if needed := hub.package_files(name, files, variant):

@@ -6,7 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from greenroom.kernels.plan import PAGE_TOKENS, Array
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.plan import PAGE_TOKENS
 from greenroom.pipeline.backends.ort.session import OrtSession
 from greenroom.pipeline.backends.seams import (
     Chunk,

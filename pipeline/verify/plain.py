@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.backends.ort.session import OrtSession
 from greenroom.pipeline.package.spec import PipelineSpec, Tensors
 

@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.cuda.device import Matrix
 from greenroom.kernels.draw import Draw
 from greenroom.kernels.host_draw import draw_on_host
-from greenroom.kernels.plan import PAGE_TOKENS, Array
+from greenroom.kernels.plan import PAGE_TOKENS
 from greenroom.pipeline.backends.ort.cuda import CudaSettings
 from greenroom.pipeline.backends.ort.feeds import Feeds
 from greenroom.pipeline.backends.ort.memory import CudaMemory, HostMemory, Kv

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.backends.seams import Chunk, Logits
 from greenroom.pipeline.package.graph import Port
 from greenroom.pipeline.package.spec import PipelineSpec, Tensors

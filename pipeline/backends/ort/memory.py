@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu.memory import untouched_zeros
 from greenroom.kernels.cuda.device import Device, DeviceMatrix, Matrix
-from greenroom.kernels.plan import Array
 
 
 def to_numpy(value: Any, dtype: np.dtype[Any]) -> Array:

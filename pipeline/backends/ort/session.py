@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.cuda.device import CAPTURE_LOCK, Matrix, address_of
-from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.ort.cuda import (
     CudaSettings,
     heavy_operators_on_cpu,

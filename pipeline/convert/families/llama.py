@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.convert.blocks.attention import CachedAttention
 from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
 from greenroom.pipeline.package.layouts.manifest import Section, TokenIds

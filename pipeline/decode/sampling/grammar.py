@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, ModelError, one_line
 from greenroom.pipeline.files import MAX_TOKENIZER_BYTES, read_text
 from greenroom.pipeline.nesting import is_deeper_than

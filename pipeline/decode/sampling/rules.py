@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.decode.sampling.settings import Sampling
 
 

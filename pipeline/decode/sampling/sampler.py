@@ -5,9 +5,9 @@ from typing import TypedDict
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.draw import Draw, draw_key
 from greenroom.kernels.host_draw import draw_on_host
-from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.seams import Picker
 from greenroom.pipeline.decode.sampling.grammar import Constraint
 from greenroom.pipeline.decode.sampling.rules import TokenRules

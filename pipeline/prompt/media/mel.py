@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 
 MelScale = Literal["slaney", "htk"]
 

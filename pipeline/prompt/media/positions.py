@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError
 
 

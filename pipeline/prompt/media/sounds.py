@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, one_line
 
 if TYPE_CHECKING:  # imported on use: FFmpeg is slow to load, and most prompts have no sound

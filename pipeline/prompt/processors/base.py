@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import Component, Tensors
 from greenroom.pipeline.prompt.media.pictures import Picture

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field, model_validator
 
-from greenroom.kernels.plan import Array
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.package.spec import Tensors
 from greenroom.pipeline.prompt.media.mel import mel_filters
 from greenroom.pipeline.prompt.processors.base import (

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from greenroom.kernels.plan import Array, Constant, require
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.plan import Constant, require
 from greenroom.pipeline.backends.native.compile.values import Probed, is_float
 
 Attributes = dict[str, Any]

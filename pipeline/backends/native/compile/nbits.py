@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK, Blocks, Quantized, split_nibbles
-from greenroom.kernels.plan import Array, Constant, require
+from greenroom.kernels.plan import Constant, require
 from greenroom.pipeline.backends.native.compile.values import is_float
 
 

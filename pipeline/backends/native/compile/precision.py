@@ -8,18 +8,8 @@ from typing import TYPE_CHECKING
 import ml_dtypes
 import numpy as np
 
-from greenroom.kernels.plan import (
-    Array,
-    Constant,
-    Experts,
-    Linear,
-    Op,
-    Ops,
-    Plan,
-    Softmax,
-    TopK,
-    Weight,
-)
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.plan import Constant, Experts, Linear, Op, Ops, Plan, Softmax, TopK, Weight
 from greenroom.kernels.quantize import quantized
 
 if TYPE_CHECKING:  # `make gpu-check` runs where pydantic may be absent

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from greenroom.kernels.plan import Array, Cache, Constant, Rows
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.plan import Cache, Constant, Rows
 
 MAX_EXACT_INTEGER = 2**24  # rows are float32
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from greenroom.kernels import plan as ops
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.capture import CapturedStep
 from greenroom.kernels.executor import Capacity, Target
-from greenroom.kernels.plan import Array
 from greenroom.pipeline.backends.native.compile.lowering import (
     AXES,
     DRAWN,

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.executor import Capacity, Executor, Target
-from greenroom.kernels.plan import AppendKV, Array, Attend, Cache, Op, Plan
+from greenroom.kernels.plan import AppendKV, Attend, Cache, Op, Plan
 from greenroom.pipeline.backends.native.compile.fusion import fuse
 from greenroom.pipeline.backends.native.compile.precision import at_precision
 from greenroom.pipeline.backends.native.compile.rules.node import Tape

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from greenroom.kernels.plan import Array, Constant, require
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.plan import Constant, require
 from greenroom.pipeline.backends.native.compile.rules.node import Input, expect
 from greenroom.pipeline.backends.native.compile.values import Probe, Probed
 

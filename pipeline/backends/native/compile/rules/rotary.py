@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from greenroom.kernels import plan
-from greenroom.kernels.plan import Array, Constant, Rows, require
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.plan import Constant, Rows, require
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, expect, vector
 from greenroom.pipeline.backends.native.compile.values import PerToken
 

@@ -11,7 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from greenroom.kernels import plan
-from greenroom.kernels.plan import Array, Constant, Rows, require
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.plan import Constant, Rows, require
 from greenroom.pipeline.backends.native.compile.folding import axes_of, evaluate, settled
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, expect
 from greenroom.pipeline.backends.native.compile.values import (

@@ -1,0 +1,85 @@
+"""A plan: a flat list of operations over token-major float32 rows.
+
+Every operation writes one buffer, `out`, that no other operation writes. Token ids, counts and
+truth values are rows too: float32 holds them exactly below 2**24.
+
+Each operation checks its shapes when it is built, so a target can trust them.
+"""
+
+from greenroom.kernels.plan.attention import (
+    MAX_HEAD_SIZE,
+    PAGE_TOKENS,
+    AppendKV,
+    Attend,
+    Cache,
+    Rotary,
+    Rotate,
+)
+from greenroom.kernels.plan.operands import (
+    WEIGHT_DTYPES,
+    Buffer,
+    Constant,
+    Norm,
+    PlanError,
+    Rows,
+    Weight,
+    format_of,
+    require,
+)
+from greenroom.kernels.plan.products import ACTIVATIONS, Experts, Linear
+from greenroom.kernels.plan.recurrent import Convolve, DeltaRule, Gates, Recurrent
+from greenroom.kernels.plan.rowwise import (
+    MAP_ARITY,
+    CumSum,
+    Gather,
+    Map,
+    Mix,
+    Normalize,
+    Select,
+    Softmax,
+    TopK,
+)
+from greenroom.kernels.plan.sampling import Sample
+from greenroom.kernels.plan.stages import Op, Ops, Plan, RowByRow, reads, redirect
+
+__all__ = [
+    "ACTIVATIONS",
+    "MAP_ARITY",
+    "MAX_HEAD_SIZE",
+    "PAGE_TOKENS",
+    "WEIGHT_DTYPES",
+    "AppendKV",
+    "Attend",
+    "Buffer",
+    "Cache",
+    "Constant",
+    "Convolve",
+    "CumSum",
+    "DeltaRule",
+    "Experts",
+    "Gates",
+    "Gather",
+    "Linear",
+    "Map",
+    "Mix",
+    "Norm",
+    "Normalize",
+    "Op",
+    "Ops",
+    "Plan",
+    "PlanError",
+    "Recurrent",
+    "Rotary",
+    "Rotate",
+    "RowByRow",
+    "Rows",
+    "Sample",
+    "Select",
+    "Softmax",
+    "TopK",
+    "Weight",
+    "format_of",
+    "reads",
+    "redirect",
+    "require",
+]

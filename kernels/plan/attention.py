@@ -1,0 +1,129 @@
+"""Attention, and what prepares its queries, keys and values."""
+
+import math
+from dataclasses import dataclass
+
+from greenroom.kernels.plan.operands import (
+    Constant,
+    Norm,
+    Rows,
+    require,
+)
+
+PAGE_TOKENS = 32
+MAX_HEAD_SIZE = 512
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Tables of [positions, pairs]. A head's columns past the pairs do not rotate."""
+
+    cos: Constant
+    sin: Constant
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        cos, sin = self.cos.array, self.sin.array
+        require(cos.ndim == 2 and cos.size and cos.shape == sin.shape, "bad rotary tables")
+
+    @property
+    def positions(self) -> int:
+        return len(self.cos.array)
+
+    @property
+    def pairs(self) -> int:
+        return int(self.cos.array.shape[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """One layer's keys and values, in pages. The layout inside a page is the target's own.
+
+    With a `length` it takes no pages from the pool: each slot has room for that many positions,
+    and a query sees them all. That serves encoders and cross attention.
+    """
+
+    heads: int
+    head_size: int
+    length: int | None = None
+
+    def __post_init__(self) -> None:
+        require(self.heads > 0, "there are no KV heads")
+        require(0 < self.head_size <= MAX_HEAD_SIZE, f"head sizes go up to {MAX_HEAD_SIZE}")
+        require(self.length is None or self.length > 0, "there are no keys")
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_size
+
+
+@dataclass(frozen=True, eq=False)
+class Rotate:
+    """Normalise each head and rotate it by the row's own angles, as AppendKV does by position."""
+
+    x: Rows
+    cos: Rows
+    sin: Rows
+    head_size: int
+    out: Rows
+    interleaved: bool = False
+    norm: Norm | None = None
+
+    def __post_init__(self) -> None:
+        require(self.cos.width == self.sin.width, "bad rotary tables")
+        require(2 * self.cos.width <= self.head_size, "rotary is wider than a head")
+        require(self.x.width % self.head_size == 0, "the input does not fit its heads")
+        require(self.x.width == self.out.width, "the output's width does not match")
+        require(not self.norm or self.norm.size == self.head_size, "bad head norm")
+
+
+@dataclass(frozen=True, eq=False)
+class AppendKV:
+    """Normalise and rotate q and k, write k and v into the row's page, and leave q in `out`."""
+
+    q: Rows
+    k: Rows
+    v: Rows
+    cache: Cache
+    out: Rows
+    rotary: Rotary | None = None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+    def __post_init__(self) -> None:
+        size = self.cache.head_size
+        require(self.k.width == self.v.width == self.cache.width, "K or V does not fit its heads")
+        require(self.q.width % self.cache.width == 0, "the query heads do not share KV evenly")
+        require(self.q.width == self.out.width, "the output's width does not match")
+        require(not self.rotary or 2 * self.rotary.pairs <= size, "rotary is wider than a head")
+        require(all(n.size == size for n in (self.q_norm, self.k_norm) if n), "bad head norm")
+
+
+@dataclass(frozen=True, eq=False)
+class Attend:
+    """Causal attention over the row's pages.
+
+    With a window, position p sees the first `sinks` positions and p - window + 1 to p.
+    With a `softcap` c, a scaled score s becomes c * tanh(s / c).
+    """
+
+    q: Rows
+    cache: Cache
+    scale: float
+    out: Rows
+    window: int | None = None
+    sinks: int = 0
+    softcap: float = 0
+
+    def __post_init__(self) -> None:
+        require(self.q.width % self.cache.width == 0, "the query heads do not share KV evenly")
+        require(self.q.width == self.out.width, "the output's width does not match")
+        require(math.isfinite(self.scale), "the scale is not finite")
+        require((self.window is None or self.window > 0) and self.sinks >= 0, "bad window")
+        require(not (self.window and self.cache.length), "only causal attention has a window")
+        require(0 <= self.softcap < math.inf, "bad soft cap")
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a KV head."""
+        return self.q.width // self.cache.width

@@ -1,0 +1,82 @@
+"""Matrix products, alone and as a mixture's experts."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from greenroom.kernels.plan.operands import (
+    Constant,
+    Norm,
+    Rows,
+    Weight,
+    format_of,
+    require,
+)
+
+ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """out = activation(norm(x) @ weights + bias) + residual; [in, out] weights side by side.
+
+    When `gated` there are two weights and no bias: activation(x @ first) * (x @ second).
+    """
+
+    x: Rows
+    weights: tuple[Weight, ...]
+    out: Rows
+    norm: Norm | None = None
+    bias: Constant | None = None
+    residual: Rows | None = None
+    gated: bool = False
+    activation: str | None = None
+
+    def __post_init__(self) -> None:
+        shapes = [weight.shape for weight in self.weights]
+        require(all(len(s) == 2 and s[0] == self.x.width for s in shapes), "shapes do not match")
+        require(len(set(map(format_of, self.weights))) == 1, "the weights' types differ")
+        require(self.activation in ACTIVATIONS, f"{self.activation} cannot follow a product")
+        require(not self.gated or (self.activation and not self.bias), "bad gate")
+        widths = [shape[1] for shape in shapes]
+        fits = widths == [self.out.width] * 2 if self.gated else sum(widths) == self.out.width
+        require(fits, "the output's width does not match")
+        require(not self.norm or self.norm.size == self.x.width, "the norm does not span the row")
+        require(not self.bias or self.bias.array.shape == (self.out.width,), "bad bias")
+        require(not self.residual or self.residual.width == self.out.width, "bad residual")
+
+    @property
+    def format(self) -> str:
+        return format_of(self.weights[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """For each of the row's choices, side by side: that expert's product, as in Linear.
+
+    `x` is one input for all choices, or one for each. A choice out of range means expert 0.
+    """
+
+    x: Rows
+    choices: Rows
+    weights: tuple[tuple[Weight, ...], ...]  # for each expert
+    out: Rows
+    gated: bool = False
+    activation: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.weights and self.out.width % self.choices.width == 0, "bad experts")
+        require(self.x.width in (self.depth, self.depth * self.choices.width), "bad input")
+        require(len({product.format for product in self.products}) == 1, "the experts differ")
+
+    @property
+    def depth(self) -> int:
+        return self.weights[0][0].shape[0]
+
+    @cached_property
+    def products(self) -> tuple[Linear, ...]:
+        """Each expert as if it stood alone, on rows that no plan holds."""
+        x, out = Rows.new(self.depth), Rows.new(self.out.width // self.choices.width)
+        return tuple(
+            Linear(x, own, out, gated=self.gated, activation=self.activation)
+            for own in self.weights
+        )

@@ -1,0 +1,134 @@
+"""Light operations on each row, and the one sum across rows."""
+
+from dataclasses import dataclass
+
+from greenroom.kernels.blocks import Quantized
+from greenroom.kernels.plan.operands import Constant, Norm, Rows, Weight, format_of, require
+
+# The order is the kernels' numbering.
+MAP_ARITY = {
+    "copy": 1,
+    "sigmoid": 1,
+    "silu": 1,
+    "add": 2,
+    "sub": 2,
+    "mul": 2,
+    "div": 2,
+    "equal": 2,
+    "where": 3,
+    "gelu": 1,
+    "gelu_tanh": 1,
+    "tanh": 1,
+    "softplus": 1,
+    "max": 2,
+    "min": 2,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize:
+    x: Rows
+    norm: Norm
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(self.x.width == self.out.width, "the output's width does not match")
+        require(self.x.width % self.norm.size == 0, "the norm's weight does not fit the row")
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """An elementwise function. A constant is one row for all; a width of 1 is broadcast."""
+
+    function: str
+    args: tuple[Rows | Constant, ...]
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(MAP_ARITY[self.function] == len(self.args), "wrong number of operands")
+        widths = {arg.width if isinstance(arg, Rows) else arg.array.size for arg in self.args}
+        require(widths <= {1, self.out.width}, "the operands do not broadcast")
+
+
+@dataclass(frozen=True, eq=False)
+class Gather:
+    """out = table[index]. A negative index counts from the end; one outside gives NaN."""
+
+    table: Weight
+    index: Rows
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(self.shape[1:] == (self.out.width,), "the table is not a matrix")
+        require(self.format and self.index.width == 1, "a token has several indices")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[entries, width]"""
+        return self.table.shape[::-1] if isinstance(self.table, Quantized) else self.table.shape
+
+    @property
+    def format(self) -> str:
+        return format_of(self.table)
+
+
+@dataclass(frozen=True, eq=False)
+class Select:
+    """out = x[columns]"""
+
+    x: Rows
+    columns: tuple[int, ...]
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(len(self.columns) == self.out.width, "the output's width does not match")
+        require(0 <= min(self.columns) <= max(self.columns) < self.x.width, "no such column")
+
+
+@dataclass(frozen=True, eq=False)
+class CumSum:
+    """The running total over each sequence's rows in this step."""
+
+    x: Rows
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(self.x.width == self.out.width == 1, "only one number a token can be summed")
+
+
+@dataclass(frozen=True, eq=False)
+class TopK:
+    """The row's largest numbers, falling, and then their columns.
+
+    NaN counts as, and becomes, -inf. A tie goes to the lower column.
+    """
+
+    x: Rows
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(self.out.width % 2 == 0 and self.out.width <= 2 * self.x.width, "k is too large")
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax:
+    x: Rows
+    out: Rows
+
+    def __post_init__(self) -> None:
+        require(self.x.width == self.out.width, "the output's width does not match")
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    """out = residual + the weighted sum of the parts, which lie side by side."""
+
+    parts: Rows
+    weights: Rows | Constant
+    out: Rows
+    residual: Rows | None = None
+
+    def __post_init__(self) -> None:
+        count = self.weights.width if isinstance(self.weights, Rows) else self.weights.array.size
+        require(self.parts.width == count * self.out.width, "the weights do not fit the parts")
+        require(not self.residual or self.residual.width == self.out.width, "bad residual")

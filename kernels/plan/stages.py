@@ -1,0 +1,91 @@
+"""The stages that a plan's operations form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from greenroom.kernels.plan.attention import AppendKV, Attend, Cache, Rotate
+from greenroom.kernels.plan.operands import Buffer, Rows
+from greenroom.kernels.plan.products import Experts, Linear
+from greenroom.kernels.plan.recurrent import Recurrent
+from greenroom.kernels.plan.rowwise import (
+    CumSum,
+    Gather,
+    Map,
+    Mix,
+    Normalize,
+    Select,
+    Softmax,
+    TopK,
+)
+from greenroom.kernels.plan.sampling import Sample
+
+RowByRow = Linear | Experts | Normalize | Rotate | Select | Map | Gather | TopK | Softmax | Mix
+Op = RowByRow | Recurrent | CumSum | AppendKV | Attend | Sample
+Ops = tuple[Op, ...]
+
+
+def reads(op: Op) -> list[Rows]:
+    if isinstance(op, Map):
+        return [arg for arg in op.args if isinstance(arg, Rows)]
+    return [value for name, value in vars(op).items() if type(value) is Rows and name != "out"]
+
+
+def redirect(op: Op, moved: Mapping[Buffer, Rows]) -> Op:
+    """The same operation, with each moved buffer found in its new place."""
+
+    def follow(value: Any) -> Any:
+        if isinstance(value, Rows) and value.buffer in moved:
+            return moved[value.buffer].columns(value.offset, value.width)
+        return tuple(map(follow, value)) if isinstance(value, tuple) else value
+
+    if not any(rows.buffer in moved for rows in (op.out, *reads(op))):
+        return op
+    return replace(op, **{f.name: follow(getattr(op, f.name)) for f in fields(op)})
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Four stages over shared buffers.
+
+    `prime` runs once for a sequence, on an encoder's `frames`, and fills the slot's caches.
+    `embed` computes inputs from token ids, and is skipped when those inputs are supplied.
+    `body` runs on every row. `head` runs only on the rows whose logits are wanted.
+    """
+
+    inputs: Mapping[str, Rows]
+    outputs: Mapping[str, Rows]
+    body: Ops
+    embed: Ops = field(default=(), kw_only=True)
+    head: Ops = field(default=(), kw_only=True)
+    prime: Ops = field(default=(), kw_only=True)
+    frames: Mapping[str, Rows] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def ops(self) -> Ops:
+        return self.prime + self.embed + self.body + self.head
+
+    @property
+    def products(self) -> list[Linear]:
+        """Every matrix product, with each expert as one."""
+        experts = (p for op in self.ops if isinstance(op, Experts) for p in op.products)
+        return [*(op for op in self.ops if isinstance(op, Linear)), *experts]
+
+    @property
+    def recurrent(self) -> list[Recurrent]:
+        return [op for op in self.ops if isinstance(op, Recurrent)]
+
+    @property
+    def caches(self) -> list[Cache]:
+        return list(dict.fromkeys(op.cache for op in self.ops if isinstance(op, AppendKV)))
+
+    @property
+    def paged_caches(self) -> list[Cache]:
+        return [cache for cache in self.caches if cache.length is None]
+
+    @property
+    def head_inputs(self) -> list[Rows]:
+        """What the head reads of the earlier stages."""
+        own = {op.out.buffer for op in self.head}
+        buffers = dict.fromkeys(rows.buffer for op in self.head for rows in reads(op))
+        return [Rows(buffer, 0, buffer.width) for buffer in buffers if buffer not in own]
