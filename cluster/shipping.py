@@ -8,14 +8,12 @@ import sys
 from importlib.metadata import requires
 from pathlib import Path
 
-import greenroom
-
 _LEFT_OUT = shutil.ignore_patterns("__pycache__", ".*", "kuberay", "Dockerfile*", "*.yaml")
 
 
 def pack(folder: Path) -> None:
     """Writes FOLDER/requirements.txt, and FOLDER/greenroom/ with files where a checkout links."""
-    source = Path(greenroom.__file__).parent
+    source = Path(__file__).parents[1]
     shutil.copytree(source, folder / "greenroom", ignore=_LEFT_OUT, dirs_exist_ok=True)
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in dependencies()))
 
