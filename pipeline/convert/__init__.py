@@ -27,12 +27,15 @@ FAMILIES: dict[str, Family] = {
     "whisper": whisper.convert,
 }
 
+# Patterns, for the files beside the weights that bear on an answer.
 COPIED_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
+    "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "processor_config.json",
     "generation_config.json",
@@ -55,9 +58,11 @@ def convert(source_folder: Path, folder: Path, source: str, *, progress: bool = 
     checkpoint = Checkpoint(source_folder)
     generation = read_mapping_if_present(source_folder / "generation_config.json")
     folder.mkdir(parents=True)
-    for name in COPIED_FILES:
-        if (source_folder / name).is_file():
-            shutil.copyfile(source_folder / name, folder / name)
+    for pattern in COPIED_FILES:
+        for path in filter(Path.is_file, source_folder.glob(pattern)):
+            copy = folder / path.relative_to(source_folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
     bar = tqdm(
         desc="Converting", total=checkpoint.size, unit="B", unit_scale=True, disable=not progress

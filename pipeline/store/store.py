@@ -109,7 +109,7 @@ def _from_folder(folder: Path, variant: str | None, convert: _Convert) -> Path:
     if not is_file(folder / "config.json") or (has_graphs(folder) and not has_weights):
         raise not_a_package(folder)
     refuse_variant(folder, variant)
-    files = [path for path in sorted(folder.iterdir()) if path.is_file()]
+    files = filter(Path.is_file, sorted([*folder.iterdir(), *folder.glob("*_templates/*")]))
     package = home() / "packages" / "local" / short_hash(*map(file_identity, files))
     return convert(folder, package, folder.resolve().name)
 
@@ -186,6 +186,6 @@ def _is_readable(package: Path) -> bool:
 
 def _flush(folder: Path) -> None:
     """So that a power cut after the rename cannot leave empty files."""
-    for path in folder.iterdir():
+    for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())

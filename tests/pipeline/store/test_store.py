@@ -172,6 +172,17 @@ def test_an_unsupported_model_is_refused_before_its_weights_come(fake_hub, check
     assert fake_hub.fetched == {"config.json"}
 
 
+@pytest.mark.parametrize("is_local", [True, False])
+def test_every_file_that_bears_on_an_answer_reaches_the_package(fake_hub, checkpoint, is_local):
+    names = ["added_tokens.json", "special_tokens_map.json", "processor_config.json"]
+    names += ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+    (checkpoint / "additional_chat_templates").mkdir()
+    for name in names:
+        (checkpoint / name).write_text("{}")
+    package = locate(checkpoint if is_local else "owner/toy")
+    assert [(package / name).read_text() for name in names] == ["{}"] * len(names)
+
+
 def add_export(folder):
     for name in ("model", "model_q4", "model_q4f16"):
         layouts.save(folder / f"onnx/{name}.onnx", layouts.decoder())
