@@ -2,6 +2,8 @@
 
 import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +12,25 @@ from pydantic import ValidationError
 from tqdm.auto import tqdm
 
 from greenroom.pipeline.convert.checkpoint import Checkpoint
+from greenroom.pipeline.convert.config import ModelConfig, with_value
 from greenroom.pipeline.convert.families import idefics3, llama, qwen, whisper
 from greenroom.pipeline.convert.writer import PackageWriter
-from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.files import read_mapping, read_mapping_if_present
+from greenroom.pipeline.errors import ModelError
+from greenroom.pipeline.files import is_file, read_mapping
 from greenroom.pipeline.package.layouts import manifest
 from greenroom.pipeline.package.reader import read_package
 
-# A family writes its graphs, and returns its part of the manifest.
-Family = Callable[[dict[str, Any], PackageWriter], dict[str, Any]]
-FAMILIES: dict[str, Family] = {
-    "llama": llama.convert,
-    "qwen2": qwen.convert_qwen2,
-    "qwen3": qwen.convert_qwen3,
-    "idefics3": idefics3.convert,
-    "whisper": whisper.convert,
+# A family's config, and the function that writes its graphs and returns its part of the manifest.
+FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Any, PackageWriter], dict[str, Any]]]] = {
+    "llama": (llama.LlamaConfig, llama.convert),
+    "qwen2": (qwen.Qwen2Config, llama.convert),
+    "qwen3": (qwen.Qwen3Config, llama.convert),
+    "idefics3": (idefics3.Idefics3Config, idefics3.convert),
+    "whisper": (whisper.WhisperConfig, whisper.convert),
 }
+
+# All that decides whether a model converts, short of its weights.
+CONFIG_FILES = ("config.json", "generation_config.json")
 
 # Patterns, for the files beside the weights that bear on an answer.
 COPIED_FILES = (
@@ -42,46 +47,70 @@ COPIED_FILES = (
 )
 
 
-def family_of(config: dict[str, Any], source: str) -> Family:
-    kind = str(config.get("model_type"))
+@dataclass(frozen=True)
+class Recipe:
+    write_graphs: Callable[[PackageWriter], dict[str, Any]]
+    settings: dict[str, Any]  # for the manifest
+
+
+def read_recipe(checkpoint: Path, source: str) -> Recipe:
+    """From `CONFIG_FILES` alone. Refuses what cannot be converted."""
+    raw = read_mapping(checkpoint / "config.json")
+    kind = str(raw.get("model_type"))
     if kind not in FAMILIES:
         known = ", ".join(FAMILIES)
         raise ModelError(f"{source} has the unsupported architecture {kind!r}; {known} convert")
-    if "quantization_config" in config:
-        raise ModelError(f"{source} is a quantised checkpoint, which is not supported")
-    return FAMILIES[kind]
+    if raw.get("quantization_config"):
+        described = f"quantization_config is {raw['quantization_config']!r:.120}"
+        raise ModelError(f"{source} is a quantised checkpoint, which is not supported: {described}")
+    schema, write = FAMILIES[kind]
+    try:
+        config = schema.model_validate(raw)
+        generation = _generation_config(checkpoint, raw)
+        defaults = manifest.Generation.model_validate(generation)
+        settings = {"generation": defaults.model_dump(exclude_none=True)}
+        if generation.get("eos_token_id") is not None:
+            settings["tokens"] = manifest.Tokens.model_validate(generation).model_dump()
+    except ValidationError as error:
+        raise ModelError(f"the config of {source} is not supported: {with_value(error)}") from None
+    return Recipe(partial(write, config), settings)
+
+
+def copied_files(checkpoint: Path) -> list[Path]:
+    """Relative to it."""
+    paths = (path for pattern in COPIED_FILES for path in checkpoint.glob(pattern))
+    return [path.relative_to(checkpoint) for path in paths if is_file(path)]
 
 
 def convert(source_folder: Path, folder: Path, source: str, *, progress: bool = False) -> None:
-    config = read_mapping(source_folder / "config.json")
-    family = family_of(config, source)
+    recipe = read_recipe(source_folder, source)
     checkpoint = Checkpoint(source_folder)
-    generation = read_mapping_if_present(source_folder / "generation_config.json")
     folder.mkdir(parents=True)
-    for pattern in COPIED_FILES:
-        for path in filter(Path.is_file, source_folder.glob(pattern)):
-            copy = folder / path.relative_to(source_folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+    for name in copied_files(source_folder):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source_folder / name, folder / name)
 
     bar = tqdm(
         desc="Converting", total=checkpoint.size, unit="B", unit_scale=True, disable=not progress
     )
-    try:
-        with bar, PackageWriter(checkpoint, folder, bar.update) as writer:
-            content = family(config, writer)
-            bar.update(checkpoint.size - bar.n)
-        if generation.get("eos_token_id") is not None:
-            content["tokens"] = manifest.Tokens.model_validate(generation).model_dump()
-        defaults = manifest.Generation.model_validate(generation)
-    except ValidationError as error:
-        raise ModelError(f"the config of {source} is not supported: {one_line(error)}") from None
+    with bar, PackageWriter(checkpoint, folder, bar.update) as writer:
+        content = recipe.write_graphs(writer)
+        bar.update(checkpoint.size - bar.n)
 
     header = {
         "schema_version": "v1",
         "greenroom": {"format": manifest.PACKAGE_FORMAT, "source": source},
     }
-    content = header | content | {"generation": defaults.model_dump(exclude_none=True)}
+    content = header | content | recipe.settings
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
     (folder / manifest.FILE_NAMES[0]).write_text(text, encoding="utf-8")
     read_package(folder)
+
+
+def _generation_config(checkpoint: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """Without the file, transformers looks in the config, and then in its language model's."""
+    if is_file(path := checkpoint / "generation_config.json"):
+        return read_mapping(path)
+    inner = config.get("text_config")
+    outer = {key: value for key, value in config.items() if value is not None}
+    return (inner if isinstance(inner, dict) else {}) | outer

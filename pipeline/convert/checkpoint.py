@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the name "bfloat16")
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import is_file, read_mapping_if_present
 
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = ("F32", "F16", "BF16")
 
 
@@ -18,8 +20,9 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.size = 0
+        self._aliases: dict[str, str] = {}
         self._shards: dict[str, Any] = {}
-        for path in _shard_paths(folder):
+        for path in map(folder.joinpath, weight_files(folder)):
             if not is_file(path):
                 raise ModelError(f"{path} is missing; only safetensors checkpoints convert")
             try:
@@ -38,7 +41,17 @@ class Checkpoint:
             raise ModelError(f"{prefix} has more layers than the config's {count}")
         return (f"{prefix}.{number}" for number in range(count))
 
+    def tie(self, table: str, shape: tuple[int, ...], *, head: str) -> bool:
+        """Whether two tensors that the config ties are one. Either stands in for the other."""
+        if head not in self:
+            return True
+        if table not in self:
+            self._aliases[table] = head
+            return True
+        return np.array_equal(self.tensor(table, shape), self.tensor(head, shape))
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> Array:
+        name = self._aliases.get(name, name)
         if name not in self:
             raise ModelError(f"the checkpoint in {self.folder} has no tensor {name}")
         header = self._shards[name].get_slice(name)
@@ -50,14 +63,16 @@ class Checkpoint:
         return array
 
 
-def _shard_paths(folder: Path) -> list[Path]:
-    """They may be links, as in the Hugging Face cache, but the index names only neighbours."""
-    index = folder / "model.safetensors.index.json"
+def weight_files(folder: Path) -> list[str]:
+    """As in transformers, a single file comes before an index, which names only its neighbours."""
+    if is_file(folder / SINGLE_FILE):
+        return [SINGLE_FILE]
+    index = folder / INDEX
     shard_of = read_mapping_if_present(index).get("weight_map", {})
     if not isinstance(shard_of, dict):
         raise ModelError(f"{index}: `weight_map` should map tensors to files")
-    names = sorted(set(map(str, shard_of.values()))) or ["model.safetensors"]
+    names = sorted(set(map(str, shard_of.values()))) or [SINGLE_FILE]
     for name in names:
         if Path(name).name != name:
             raise ModelError(f"{index} names a file outside its folder: {name!r}")
-    return [folder / name for name in names]
+    return names

@@ -108,15 +108,16 @@ class GraphWriter:
         inputs: int,
         outputs: int,
         *,
+        bias: bool = True,
         edit_inputs: Edit = np.asarray,
         edit_outputs: Edit = np.asarray,
     ) -> str:
-        """torch.nn.Linear. The edits work on the last axis."""
+        """torch.nn.Linear. A missing bias is zero. The edits work on the last axis."""
         weight = self.weight(
             f"{layer}.weight", (outputs, inputs), lambda w: edit_outputs(edit_inputs(w).T)
         )
         y = self.op("MatMul", x, weight)
-        if f"{layer}.bias" in self.package.checkpoint:
+        if bias and f"{layer}.bias" in self.package.checkpoint:
             y = self.op("Add", y, self.weight(f"{layer}.bias", (outputs,), edit_outputs))
         return y
 

@@ -1,5 +1,6 @@
 """One ONNX file: its ports, and its weights without reading them."""
 
+import copy
 import math
 import operator
 import os
@@ -42,14 +43,26 @@ class Port:
 def file_within(folder: Path, relative: str) -> Path:
     """A file that a package names. It may not lie outside the package."""
     path = folder / relative
-    roots = [folder.resolve()]
-    # The Hugging Face cache keeps snapshots/<commit>/ as links into blobs/.
-    roots += [p.parent / "blobs" for p in roots[0].parents if p.name == "snapshots"]
-    if "\0" in relative or not any(map(Path(os.path.realpath(path)).is_relative_to, roots)):
+    if "\0" in relative or not _is_within(folder.resolve(), relative):
         raise ModelError(f"{folder} names a file outside itself: {relative!r}")
     if not is_file(path):
         raise ModelError(f"{path} is missing")
     return path
+
+
+def _is_within(folder: Path, relative: str) -> bool:
+    real = Path(os.path.realpath(folder / relative))
+    if real.is_relative_to(folder):
+        return True
+    # In Hugging Face's cache, a snapshot's files are links to its repository's blobs, and a large
+    # blob is a link to those that all repositories share. Only such a link may lead there.
+    is_spelled_inside = Path(os.path.normpath(folder / relative)).is_relative_to(folder)
+    for repository in (parent.parent for parent in folder.parents if parent.name == "snapshots"):
+        shared = repository.parent / "blobs"
+        is_shared = real.parent.parent == shared and is_file(shared / ".huggingface-shared-blobs")
+        if is_spelled_inside and (real.is_relative_to(repository / "blobs") or is_shared):
+            return True
+    return False
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
@@ -136,14 +149,35 @@ class Graph:
     def files(self) -> list[Path]:
         """The graph and its weight files, after checking that each holds all that it should."""
         sizes = {self.path: 0}
-        for tensor in _tensors(self.model):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                path, offset, length = self._locate(tensor)
-                sizes[path] = max(sizes.get(path, 0), offset + length)
+        for path, offset, length in map(self._locate, _external_tensors(self.model)):
+            sizes[path] = max(sizes.get(path, 0), offset + length)
         for path, needed in sizes.items():
             if (size := path.stat().st_size) < needed:
                 raise ModelError(f"{path} is truncated: it has {size:,} bytes of {needed:,}")
         return list(sizes)
+
+    @property
+    def has_links(self) -> bool:
+        """Whether it has weight files, and it or one of them really lies elsewhere."""
+        files, folder = self.files(), self.path.parent.resolve()
+        return len(files) > 1 and not all(f.resolve().is_relative_to(folder) for f in files)
+
+    def without_links(self) -> tuple[bytes, Path]:
+        """The graph, naming its weight files by their real paths below the returned folder.
+
+        ONNX Runtime follows no link that leaves the graph's folder, as Hugging Face's cache has.
+        """
+        if not self.has_links:
+            return self.model.SerializeToString(), self.path.parent
+        real = {path: path.resolve() for path in self.files()[1:]}
+        folder = Path(os.path.commonpath([path.parent for path in real.values()]))
+        model = copy.deepcopy(self.model)
+        for tensor in _external_tensors(model):
+            path, _, _ = self._locate(tensor)
+            for entry in tensor.external_data:
+                if entry.key == "location":
+                    entry.value = str(real[path].relative_to(folder))
+        return model.SerializeToString(), folder
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         """A tensor's value. One in a weight file is mapped, not read."""
@@ -186,6 +220,10 @@ def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         for attribute in node.attribute:
             yield from _nodes(attribute.g.node)
         yield node
+
+
+def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    return (t for t in _tensors(model) if t.data_location == onnx.TensorProto.EXTERNAL)
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -1,6 +1,7 @@
 """From a folder to a `PipelineSpec`, by the reader of its layout."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -9,8 +10,14 @@ from pydantic import ValidationError
 
 from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import is_file
+from greenroom.pipeline.package import checksums
 from greenroom.pipeline.package.layouts import from_genai, from_manifest, from_optimum, manifest
-from greenroom.pipeline.package.layouts.variants import graph_files, refuse_variant, variants
+from greenroom.pipeline.package.layouts.variants import (
+    graph_files,
+    names_folder,
+    refuse_variant,
+    variants,
+)
 from greenroom.pipeline.package.spec import PipelineSpec
 
 # The files that describe a package's graphs, in order of precedence.
@@ -33,6 +40,9 @@ def is_export(folder: Path) -> bool:
 def read_package(folder: Path, variant: str | None = None) -> PipelineSpec:
     """`variant` chooses among an export's quantised files; by default, the most exact."""
     folder = folder.absolute()
+    checksums.check(folder)
+    if variant and names_folder(variant, folder) and not _has_variant(folder, variant):
+        variant = None  # it has chosen this package among a repository's
     read: Callable[[], PipelineSpec]
     if is_described(folder):
         refuse_variant(folder, variant)
@@ -45,11 +55,15 @@ def read_package(folder: Path, variant: str | None = None) -> PipelineSpec:
     else:
         raise not_a_package(folder)
     try:
-        return read()
+        return replace(read(), variant=variant) if variant else read()
     except (ValidationError, ModelError) as error:
         problem = one_line(error)
         names_a_file = str(source) in problem or f"{folder}/" in problem
         raise ModelError(problem if names_a_file else f"{source}: {problem}") from None
+
+
+def _has_variant(folder: Path, variant: str) -> bool:
+    return not is_described(folder) and variant in variants(graph_files(folder))
 
 
 def has_graphs(folder: Path) -> bool:

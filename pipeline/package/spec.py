@@ -82,6 +82,7 @@ class PipelineSpec:
     io: DecoderIO
     context: int
     files: Sequence[Path] = ()  # graphs and weights
+    variant: str | None = None  # what chose those among the folder's files
     tokenizer: Path | None = None
     eos_tokens: tuple[int, ...] = ()
     placeholders: Mapping[str, int] = field(default_factory=dict)  # modality: token id

@@ -1,23 +1,16 @@
 """Downloading from the Hugging Face Hub: a checkpoint, or a package as it is."""
 
-from collections.abc import Collection, Iterable
+import glob
+from collections.abc import Iterable
 from contextlib import nullcontext
-from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import errors, list_repo_files, snapshot_download
+from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from greenroom.pipeline.convert import COPIED_FILES, family_of
+from greenroom.pipeline.convert import CONFIG_FILES, COPIED_FILES, read_recipe
+from greenroom.pipeline.convert.checkpoint import INDEX, SINGLE_FILE, weight_files
 from greenroom.pipeline.errors import GreenroomError, ModelError, UnavailableError, one_line
-from greenroom.pipeline.files import read_mapping
-from greenroom.pipeline.package.layouts.variants import choose, refuse_variant, variants
-from greenroom.pipeline.package.reader import DESCRIPTIONS
-
-# Not `model.*`: some repositories keep a second copy of the weights, as `model.fp32-*`.
-_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
-_SETTINGS = (".json", ".jinja")
-_CHECKPOINTS = ("*.safetensors", "*.gguf", "*.h5", "*.msgpack", "*.pt", "*.pth", "*pytorch_model*")
 
 
 def listing(name: str, revision: str | None) -> list[str]:
@@ -28,42 +21,37 @@ def listing(name: str, revision: str | None) -> list[str]:
         return []
 
 
-def has_weights(files: Iterable[str]) -> bool:
-    return any(fnmatch(file, "model*.safetensors") for file in files)
+def cached_snapshot(name: str, commit: str) -> Path | None:
+    """If Hugging Face's cache still has its config. This asks no server."""
+    config = try_to_load_from_cache(name, "config.json", revision=commit)
+    return Path(config).parent if isinstance(config, str) else None
 
 
-def package_files(name: str, files: Collection[str], variant: str | None) -> list[str]:
-    """Those that running it needs; none if the repository is not a package."""
-    if any(description in files for description in DESCRIPTIONS):
-        refuse_variant(name, variant)
-        # A graph's weight files may have any name, so we can only leave out what is surely not one.
-        return [file for file in files if not any(fnmatch(file, other) for other in _CHECKPOINTS)]
-    if "config.json" in files and variants(files):
-        settings = [file for file in files if file.endswith(_SETTINGS) and "/" not in file]
-        # Weight files continue their graph's name: model.onnx_data, model.onnx_data_1 and so on.
-        graphs = tuple(choose(files, variant).values())
-        return [*settings, *(file for file in files if file.startswith(graphs))]
-    inner = [file.rpartition("/")[0] for file in files if Path(file).name in DESCRIPTIONS]
-    if inner and not has_weights(files):
-        raise ModelError(f"{name} has its packages in folders; download one of: {', '.join(inner)}")
-    return []
+def fetch_configs(name: str, revision: str | None) -> Path:
+    snapshot = _fetch(name, revision, list(CONFIG_FILES), progress=False)
+    if not (snapshot / "config.json").is_file():
+        raise ModelError(f"{name} has no config.json, so it is not a transformers checkpoint")
+    return snapshot
 
 
 def fetch_checkpoint(name: str, revision: str | None, *, progress: bool) -> Path:
     """The snapshot's folder, whose name is the commit."""
-    # The config comes first, so that an unsupported model is refused before its weights come.
-    snapshot = fetch(name, revision, ["config.json"], progress=False)
-    if not (snapshot / "config.json").is_file():
-        raise ModelError(f"{name} has no config.json, so it is not a transformers checkpoint")
-    family_of(read_mapping(snapshot / "config.json"), name)
-    return fetch(name, revision, [*COPIED_FILES, "config.json", *_WEIGHTS], progress=progress)
+    read_recipe(fetch_configs(name, revision), name)  # refuses before any weights come
+    snapshot = _fetch(name, revision, [*COPIED_FILES, SINGLE_FILE, INDEX], progress=progress)
+    if missing := [file for file in weight_files(snapshot) if not (snapshot / file).is_file()]:
+        fetch(name, revision, missing, progress=progress)
+    return snapshot
 
 
-def fetch(name: str, revision: str | None, files: list[str], *, progress: bool) -> Path:
+def fetch(name: str, revision: str | None, files: Iterable[str], *, progress: bool) -> Path:
+    return _fetch(name, revision, sorted(map(glob.escape, files)), progress=progress)
+
+
+def _fetch(name: str, revision: str | None, patterns: list[str], *, progress: bool) -> Path:
     """The snapshot's folder, in Hugging Face's own cache."""
     try:
         with nullcontext() if progress else disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except errors.GatedRepoError:
         raise ModelError(f"{name} is gated: accept its terms, and set HF_TOKEN") from None
     except errors.RevisionNotFoundError:

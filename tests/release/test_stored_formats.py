@@ -10,6 +10,8 @@ import greenroom
 from greenroom.batch.run import Batch, run_batch
 from greenroom.batch.storage import Location
 from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.fingerprint import weights_fingerprint
+from greenroom.pipeline.package.reader import read_package
 from support import plain_ort
 from support.batches import read_jsonl, saved_rows
 from support.checkpoints import TOKEN_IDS
@@ -29,6 +31,27 @@ def test_a_package_of_format_1(backend):
         asked = pipe.generate("hi", images=[PICTURES / "cat.png"], detail="low", max_tokens=1)
     assert result.tokens == plain_ort.greedy(STORED / "package-1", ids, 8, tensors)
     assert asked.input_ids.count(TOKEN_IDS["<image>"]) == 4
+
+
+def test_a_package_of_format_1_with_checksums(tmp_path):
+    package = shutil.copytree(STORED / "package-1-checksums", tmp_path / "package")
+    with greenroom.load(package, **ENGINE) as pipe:
+        result = pipe.generate(input_ids=[3, 5], max_tokens=8, ignore_eos=True)
+    assert result.tokens == plain_ort.greedy(package, [3, 5], 8)
+    (package / "generation_config.json").write_text("{}")
+    with pytest.raises(greenroom.ModelError, match="is damaged"):
+        greenroom.load(package, **ENGINE)
+
+
+@pytest.mark.parametrize(
+    ("name", "fingerprint"),
+    [
+        ("package-1", "9f385f7eae79f2aab85fc396"),
+        ("package-1-checksums", "12f8077d962f20682b4fc8e4"),
+    ],
+)
+def test_a_package_keeps_the_fingerprint_that_batches_have_recorded(name, fingerprint):
+    assert weights_fingerprint(read_package(STORED / name)) == fingerprint
 
 
 @pytest.mark.parametrize("name", ["table", "openai"])

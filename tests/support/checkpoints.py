@@ -122,6 +122,20 @@ def split_into_shards(folder, count):
     return folder
 
 
+def amended(write, *, config=(), tensors=()):
+    """A writer whose config.json then gets other keys, and whose tensors get other names."""
+
+    def write_amended(folder):
+        path = write(folder) / "config.json"
+        _write_json(path, json.loads(path.read_text()) | dict(config))
+        weights = load_file(folder / "model.safetensors")
+        renamed = {dict(tensors).get(name, name): array for name, array in weights.items()}
+        save_file(renamed, folder / "model.safetensors", metadata={"format": "pt"})
+        return folder
+
+    return write_amended
+
+
 def write_idefics3(folder, *, seed=0, dtype=ml_dtypes.bfloat16, text=(), vision=(), **overrides):
     """`text` and `vision` override keys of the two inner configs. Returns `folder`."""
     text, vision = LLAMA | dict(text), VISION | dict(vision)

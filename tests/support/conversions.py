@@ -6,6 +6,7 @@ import numpy as np
 
 from support.checkpoints import (
     TOKEN_IDS,
+    amended,
     split_into_shards,
     write_idefics3,
     write_llama,
@@ -22,6 +23,15 @@ _LLAMA3_ROPE = {
 }
 _qwen2, _qwen3 = partial(write_qwen, version=2), partial(write_qwen, version=3, head_dim=32)
 _WINDOW = {"use_sliding_window": True, "sliding_window": 20}
+_TIED = {"tie_word_embeddings": True}
+_BIASES = {"attention_bias": True, "mlp_bias": True}
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def _beside_stale_shards(folder):
+    return write_llama(split_into_shards(write_llama(folder, seed=1), 2))
+
+
 CHECKPOINTS = {
     "llama": write_llama,
     "llama-float16": partial(write_llama, dtype=np.float16),
@@ -35,6 +45,28 @@ CHECKPOINTS = {
     "llama-rope-parameters": partial(
         write_llama, rope_parameters={"rope_type": "default", "rope_theta": 500.0}
     ),
+    "llama-both-ropes": partial(
+        write_llama,
+        rope_scaling={"type": "linear", "factor": 4.0},
+        rope_parameters={"rope_type": "default", "rope_theta": 500.0},
+        rope_theta=2000.0,
+    ),
+    "llama-outer-original-context": partial(
+        write_llama, rope_scaling=_LLAMA3_ROPE, original_max_position_embeddings=256
+    ),
+    "llama-no-original-context": partial(
+        write_llama, rope_scaling={k: v for k, v in _LLAMA3_ROPE.items() if k != _ORIGINAL}
+    ),
+    "llama-tied-with-its-own-head": amended(write_llama, config=_TIED),
+    "llama-tied-with-only-a-head": amended(
+        partial(write_llama, **_TIED), tensors={"model.embed_tokens.weight": "lm_head.weight"}
+    ),
+    "llama-biases-switched-off": amended(
+        partial(write_llama, **_BIASES), config=dict.fromkeys(_BIASES, False)
+    ),
+    "llama-beside-stale-shards": _beside_stale_shards,
+    "qwen2-has-fixed-biases": partial(_qwen2, **_BIASES),
+    "qwen3-has-no-mlp-bias": partial(_qwen3, **_BIASES),
     "qwen2": _qwen2,
     "qwen2-unused-window": partial(_qwen2, sliding_window=20, max_window_layers=1),
     "qwen2-window": partial(_qwen2, **_WINDOW, max_window_layers=1),
@@ -46,6 +78,7 @@ CHECKPOINTS = {
     ),
     "idefics3": write_idefics3,
     "idefics3-tied": partial(write_idefics3, tie_word_embeddings=True),
+    "idefics3-tied-with-its-own-head": amended(write_idefics3, config=_TIED),
     "idefics3-text-tied": partial(write_idefics3, text={"tie_word_embeddings": True}),
     "idefics3-erf-gelu": partial(
         write_idefics3, vision={"hidden_act": "gelu", "image_size": 48}, scale_factor=3
@@ -53,6 +86,10 @@ CHECKPOINTS = {
 }
 SPEECH_CHECKPOINTS = {
     "whisper": write_whisper,
+    "whisper-tied-with-its-own-head": amended(
+        partial(write_whisper, tie_word_embeddings=False), config=_TIED
+    ),
+    "whisper-heads-by-another-name": partial(write_whisper, num_attention_heads=2),
     "whisper-untied-sharded": lambda path: split_into_shards(
         write_whisper(path, tie_word_embeddings=False), 2
     ),

@@ -1,6 +1,7 @@
 """One small, seeded change to a file's bytes, to a JSON value or to a graph."""
 
 import copy
+import os
 
 import numpy as np
 from onnx import helper, numpy_helper
@@ -80,3 +81,11 @@ def _resize(port, random):
         axes.pop()
     else:
         pick(axes, random).dim_value = pick([0, 1, 3, 1000], random)
+
+
+def flip_a_bit(path, random):
+    """In place, and with the file's size and mtime as they were."""
+    before, content = path.stat(), bytearray(path.read_bytes())
+    content[random.integers(len(content))] ^= 1 << int(random.integers(8))
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

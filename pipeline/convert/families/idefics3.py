@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 from pydantic import PositiveInt, model_validator
 
+from greenroom.pipeline.convert.config import ModelConfig
 from greenroom.pipeline.convert.families.llama import SEQUENCE, DecoderWriter, LlamaConfig
 from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
 from greenroom.pipeline.package.layouts.manifest import Section
@@ -18,6 +19,7 @@ class VisionConfig(Section):
     intermediate_size: PositiveInt = 3072
     num_hidden_layers: PositiveInt = 12
     num_attention_heads: PositiveInt = 16
+    num_channels: Literal[3] = 3
     image_size: PositiveInt = 224
     patch_size: PositiveInt = 32
     hidden_act: Literal["gelu_pytorch_tanh", "gelu"] = "gelu_pytorch_tanh"
@@ -32,7 +34,7 @@ class TextConfig(LlamaConfig):
     model_type: Literal["llama"] = "llama"
 
 
-class Idefics3Config(Section):
+class Idefics3Config(ModelConfig):
     vision_config: VisionConfig
     text_config: TextConfig
     image_token_id: int = 128257
@@ -46,15 +48,16 @@ class Idefics3Config(Section):
             raise ValueError("the vision model's num_attention_heads does not divide its width")
         if vision.patches_across % self.scale_factor:
             raise ValueError("scale_factor does not divide a tile's patches into squares")
+        if self.image_token_id not in range(self.text_config.vocab_size):
+            raise ValueError(f"the image token {self.image_token_id} is outside the vocabulary")
         return self
 
 
-def convert(raw_config: dict[str, Any], package: PackageWriter) -> dict[str, Any]:
-    config = Idefics3Config.model_validate(raw_config)
-    width = config.text_config.hidden_size
-    decoder = DecoderWriter(config.text_config, package, "model.text_model")
+def convert(config: Idefics3Config, package: PackageWriter) -> dict[str, Any]:
+    width, tied = config.text_config.hidden_size, config.tie_word_embeddings
+    decoder = DecoderWriter(config.text_config, package, "model.text_model", tied=tied)
     hidden = decoder.graph.input("inputs_embeds", np.float32, (*SEQUENCE, width))
-    manifest = decoder.write(hidden, "decoder.onnx", tied=config.tie_word_embeddings)
+    manifest = decoder.write(hidden, "decoder.onnx")
 
     no_image = {"presence": "image", "absent": {"kind": "zeros", "shape": [0, width]}}
     embedding_io = {"token_input": "input_ids", "optional_inputs": {"image_features": no_image}}
@@ -121,8 +124,8 @@ def _write_vision(config: Idefics3Config, graph: GraphWriter) -> str:
     x = graph.op("Reshape", x, graph.ints([-1, factor, across // factor, factor * width]))
     x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
     x = graph.op("Reshape", x, graph.ints([-1, factor**2 * width]))
-    text_width = config.text_config.hidden_size
-    x = graph.linear(x, "model.connector.modality_projection.proj", factor**2 * width, text_width)
+    text_width, projection = config.text_config.hidden_size, "model.connector.modality_projection"
+    x = graph.linear(x, f"{projection}.proj", factor**2 * width, text_width, bias=False)
     graph.finish(x, "image_features", ("image_tokens", text_width))
     return graph.save("vision_encoder.onnx")
 

@@ -1,53 +1,25 @@
 """Llama: one decoder. Other families use it as their language model."""
 
+from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import (
-    AliasChoices,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveInt, model_validator
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.convert.blocks.attention import CachedAttention
+from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, with_rope_gathered
+from greenroom.pipeline.convert.config import ModelConfig
 from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
-from greenroom.pipeline.package.layouts.manifest import Section, TokenIds
+from greenroom.pipeline.package.layouts.manifest import TokenIds
+
+Projection = Literal["qkv", "o", "mlp"]
 
 SEQUENCE = ("batch", "sequence")
 _HEAD_MULTIPLE = 16  # what ONNX Runtime's GroupQueryAttention demands of a head that it rotates
 
 
-class Rope(Section):
-    kind: Literal["default", "linear", "llama3"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
-    )
-    rope_theta: PositiveFloat = 10000
-    partial_rotary_factor: float = Field(1, ge=1, le=1)
-    factor: PositiveFloat = 1
-    low_freq_factor: float = 1
-    high_freq_factor: float = 4
-    original_max_position_embeddings: int = 8192
-
-    def frequencies(self, head_size: int) -> Array:
-        """In float32, as transformers has them: far positions magnify any other rounding."""
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-        plain: Array = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-        if self.kind != "llama3":
-            return plain / np.float32(self.factor if self.kind == "linear" else 1)
-        # Waves that turn often in the original context stay; slow ones stretch; the rest blend.
-        turns = plain * self.original_max_position_embeddings / (2 * np.pi)
-        kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
-        scaled: Array = (plain * (kept + (1 - kept) / self.factor)).astype(np.float32)
-        return scaled
-
-
-class LlamaConfig(Section):
-    """The defaults are transformers', which leaves them out when it saves a nested config."""
-
+class LlamaConfig(ModelConfig):
     norms_heads: ClassVar[bool] = False  # whether each head of Q and K has an RMS norm
 
     vocab_size: PositiveInt = 32000
@@ -57,23 +29,21 @@ class LlamaConfig(Section):
     num_attention_heads: PositiveInt = 32
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
-    hidden_act: Literal["silu"] = "silu"
+    hidden_act: Literal["silu", "swish"] = "silu"
     max_position_embeddings: int = Field(2048, ge=2, le=1 << 21)
     rms_norm_eps: NonNegativeFloat = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    sliding_window: PositiveInt | None = None
+    attention_chunk_size: PositiveInt | None = None
     tie_word_embeddings: bool = False
     eos_token_id: TokenIds = Field(default_factory=list)
-    rope: Rope
+    rope: Rope = Field(validation_alias=AliasChoices(*ROPE_KEYS))
 
     @model_validator(mode="before")
     @classmethod
     def _gather_rope(cls, config: Any) -> Any:
-        """transformers 4 and 5 keep these settings in different places."""
-        if not isinstance(config, dict):
-            return config
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        if isinstance(rope, dict):
-            rope = {"rope_theta": config.get("rope_theta"), **rope}
-        return config | {"rope": rope}
+        return with_rope_gathered(config) if isinstance(config, dict) else config
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -95,6 +65,15 @@ class LlamaConfig(Section):
     def padded_head_size(self) -> int:
         return self.head_size + -self.head_size % _HEAD_MULTIPLE
 
+    @property
+    def context(self) -> int:
+        """transformers cuts a Llama's cache to a window, but not its mask: we end before that."""
+        limits = (self.max_position_embeddings, self.sliding_window, self.attention_chunk_size)
+        return min(filter(None, limits))
+
+    def has_bias(self, projection: Projection) -> bool:
+        return self.mlp_bias if projection == "mlp" else self.attention_bias
+
     def window(self, layer: int) -> int | None:
         return None
 
@@ -110,9 +89,13 @@ class LlamaConfig(Section):
 class DecoderWriter:
     """`prefix` is where the checkpoint keeps the language model."""
 
-    def __init__(self, config: LlamaConfig, package: PackageWriter, prefix: str) -> None:
+    def __init__(
+        self, config: LlamaConfig, package: PackageWriter, prefix: str, *, tied: bool
+    ) -> None:
         self.config = config
         self.prefix = prefix
+        self._table = f"{prefix}.embed_tokens.weight", (config.vocab_size, config.hidden_size)
+        self._tied = tied and package.checkpoint.tie(*self._table, head="lm_head.weight")
         self.graph = GraphWriter(package)
         self._cache = CachedAttention(
             self.graph, config.num_attention_heads, config.kv_heads, config.padded_head_size
@@ -123,10 +106,9 @@ class DecoderWriter:
         return {"logits_output": "logits", **self._cache.io}
 
     def token_table(self, graph: GraphWriter) -> str:
-        shape = (self.config.vocab_size, self.config.hidden_size)
-        return graph.stored(f"{self.prefix}.embed_tokens.weight", shape)
+        return graph.stored(*self._table)
 
-    def write(self, hidden: str, filename: str, *, tied: bool) -> dict[str, Any]:
+    def write(self, hidden: str, filename: str) -> dict[str, Any]:
         """Write all that follows the embeddings, and return the manifest's `model` and `tokens`."""
         config, graph = self.config, self.graph
         rotary = self._rotary_tables()
@@ -141,22 +123,24 @@ class DecoderWriter:
 
         graph.scope = "lm_head"
         hidden = self._norm(hidden, f"{self.prefix}.norm")
-        if tied:
+        if self._tied:
             logits = graph.tied_head(hidden, self.token_table(graph))
         else:
-            logits = graph.linear(hidden, "lm_head", config.hidden_size, config.vocab_size)
+            logits = graph.linear(
+                hidden, "lm_head", config.hidden_size, config.vocab_size, bias=False
+            )
         graph.finish(logits, "logits", (*SEQUENCE, config.vocab_size))
         graph.save(filename)
-        context = config.max_position_embeddings
         return {
-            "model": self._cache.describe(context=context, vocab_size=config.vocab_size),
+            "model": self._cache.describe(context=config.context, vocab_size=config.vocab_size),
             "tokens": {"eos_token_id": config.eos_token_id},
         }
 
     def _rotary_tables(self) -> list[str]:
         config = self.config
         positions = np.arange(config.max_position_embeddings, dtype=np.float32)
-        angles = config.pad_heads(np.outer(positions, config.rope.frequencies(config.head_size)))
+        frequencies = config.rope.frequencies(config.head_size, len(positions))
+        angles = config.pad_heads(np.outer(positions, frequencies))
         return [
             self.graph.constant(f"{wave.__name__}_cache", wave(angles, dtype="f8").astype("f4"))
             for wave in (np.cos, np.sin)
@@ -170,17 +154,16 @@ class DecoderWriter:
         config, graph = self.config, self.graph
         hidden, size, pad = config.hidden_size, config.head_size, config.pad_heads
         heads = {"q": config.num_attention_heads, "k": config.kv_heads, "v": config.kv_heads}
-        q, k, v = (
-            graph.linear(x, f"{layer}.{name}_proj", hidden, count * size, edit_outputs=pad)
-            for name, count in heads.items()
-        )
+        project = partial(graph.linear, x, bias=config.has_bias("qkv"), edit_outputs=pad)
+        q, k, v = (project(f"{layer}.{name}_proj", hidden, n * size) for name, n in heads.items())
         if config.norms_heads:
             q = self._norm_heads(q, f"{layer}.q_norm", heads["q"])
             k = self._norm_heads(k, f"{layer}.k_norm", heads["k"])
         attended = self._cache.attend(
             number, [q, k, v], *rotary, scale=size**-0.5, local_window_size=config.window(number)
         )
-        return graph.linear(attended, f"{layer}.o_proj", heads["q"] * size, hidden, edit_inputs=pad)
+        width, bias = heads["q"] * size, config.has_bias("o")
+        return graph.linear(attended, f"{layer}.o_proj", width, hidden, bias=bias, edit_inputs=pad)
 
     def _norm_heads(self, x: str, layer: str, heads: int) -> str:
         config, graph = self.config, self.graph
@@ -197,21 +180,18 @@ class DecoderWriter:
 
     def _mlp(self, x: str, layer: str) -> str:
         graph, hidden, inner = self.graph, self.config.hidden_size, self.config.intermediate_size
-        gate = graph.linear(x, f"{layer}.gate_proj", hidden, inner)
-        up = graph.linear(x, f"{layer}.up_proj", hidden, inner)
+        linear = partial(graph.linear, bias=self.config.has_bias("mlp"))
+        gate = linear(x, f"{layer}.gate_proj", hidden, inner)
+        up = linear(x, f"{layer}.up_proj", hidden, inner)
         gated = graph.op("Mul", graph.op("Mul", gate, graph.op("Sigmoid", gate)), up)
-        return graph.linear(gated, f"{layer}.down_proj", inner, hidden)
+        return linear(gated, f"{layer}.down_proj", inner, hidden)
 
 
-def convert(raw_config: dict[str, Any], package: PackageWriter) -> dict[str, Any]:
-    return write_text_model(LlamaConfig.model_validate(raw_config), package)
-
-
-def write_text_model(config: LlamaConfig, package: PackageWriter) -> dict[str, Any]:
-    decoder = DecoderWriter(config, package, "model")
+def convert(config: LlamaConfig, package: PackageWriter) -> dict[str, Any]:
+    decoder = DecoderWriter(config, package, "model", tied=config.tie_word_embeddings)
     graph = decoder.graph
     tokens = graph.input("input_ids", np.int64, SEQUENCE)
     hidden = graph.widen(graph.op("Gather", decoder.token_table(graph), tokens))
-    manifest = decoder.write(hidden, "model.onnx", tied=config.tie_word_embeddings)
+    manifest = decoder.write(hidden, "model.onnx")
     manifest["model"]["io"] = {"token_input": tokens, **decoder.io}
     return manifest

@@ -1,11 +1,10 @@
 """Qwen2 and Qwen3: Llamas whose later layers may have a window. Qwen3 also norms Q and K."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from greenroom.pipeline.convert.families.llama import LlamaConfig, write_text_model
-from greenroom.pipeline.convert.writer import PackageWriter
+from greenroom.pipeline.convert.families.llama import LlamaConfig, Projection
 
 
 class Qwen2Config(LlamaConfig):
@@ -13,7 +12,6 @@ class Qwen2Config(LlamaConfig):
     intermediate_size: PositiveInt = 22016
     max_position_embeddings: int = Field(default=32768, ge=2, le=1 << 21)
     use_sliding_window: bool = False
-    sliding_window: PositiveInt | None = None
     max_window_layers: int = 28  # despite its name, the number of layers without a window
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
@@ -24,6 +22,13 @@ class Qwen2Config(LlamaConfig):
         if self.use_sliding_window and not self.sliding_window:
             raise ValueError("use_sliding_window needs a sliding_window")
         return self
+
+    @property
+    def context(self) -> int:
+        return self.max_position_embeddings
+
+    def has_bias(self, projection: Projection) -> bool:
+        return projection == "qkv"
 
     def window(self, layer: int) -> int | None:
         if self.layer_types is None:
@@ -37,10 +42,5 @@ class Qwen3Config(Qwen2Config):
     norms_heads: ClassVar[bool] = True
     head_dim: PositiveInt = 128
 
-
-def convert_qwen2(raw_config: dict[str, Any], package: PackageWriter) -> dict[str, Any]:
-    return write_text_model(Qwen2Config.model_validate(raw_config), package)
-
-
-def convert_qwen3(raw_config: dict[str, Any], package: PackageWriter) -> dict[str, Any]:
-    return write_text_model(Qwen3Config.model_validate(raw_config), package)
+    def has_bias(self, projection: Projection) -> bool:
+        return projection != "mlp" and self.attention_bias

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
 from greenroom.pipeline.convert.blocks.attention import CachedAttention
+from greenroom.pipeline.convert.config import ModelConfig
 from greenroom.pipeline.convert.families.llama import SEQUENCE
 from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
-from greenroom.pipeline.package.layouts.manifest import Section, TokenIds
+from greenroom.pipeline.package.layouts.manifest import TokenIds
 
 _ENCODER, _DECODER = "model.encoder", "model.decoder"
 _HALVES = {"key": "k_proj", "value": "v_proj"}
@@ -17,12 +18,19 @@ _HEAD_MULTIPLE = 8  # what ONNX Runtime's GroupQueryAttention demands
 _EPSILON = 1e-5
 
 
-class WhisperConfig(Section):
+def _overridable(default: int, *names: str) -> Any:
+    """transformers lets a key that all models have replace Whisper's own."""
+    return Field(default, validation_alias=AliasChoices(*names))
+
+
+class WhisperConfig(ModelConfig):
     vocab_size: PositiveInt = 51865
     num_mel_bins: PositiveInt = 80
-    d_model: PositiveInt = 384
-    encoder_layers: PositiveInt = 4
-    encoder_attention_heads: PositiveInt = 6
+    d_model: PositiveInt = _overridable(384, "hidden_size", "d_model")
+    encoder_layers: PositiveInt = _overridable(4, "num_hidden_layers", "encoder_layers")
+    encoder_attention_heads: PositiveInt = _overridable(
+        6, "num_attention_heads", "num_key_value_heads", "encoder_attention_heads"
+    )
     encoder_ffn_dim: PositiveInt = 1536
     decoder_layers: PositiveInt = 4
     decoder_attention_heads: PositiveInt = 6
@@ -70,7 +78,8 @@ class _Stack:
         return self.graph.layer_norm(x, layer, self._width, _EPSILON)
 
     def project(self, x: str, layer: str) -> str:
-        return self.graph.linear(x, layer, self._width, self._width)
+        bias = not layer.endswith("k_proj")
+        return self.graph.linear(x, layer, self._width, self._width, bias=bias)
 
     def attention_inputs(self, x: str, attention: str, names: str) -> list[str]:
         normed = self.norm(x, f"{attention}_layer_norm")
@@ -86,8 +95,7 @@ class _Stack:
         return graph.op("Add", x, graph.linear(y, f"{layer}.fc2", inner, self._width))
 
 
-def convert(raw_config: dict[str, Any], package: PackageWriter) -> dict[str, Any]:
-    config = WhisperConfig.model_validate(raw_config)
+def convert(config: WhisperConfig, package: PackageWriter) -> dict[str, Any]:
     cross_ports = _write_encoder(config, _Stack(config, package, _ENCODER))
     attention = _write_decoder(config, _Stack(config, package, _DECODER))
     io = {
@@ -140,7 +148,10 @@ def _write_encoder(config: WhisperConfig, stack: _Stack) -> list[str]:
 
 def _write_decoder(config: WhisperConfig, stack: _Stack) -> CachedAttention:
     graph, width, heads = stack.graph, config.d_model, config.decoder_attention_heads
-    tokens = graph.stored(f"{_DECODER}.embed_tokens.weight", (config.vocab_size, width))
+    table = f"{_DECODER}.embed_tokens.weight", (config.vocab_size, width)
+    checkpoint = graph.package.checkpoint
+    tied = config.tie_word_embeddings and checkpoint.tie(*table, head="proj_out.weight")
+    tokens = graph.stored(*table)
     places = graph.stored(
         f"{_DECODER}.embed_positions.weight", (config.max_target_positions, width)
     )
@@ -162,10 +173,10 @@ def _write_decoder(config: WhisperConfig, stack: _Stack) -> CachedAttention:
         x = stack.add_mlp(x, layer, config.decoder_ffn_dim)
 
     x = stack.norm(x, f"{_DECODER}.layer_norm")
-    if config.tie_word_embeddings:
+    if tied:
         logits = graph.tied_head(x, tokens)
     else:
-        logits = graph.linear(x, "proj_out", width, config.vocab_size)
+        logits = graph.linear(x, "proj_out", width, config.vocab_size, bias=False)
     graph.finish(logits, "logits", (*SEQUENCE, config.vocab_size))
     graph.save("decoder.onnx")
     return attention

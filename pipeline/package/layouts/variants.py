@@ -1,7 +1,7 @@
 """Choosing among the files of an Optimum or transformers.js export, from their names alone."""
 
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from greenroom.pipeline.errors import InputError
 
@@ -36,6 +36,12 @@ def choose(files: Collection[str], variant: str | None) -> dict[str, str]:
         stems.insert(-1, "decoder_model")
     found = {stem: _find(files, stem, [variant, *SUFFIXES]) for stem in stems}
     return {stem: file for stem, file in found.items() if file}
+
+
+def names_folder(variant: str, folder: PurePath) -> bool:
+    """Whether it is the folder's path, or the end of it."""
+    parts = PurePath(variant).parts
+    return bool(parts) and folder.parts[-len(parts) :] == parts
 
 
 def refuse_variant(model: object, variant: str | None) -> None:

@@ -13,13 +13,16 @@ def pull(
     revision: Revision = None,
     variant: Variant = None,
     output: Annotated[
-        Path | None, typer.Option(help="Also copy the package to this folder.")
+        Path | None, typer.Option(help="Also copy the package to this folder, or mend its copy.")
     ] = None,
 ) -> None:
-    """Convert a checkpoint to an ONNX package, and print the package's folder."""
+    """Convert a checkpoint to an ONNX package, or mend a damaged one, and print its folder."""
+    from greenroom.pipeline.package import checksums
     from greenroom.pipeline.package.reader import read_package
-    from greenroom.pipeline.store.store import export, locate
+    from greenroom.pipeline.store.export import export
+    from greenroom.pipeline.store.store import distrust_packed_weights, is_stored, locate
 
     package = locate(model, revision, variant=variant, refresh=True, progress=True)
-    read_package(package, variant)
+    checksums.check(package, afresh=not is_stored(package))  # the store has just read its own
+    distrust_packed_weights(read_package(package, variant))
     print(export(package, output) if output else package)

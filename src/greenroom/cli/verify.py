@@ -30,12 +30,16 @@ def verify(
     """Run the chosen back end beside plain ONNX Runtime. Exits 1 on a mismatch."""
     from greenroom.pipe import open_package
     from greenroom.pipeline.options import EngineOptions
+    from greenroom.pipeline.package import checksums
     from greenroom.pipeline.prompt.builder import PromptBuilder
     from greenroom.pipeline.request import build_request
+    from greenroom.pipeline.store.store import distrust_packed_weights
     from greenroom.pipeline.verify.compare import compare
 
     options = EngineOptions.resolve(**engine)
     spec = open_package(model, options)
+    checksums.check(spec.folder, afresh=True)
+    distrust_packed_weights(spec)
     cases = _read_cases(expected) if expected else []
     question = _question(cases[0], expected.parent) if expected else _any_question(spec)
     request = build_request(spec, PromptBuilder(spec), question.pop("prompt", None), question)

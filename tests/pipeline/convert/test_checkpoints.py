@@ -12,6 +12,8 @@ from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.package.reader import read_package
 from support.checkpoints import TOKEN_IDS, write_idefics3, write_llama
 
+LINEAR = {"rope_type": "linear", "factor": 2}
+
 
 @pytest.fixture
 def checkpoint(tmp_path):
@@ -95,14 +97,43 @@ def test_without_a_generation_config_it_is_greedy_and_stops_where_the_config_say
     assert (spec.eos_tokens, spec.generation) == ((TOKEN_IDS["<|im_end|>"],), {"temperature": 0})
 
 
+def test_without_a_generation_config_it_samples_as_the_config_says(tmp_path):
+    text = {"do_sample": True, "temperature": 0.6}
+    checkpoint = write_idefics3(tmp_path / "checkpoint", text=text, eos_token_id=7)
+    (checkpoint / "generation_config.json").unlink()
+    spec = read_package(package_of(checkpoint))
+    assert (spec.eos_tokens, spec.generation["temperature"]) == ((7,), 0.6)
+
+
+def test_a_llama_ends_where_transformers_would_start_to_forget(checkpoint):
+    update(checkpoint / "config.json", sliding_window=46)
+    assert read_package(package_of(checkpoint)).context == 46
+
+
+def test_a_tied_head_that_is_saved_twice_is_stored_once(tmp_path):
+    checkpoint = write_llama(tmp_path / "checkpoint", tie_word_embeddings=True)
+    convert(checkpoint, tmp_path / "once", "toy")
+    tensors = load_file(checkpoint / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    save_file(tensors, checkpoint / "model.safetensors")
+    assert_same_model(package_of(checkpoint), tmp_path / "once")
+
+
 @pytest.mark.parametrize(
     ("changes", "problem"),
     [
         ({"model_type": "mamba"}, "unsupported architecture 'mamba'; llama, qwen2"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_act": "relu"}, "hidden_act: Input should be 'silu'"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type: Input should be"),
-        ({"rope_scaling": "linear"}, "rope: Input should be"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type: .* 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic"}, "rope_parameters": {"type": "default"}}, "dynamic"),
+        ({"rope_scaling": {"type": "llama3", "factor": 8}}, "needs a low_freq_factor"),
+        ({"rope_scaling": LINEAR, "partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ({"rope_parameters": {"full_attention": LINEAR}}, "by type of layer: full_attention"),
+        ({"is_causal": False}, "is_causal: .* False"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"transformers_weights": "new.safetensors"}, "transformers_weights: .*new.safetensors"),
+        ({"rope_scaling": "linear"}, "rope_scaling: Input should be"),
         ({"rope_theta": float("inf")}, "rope_theta: Input should be a finite number"),
         ({"head_dim": 15}, "size 15 cannot be rotated"),
         ({"num_attention_heads": 128}, "size 0 cannot be rotated"),
@@ -159,5 +190,6 @@ def test_weights_of_another_type(tmp_path, dtype, name):
     ],
 )
 def test_a_wrong_index(checkpoint, weight_map, problem):
+    (checkpoint / "model.safetensors").unlink()
     (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     assert_refused(checkpoint, problem)

@@ -7,81 +7,31 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatch
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import errors
 
 import greenroom
-from greenroom.pipeline import convert
 from greenroom.pipeline.convert.writer import GraphWriter
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError, UnavailableError
 from greenroom.pipeline.package.reader import read_package
-from greenroom.pipeline.store import hub
-from greenroom.pipeline.store.store import export, locate
+from greenroom.pipeline.store.export import export
+from greenroom.pipeline.store.store import locate
 from support import layouts
-from support.checkpoints import write_llama
+from support.checkpoints import split_into_shards, write_llama
 
 KILLED_PULL = """
 import signal, sys
-from greenroom.pipeline.store import store
-store._flush = lambda folder: signal.raise_signal(signal.SIGKILL)
+from greenroom.pipeline.store import conversions, store
+conversions._flush = lambda folder: signal.raise_signal(signal.SIGKILL)
 store.locate(sys.argv[1])
 """
 
 
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path / "home"))
-    return tmp_path / "home"
-
-
-@pytest.fixture
-def checkpoint(tmp_path):
-    return write_llama(tmp_path / "checkpoint")
-
-
-@pytest.fixture
-def conversions(monkeypatch):
-    """The checkpoints that have been converted."""
-    seen, original = [], convert.convert
-
-    def counted(source, *arguments, **options):
-        seen.append(source)
-        original(source, *arguments, **options)
-
-    monkeypatch.setattr(convert, "convert", counted)
-    return seen
-
-
-@pytest.fixture
-def fake_hub(tmp_path, checkpoint, monkeypatch):
-    state = SimpleNamespace(commits={None: "aaa", "v2": "bbb"}, error=None, fetched=set())
-
-    def list_repo_files(name, revision):
-        if state.error:
-            raise state.error
-        return [str(f.relative_to(checkpoint)) for f in checkpoint.rglob("*") if f.is_file()]
-
-    def snapshot_download(name, revision, allow_patterns):
-        files = list_repo_files(name, revision)
-        snapshot = tmp_path / "snapshots" / state.commits[revision]
-        snapshot.mkdir(parents=True, exist_ok=True)
-        for file in files:
-            if any(fnmatch(file, pattern) for pattern in allow_patterns):
-                state.fetched.add(file)
-                (snapshot / file).parent.mkdir(exist_ok=True)
-                shutil.copy(checkpoint / file, snapshot / file)
-        return str(snapshot)
-
-    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(hub, "list_repo_files", list_repo_files)
-    return state
-
-
 def assert_whole(package, tiny_llama):
-    assert {f.name for f in package.iterdir()} == {f.name for f in tiny_llama.iterdir()}
+    names = {f.name for f in tiny_llama.iterdir()} | {"greenroom_checksums.yaml"}
+    assert {f.name for f in package.iterdir()} == names
     assert (package / "weights.data").read_bytes() == (tiny_llama / "weights.data").read_bytes()
 
 
@@ -134,7 +84,7 @@ def test_the_pull_after_a_killed_one_clears_up(checkpoint, home, tiny_llama):
 def test_a_pull_mends_truncated_weights(fake_hub, checkpoint, tiny_llama, is_local):
     model = checkpoint if is_local else "owner/toy"
     os.truncate(locate(model) / "weights.data", 100)
-    with pytest.raises(ModelError, match=r"weights\.data is truncated.*`greenroom pull`"):
+    with pytest.raises(ModelError, match=r"damaged: weights\.data.*`greenroom pull`"):
         greenroom.load(model, in_process=True)
     assert_whole(locate(model, refresh=True), tiny_llama)
 
@@ -165,11 +115,49 @@ def test_a_pulled_model_needs_no_network_until_it_is_refreshed(fake_hub, home, t
     assert locate("owner/toy", refresh=True) == locate("owner/toy") == shelf / "ccc"
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_come(fake_hub, checkpoint):
-    write_llama(checkpoint, model_type="mamba")
-    with pytest.raises(ModelError, match="owner/toy has the unsupported architecture 'mamba'"):
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"model_type": "mamba"}, "owner/toy has the unsupported architecture 'mamba'"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type: .* 'yarn'"),
+        ({"hidden_act": "relu"}, "hidden_act: .* 'relu'"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_come(
+    fake_hub, checkpoint, changes, problem
+):
+    write_llama(checkpoint, **changes)
+    with pytest.raises(ModelError, match=problem):
         locate("owner/toy")
-    assert fake_hub.fetched == {"config.json"}
+    assert fake_hub.fetched == {"config.json", "generation_config.json"}
+
+
+def test_only_the_weights_that_count_are_downloaded(fake_hub, checkpoint, tiny_llama):
+    write_llama(split_into_shards(write_llama(checkpoint, seed=1), 2))
+    assert_whole(locate("owner/toy"), tiny_llama)
+    assert [file for file in fake_hub.fetched if file.endswith("tensors")] == ["model.safetensors"]
+
+
+def test_shards_may_have_any_name(fake_hub, checkpoint, tiny_llama):
+    (checkpoint / "model.safetensors").rename(checkpoint / "model[1].safetensors")
+    index = {"weight_map": {"lm_head.weight": "model[1].safetensors"}}
+    layouts.save_json(checkpoint / "model.safetensors.index.json", index)
+    assert_whole(locate("owner/toy"), tiny_llama)
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.parametrize("beside", ["a checkpoint", "an export", "nothing"])
+def test_an_adapter_is_refused_by_name(fake_hub, checkpoint, is_local, beside):
+    if beside == "an export":
+        add_export(write_llama(checkpoint, model_type="mamba"))
+    if beside == "nothing":
+        shutil.rmtree(checkpoint)
+        checkpoint.mkdir()
+    layouts.save_json(checkpoint / "adapter_config.json", {"peft_type": "LORA"})
+    (checkpoint / "adapter_model.safetensors").touch()
+    with pytest.raises(ModelError, match=r"has an adapter \(adapter_config\.json"):
+        locate(checkpoint if is_local else "owner/toy")
+    assert not fake_hub.fetched
 
 
 @pytest.mark.parametrize("is_local", [True, False])
@@ -221,14 +209,6 @@ def test_a_checkpoint_has_no_variants(fake_hub, checkpoint):
     for model in (checkpoint, "owner/toy"):
         with pytest.raises(InputError, match="comes in one form only"):
             locate(model, variant="q4")
-
-
-def test_a_repository_with_its_packages_in_folders(fake_hub, checkpoint):
-    (checkpoint / "model.safetensors").unlink()
-    (checkpoint / "cpu").mkdir()
-    (checkpoint / "cpu/genai_config.json").touch()
-    with pytest.raises(ModelError, match="download one of: cpu"):
-        locate("owner/toy")
 
 
 def refusal(status):

@@ -1,0 +1,9 @@
+sha256:
+  generation_config.json: b62eee71e2a30325425f7483766534a1a71e8e862006506912959ccd42d2ac86
+  inference_metadata.yaml: df0cb3c0c940fffac1bc46b8d18f056236d93e67d916f2e01318b05b31263cd6
+  model.onnx: 9e54fac3e00cd069d5e04d0a02b0a9b61ff08c93008b4a6f9003cf700209eb54
+  tokenizer.json: 56cf1c710643148a7f64cf33fd531aa8fc71c2b9fc0a91d3e353e6a5ec4029e1
+  tokenizer_config.json: 342c39f18c774539f1e173ada849aca0e3864aee20d5f0630a4deb04e7c60559
+  weights.data: 7f2beb8712a2b4279ee66b76be911dabb9233b85669243d7aed9c68fea84c293
+editable:
+  inference_metadata.yaml: 1798557004440360463
