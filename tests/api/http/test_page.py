@@ -86,6 +86,31 @@ def test_an_answer_streams_until_it_is_stopped(browser, coder):
         eventually(lambda: (CHAT, 499) in coder.responses and coder.model.is_idle())
 
 
+def test_the_model_sees_the_questions_on_screen_and_no_others(browser, vlm):
+    with opened(browser, vlm) as page:
+        held = []
+        page.route(f"**{CHAT}", lambda route: held.append(route), times=2)
+        give(page, "drop", "it.png", "image/png", png(noise(32)))
+        with page.expect_request(f"**{CHAT}"):
+            stopped = ask(page, "First")
+        page.get_by_role("button", name="Stop").click()
+        expect(stopped.locator(".note")).to_have_text("Stopped")
+
+        with page.expect_request(f"**{CHAT}"):
+            ask(page, "Lost")
+        page.get_by_label("Message").fill("Typed meanwhile")
+        eventually(lambda: page.title() and len(held) == 2)
+        held[1].abort()
+        expect(page.get_by_label("Message")).to_have_value("Lost\n\nTyped meanwhile")
+
+        with vlm.model.saying("Noise."):
+            expect(ask(page, "Second").locator(".note")).to_contain_text("written")
+        expect(page.locator(".question .text")).to_have_text(["First", "Second"])
+    prompt = vlm.model.requests[-1].prompt
+    text = vlm.model.driver.builder.tokenizer.compiled.decode(prompt.input_ids)
+    assert (len(prompt.media), "First\n\nSecond" in text, "Lost" in text) == (1, True, False)
+
+
 def test_dropped_and_pasted_media_are_sent_and_their_time_is_shown(browser, omni, tmp_path):
     sound = recordings.write(tmp_path / "it.wav", media.sound(4000)).read_bytes()
     with opened(browser, omni) as page, omni.model.saying("Noise."):

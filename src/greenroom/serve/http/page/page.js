@@ -54,17 +54,20 @@ async function send() {
   tray.show([]);
   setRunning(new AbortController());
 
+  const asked = question(text, attachments);
   const answer = new Answer();
-  ui.turns.append(question(text, attachments), answer.node);
+  ui.turns.append(asked, answer.node);
   scroller.scrollTop = 0; // its end, as it runs in reverse to follow a growing answer
   try {
     await (takesText() ? converse(text, attachments, answer) : listen(attachments, answer));
   } catch (error) {
     if (running.signal.aborted) return answer.end("Stopped");
     answer.end(error.message, { failed: true });
-    if (!answer.text && !ui.draft.value && !tray.attachments.length) {
-      ui.draft.value = text;
-      tray.show(attachments);
+    if (!answer.text) {
+      // The model will not see this question, so it leaves the chat and can be sent again.
+      asked.remove();
+      ui.draft.value = [text, ui.draft.value].filter(Boolean).join("\n\n");
+      tray.show([...attachments, ...tray.attachments]);
     }
     if (error.status === 401) lock();
   } finally {
@@ -76,16 +79,17 @@ async function converse(text, attachments, answer) {
   const { system, temperature, maxTokens, detail } = Object.fromEntries(new FormData(ui.settings));
   const earlier = history; // "New chat" replaces it, and must not get this turn
   const parts = await Promise.all(attachments.map((each) => contentPart(each, detail)));
-  const content = parts.length ? [...parts, { type: "text", text }] : text;
+  const asked = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
   const opening = system ? [{ role: "system", content: system }] : [];
   const body = {
     model: model.id,
-    messages: [...opening, ...earlier, { role: "user", content }],
+    messages: [...opening, ...alternating([...earlier, asked])],
     temperature: temperature ? Number(temperature) : null,
     max_completion_tokens: maxTokens ? Number(maxTokens) : null,
   };
 
   let finishReason = null;
+  let isComplete = false;
   try {
     for await (const { choices, progress, stages, usage } of chat(body, running.signal)) {
       finishReason ??= choices[0]?.finish_reason;
@@ -94,10 +98,28 @@ async function converse(text, attachments, answer) {
       answer.say(progress ? `Encoding: ${progress[0]} of ${progress[1]}` : "");
       if (usage) answer.end(summary(usage, stages, finishReason));
     }
+    isComplete = true;
   } finally {
-    const reply = { role: "assistant", content: answer.text };
-    if (answer.text) earlier.push({ role: "user", content }, reply);
+    const isAnswered = answer.text || isComplete;
+    if (isAnswered || running.signal.aborted) earlier.push(asked);
+    if (isAnswered) earlier.push({ role: "assistant", content: answer.text });
   }
+}
+
+// Many templates refuse two questions in a row, so one that was stopped joins the next.
+function alternating(messages) {
+  const joined = [];
+  for (const { role, content } of messages) {
+    const last = joined.at(-1);
+    if (last?.role !== role) joined.push({ role, content });
+    else last.content = joinedContent(last.content, "\n\n", content);
+  }
+  return joined;
+}
+
+function joinedContent(...contents) {
+  if (!contents.some(Array.isArray)) return contents.join("");
+  return contents.flatMap((each) => (Array.isArray(each) ? each : { type: "text", text: each }));
 }
 
 async function listen(attachments, answer) {
