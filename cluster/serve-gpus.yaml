@@ -1,5 +1,5 @@
 # For a cluster with GPUs: serve deploy cluster/serve-gpus.yaml
-# It listens on every interface, so give each node a key in GREENROOM_API_KEY.
+# It listens on every interface, so it does not start unless each node has a key in GREENROOM_API_KEY.
 proxy_location: HeadOnly
 http_options:
   host: 0.0.0.0
@@ -11,7 +11,7 @@ applications:
     import_path: greenroom:build_app
     args: # the flags of `greenroom serve`
       model: HuggingFaceTB/SmolVLM-256M-Instruct
-      host: 0.0.0.0 # as above
+      host: 0.0.0.0 # as above, which makes a missing key an error
       device: cuda # an error, and not the CPU, where CUDA does not work
       gpus: 4 # to plan for, even if their nodes have yet to join
       components:

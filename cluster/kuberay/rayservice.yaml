@@ -16,7 +16,7 @@ spec:
           device: cuda
           gpus: 2
           decoders: 2
-          host: 0.0.0.0
+          host: 0.0.0.0 # as above, which makes a missing key an error
   rayClusterConfig:
     rayVersion: "2.61.0"
     authOptions: {mode: token}

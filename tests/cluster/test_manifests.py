@@ -3,12 +3,14 @@
 import shlex
 from pathlib import Path
 
+import pytest
 import ray
 import typer
 import yaml
 from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import ServeDeploySchema
 
+from greenroom import InputError
 from greenroom.cli.main import app
 from greenroom.cluster import shipping
 from greenroom.serve.config import ServiceConfig
@@ -28,11 +30,21 @@ def test_the_rayjob_runs_a_command_that_exists():
     assert spec["rayClusterSpec"]["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
 
 
-def test_the_rayservice_has_a_gpu_for_each_decoder():
+def test_the_rayservice_has_a_gpu_for_each_decoder(monkeypatch):
+    monkeypatch.setenv("GREENROOM_API_KEY", "k")
     spec = read("kuberay/rayservice.yaml")["spec"]
     [application] = ServeDeploySchema(**yaml.safe_load(spec["serveConfigV2"])).applications
     [workers] = spec["rayClusterConfig"]["workerGroupSpecs"]
     assert ServiceConfig.resolve(**application.args).engine.decoders == workers["replicas"]
+
+
+def test_no_config_that_listens_on_the_network_starts_without_a_key(monkeypatch):
+    monkeypatch.delenv("GREENROOM_API_KEY", raising=False)
+    on_kubernetes = yaml.safe_load(read("kuberay/rayservice.yaml")["spec"]["serveConfigV2"])
+    for config in (on_kubernetes, read("serve-gpus.yaml")):
+        with pytest.raises(InputError, match="GREENROOM_API_KEY"):
+            ServiceConfig.resolve(**config["applications"][0]["args"])
+    assert read("serve-one-machine.yaml")["http_options"]["host"] == "127.0.0.1"
 
 
 def test_pip_is_given_the_dependencies_without_the_extras(tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ COMMANDS = {
     "serve": (
         "model",
         f"""{RUNS} host port served_name api_key media_host allow_origin page no_page max_queue
-        drain_seconds""",
+        drain_seconds allow_anyone""",
     ),
     "batch": (
         "model source output",
@@ -75,7 +75,8 @@ CONFIG_KEYS = {
     ComponentOptions: """backend precision threads replicas max_replicas gpu_share memory_gib
         accelerator_type""",
     Hosting: "model port drain_seconds gpus",
-    HttpSettings: "served_name api_key host media_hosts allowed_origins page max_queue",
+    HttpSettings: """served_name api_key allow_anyone host media_hosts allowed_origins page
+        max_queue""",
 }
 ROUTES = {
     "GET": "/ /page/{name} /health /metrics /openapi.json /v1/models /v1/models/{name:path}",

@@ -15,6 +15,9 @@ def serve(
     api_key: Annotated[
         str | None, option("Refuse requests without it. Default: $GREENROOM_API_KEY.")
     ] = None,
+    allow_anyone: Annotated[
+        bool | None, option("Answer other machines without a key.", "--allow-anyone")
+    ] = None,
     media_hosts: Annotated[
         list[str] | None, option("Fetch media from this host. May be repeated.", "--media-host")
     ] = None,

@@ -27,6 +27,7 @@ from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.serve.config import ServiceConfig
 from greenroom.serve.front import Front
+from greenroom.serve.proxies import Proxies
 from greenroom.serve.settings import HttpSettings
 
 INGRESS = "greenroom"
@@ -122,9 +123,13 @@ class Ingress:
         spec = await asyncio.to_thread(package.find)
         rosters = {name: Roster(handle) for name, handle in handles.items()}
         self._front = Front(Driver(spec, rosters, options), settings)
+        self._proxies = Proxies()
+        self._limiting = asyncio.create_task(self._proxies.limit_stalls())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            if self._proxies.hide_addresses:
+                scope["client"] = None
             await self._front(scope, receive, partial(_send_without_id, send))
 
         return answer

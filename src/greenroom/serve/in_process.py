@@ -11,6 +11,7 @@ from greenroom.actors.replicas.local import local_driver
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.serve.config import ServiceConfig
 from greenroom.serve.front import Front
+from greenroom.serve.http.pace import stall_limiter
 
 
 @contextmanager
@@ -36,6 +37,7 @@ def running(
         await front.opening
         while not server.started:
             await asyncio.sleep(0.01)
+        stall_limiter()(server)
         return front
 
     with ExitStack() as stack:

@@ -1,9 +1,21 @@
 """What an operator decides about the HTTP side of the service."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from greenroom.serve.http.addresses import is_loopback
+
+WAYS_TO_SERVE_OTHERS = "set GREENROOM_API_KEY, or open it to all with --allow-anyone"
 
 _NAME_AND_PORT = r"([\w-]+(\.[\w-]+)*|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1,5}))?"
 
@@ -26,6 +38,7 @@ class HttpSettings(BaseModel):
 
     served_name: str = Field(min_length=1)
     api_key: SecretStr | None = None
+    allow_anyone: bool = False
     host: str = Field(default="127.0.0.1", min_length=1)  # an empty one would mean every interface
     media_hosts: list[Annotated[str, AfterValidator(_media_host)]] = []
     allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
@@ -39,3 +52,15 @@ class HttpSettings(BaseModel):
         if key is not None and not re.fullmatch("[!-~]+", key.get_secret_value()):
             raise ValueError("it must be one or more ASCII characters, with no spaces")
         return key
+
+    @model_validator(mode="after")
+    def _says_who_may_call(self) -> Self:
+        if self.api_key and self.allow_anyone:
+            raise ValueError("allow_anyone contradicts the API key, which is set too")
+        if self.is_for_this_machine and not is_loopback(self.host):
+            raise ValueError(f"host {self.host} is on the network: {WAYS_TO_SERVE_OTHERS}")
+        return self
+
+    @property
+    def is_for_this_machine(self) -> bool:
+        return not self.api_key and not self.allow_anyone

@@ -3,16 +3,20 @@
 import gzip
 import threading
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import httpx2
 import openai
 import pytest
 
 from greenroom import InputError
 from greenroom.protocols.openai.service import CHAT
 from greenroom.serve.http import fetcher
-from support.http_server import HELLO, asking, image_part, png, serving
+from greenroom.serve.http.routes import create_app
+from greenroom.serve.settings import HttpSettings
+from support.http_server import HELLO, NAME, asking, image_part, png, serving
 from support.pipelines import PICTURES, noise
 
 PICTURE = png(noise(0))
@@ -75,11 +79,45 @@ def test_only_the_servers_own_page_may_call(vlm, headers, status):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"host": "0.0.0.0"}, {"api_key": "k"}, {"allowed_origins": ["https://named.test"]}]
+    "setting",
+    [{"allow_anyone": True}, {"api_key": "k"}, {"allowed_origins": ["https://named.test"]}],
 )
 def test_a_server_that_is_meant_for_others_answers_to_its_name(vlm, setting):
     with serving(vlm.model, **setting) as server:
         assert server.chat(extra_headers={"host": "named.test"}).choices
+
+
+def status_for(model, peer, path, *, at="192.0.2.1", headers=None, **settings):
+    """Of a request with `Host: localhost` from `peer` to our address `at`. No socket is used."""
+    app = create_app(model.driver, HttpSettings(served_name=NAME, **settings))
+
+    async def get():
+        transport = httpx2.ASGITransport(app, client=peer and (peer, 1))
+        async with httpx2.AsyncClient(transport=transport) as client:
+            given = {"host": "localhost"} | (headers or {})
+            return (await client.get(f"http://{at}{path}", headers=given)).status_code
+
+    return model.run(get())
+
+
+@pytest.mark.parametrize("peer", ["192.0.2.7", "2001:db8::7", "::ffff:192.0.2.7", None])
+def test_another_machine_needs_a_key_or_an_open_server_but_may_probe(vlm, peer):
+    status = partial(status_for, vlm.model, peer)
+    assert status("/v1/models") == status("/") == 403
+    assert status("/health", headers={"host": "192.0.2.1:8000"}) == 200
+    assert status("/v1/models", allow_anyone=True) == 200
+    assert status("/v1/models", api_key="k", headers={"authorization": "Bearer k"}) == 200
+
+
+@pytest.mark.parametrize("peer", ["127.0.0.1", "127.8.8.8", "::1", "::ffff:127.0.0.1"])
+def test_loopback_is_served_unless_a_header_from_the_network_claims_it(vlm, peer):
+    status, claim = partial(status_for, vlm.model, peer, "/v1/models"), {"x-forwarded-for": peer}
+    assert [status(), status(headers=claim, at="[::1]"), status(headers=claim)] == [200, 200, 403]
+
+
+def test_a_proxy_on_loopback_does_not_make_its_clients_local(vlm):
+    response = vlm.http.get("/v1/models", headers={"x-forwarded-for": "127.0.0.1, 192.0.2.7"})
+    assert response.json()["error"]["code"] == "address_not_allowed"
 
 
 def test_an_allowed_origin_may_call_and_read_errors(vlm):

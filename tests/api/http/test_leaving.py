@@ -3,12 +3,16 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import AsyncMock
 
 import pytest
+from ray.exceptions import TaskCancelledError
 
 from greenroom.pipeline.prompt.media.pictures import Picture
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
 from greenroom.protocols.openai.service import CHAT, COMPLETIONS
+from greenroom.serve.http.routes import create_app
+from greenroom.serve.settings import HttpSettings
 from support.http_server import HELLO, asking, image_part, png
 from support.pipelines import eventually, noise
 
@@ -85,6 +89,15 @@ def test_a_client_that_leaves_in_its_body_is_no_error(vlm, caplog):
         pass
     eventually(lambda: (CHAT, 499) in vlm.responses)
     assert not caplog.records
+
+
+def test_nor_is_one_whose_leaving_ray_serve_raises(vlm):
+    statuses, settings = [], HttpSettings(served_name="it")
+    app = create_app(vlm.model.driver, settings, on_response=lambda _, s, __: statuses.append(s))
+    scope = {"type": "http", "method": "POST", "path": CHAT, "query_string": b"", "headers": []}
+    receive = AsyncMock(side_effect=TaskCancelledError())
+    vlm.model.run(app(scope | {"client": ("127.0.0.1", 1)}, receive, AsyncMock()))
+    assert statuses == [499]
 
 
 def test_text_is_answered_while_more_pictures_are_decoded_than_there_are_threads(vlm, monkeypatch):

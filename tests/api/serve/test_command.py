@@ -56,6 +56,11 @@ def test_a_port_in_use_is_one_line(tiny_llama):
     assert line == f"greenroom: cannot listen on 127.0.0.1:{port}: Address already in use"
 
 
+def test_the_network_without_a_key_is_refused_before_the_model_is_looked_for(monkeypatch):
+    monkeypatch.delenv("GREENROOM_API_KEY", raising=False)
+    assert refusal("no/model", "--host", "0.0.0.0").endswith("with --allow-anyone")
+
+
 def test_a_replica_that_cannot_load_is_one_line(tmp_path):
     line = refusal(toy_graphs.forgetful(tmp_path / "p"), "--port", 0, "--backend", "native")
     assert line.startswith("greenroom: native declines decoder: node 'winner'")
@@ -76,6 +81,8 @@ def test_flags_go_over_the_file_and_that_over_the_environment(tmp_path, monkeypa
         ({"model": None}, "model: Field required"),
         ({"port": 70_000}, "port: Input should be less than 65536"),
         ({"decoders": 0}, "decoders: Input should be greater"),
+        ({"host": "::"}, "host :: is on the network"),
+        ({"allow_anyone": True, "api_key": "k"}, "allow_anyone contradicts the API key"),
         ({"replicas": 2}, "replicas: unknown option"),
     ],
 )
@@ -86,7 +93,7 @@ def test_a_wrong_setting_is_named(given, problem):
 
 def test_the_config_for_several_gpus_is_serves_and_fits_four(tiny_vlm):
     schema = ServeDeploySchema(**yaml.safe_load((CONFIGS / "serve-gpus.yaml").read_text()))
-    config = ServiceConfig.resolve(**schema.applications[0].args)
+    config = ServiceConfig.resolve(**schema.applications[0].args, api_key="k")
     placed = place(read_package(tiny_vlm), config.engine, [Node("a", config.hosting.gpus)], "node")
     decoder, encoder = placed["decoder"], placed["vision_encoder"]
     most_decoders = config.engine.own("decoder").max_replicas

@@ -5,6 +5,7 @@ The tests share one service, in order: the last two end it, and put another in i
 
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
@@ -209,6 +210,21 @@ def test_a_client_that_leaves_frees_its_pages(service):
         assert service.metric("kv_pages", state="held")
         stream.chunks.close()
         eventually(service.is_idle)
+
+
+def test_the_proxy_drops_a_connection_that_nobody_reads_for_a_minute(service):
+    def limit(proxy):
+        _, server = proxy._start_http_server_task.result()
+        return server.servers[0].sockets[0].getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+
+    [record] = live_actors("ProxyActor")
+    proxy = ray.get_actor(record["Name"], namespace="serve")
+    eventually(lambda: ray.get(proxy.__ray_call__.remote(limit)) == 60_000)
+
+
+def test_a_client_on_another_machine_is_refused(service):
+    response = service.http.get("/v1/models", headers={"x-forwarded-for": "192.0.2.7"})
+    assert response.json()["error"]["code"] == "address_not_allowed"
 
 
 def test_a_busy_encoder_delays_no_text_and_outlasts_the_client_that_began_its_picture(service):

@@ -1,13 +1,14 @@
 """Who may call. A server on a laptop is in reach of every page that its browser opens."""
 
-import ipaddress
 import secrets
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from greenroom.protocols.openai.errors import ApiError
-from greenroom.serve.settings import HttpSettings
+from greenroom.serve.http.addresses import is_from_this_machine, is_loopback
+from greenroom.serve.settings import WAYS_TO_SERVE_OTHERS, HttpSettings
 
 
 class Access:
@@ -15,12 +16,16 @@ class Access:
         self._key = settings.api_key and settings.api_key.get_secret_value().encode()
         self._origins = settings.allowed_origins
         self._names = {urlsplit(origin).hostname for origin in self._origins}
-        self._checks_host = self._key is None and _is_loopback(settings.host)
+        self._is_for_this_machine = settings.is_for_this_machine
 
-    def check_source(self, headers: Headers) -> None:
+    def check_source(self, scope: Scope, headers: Headers) -> None:
+        if self._is_for_this_machine and not is_from_this_machine(scope):
+            message = f"this server answers only clients on loopback: {WAYS_TO_SERVE_OTHERS}"
+            raise ApiError(403, message, code="address_not_allowed")
+
         # A page can point its own site's name at 127.0.0.1, and so be of the same origin.
         host = headers.get("host", "localhost").lower()
-        if self._checks_host and not self._is_own(host):
+        if self._is_for_this_machine and not self._is_own(host):
             way = "set an API key, or allow its origin"
             raise ApiError(403, f"to be reached as {host[:200]!r}, {way}", code="host_not_allowed")
 
@@ -44,11 +49,4 @@ class Access:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:
             return False
-        return _is_loopback(name) or name in self._names
-
-
-def _is_loopback(name: str) -> bool:
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name == "localhost" or name.endswith(".localhost")
+        return is_loopback(name) or name in self._names

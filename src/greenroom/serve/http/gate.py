@@ -1,9 +1,9 @@
 """What every request passes before its route. It is plain ASGI, since each chunk passes it too."""
 
-import asyncio
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -13,13 +13,13 @@ from greenroom.actors.driver.trace import Trace
 from greenroom.pipeline.errors import OverloadedError
 from greenroom.protocols.openai.errors import ApiError
 from greenroom.protocols.openai.service import CHAT, COMPLETIONS, TRANSCRIPTIONS
+from greenroom.serve.http import pace
 from greenroom.serve.http.access import Access
 from greenroom.serve.http.replies import CLIENT_LEFT, refusal
 from greenroom.serve.settings import HttpSettings
 
 MAX_BODY_BYTES = 64 << 20
 MAX_HELD_BYTES = 1 << 30  # in the bodies of all requests under way
-MAX_SILENT_SECONDS = 60  # in the middle of a body
 
 # Gets the route, the status and the trace of each request to /v1, at its end.
 Observer = Callable[[str, int, Trace], None]
@@ -47,15 +47,21 @@ class Gate:
         trace = Trace(id=given_id) if _TAME_ID.fullmatch(given_id) else Trace()
         state = scope["state"] = {**scope.get("state", {}), "trace": trace}
         own = [(b"x-request-id", trace.id.encode()), (b"x-content-type-options", b"nosniff")]
+        patience, receive = pace.Patience(), partial(_next_message, receive)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 state["status"] = message["status"]
                 message["headers"] = [*message["headers"], *own]
-            await send(message)
+            try:
+                await patience.deliver(message, send)
+            except TimeoutError:
+                state["status"] = 408
+                raise ClientDisconnect from None
 
         try:
-            self._access.check_source(headers)
+            if path != "/health":  # a probe comes from elsewhere, and has no key
+                self._access.check_source(scope, headers)
             if not _PUBLIC.fullmatch(path):
                 self._access.check_key(headers)
             if scope["method"] == "POST":
@@ -68,7 +74,8 @@ class Gate:
         except Exception as error:  # none may escape to a log, as it may quote a prompt
             reply = refusal(ApiError.of(error))
             if "status" not in state:
-                await reply(scope, receive, send_with_id)
+                with suppress(ClientDisconnect):
+                    await reply(scope, receive, send_with_id)
         finally:
             if self._observer and path.startswith("/v1/"):
                 route = getattr(scope.get("route"), "path", path if path in _POSTS else "other")
@@ -77,18 +84,19 @@ class Gate:
     @contextmanager
     def _admitted(self, headers: Headers, receive: Receive) -> Iterator[Receive]:
         """A place in the queue, and a way to the body that keeps to the limits."""
-        size, is_whole = 0, False
+        size, is_whole, patience = 0, False, pace.Patience()
 
         async def limited() -> Message:
             nonlocal size, is_whole
             if is_whole:
                 return await receive()
             try:
-                async with asyncio.timeout(MAX_SILENT_SECONDS):
-                    message = await receive()
+                message = await patience.wait_for(receive())
             except TimeoutError:
-                raise ApiError(408, f"the body stalled for {MAX_SILENT_SECONDS} s") from None
+                least = f"{pace.MIN_BYTES_A_SECOND >> 10} KiB a second"
+                raise ApiError(408, f"the body stalled, or came at less than {least}") from None
             count, is_whole = len(message.get("body", b"")), not message.get("more_body")
+            patience.earn(count)
             size += count
             self._held_bytes += count
             _check_size(size)
@@ -106,6 +114,14 @@ class Gate:
         finally:
             self._requests -= 1
             self._held_bytes -= size
+
+
+async def _next_message(receive: Receive) -> Message:
+    """Ray Serve cancels its call for more of the body when a client hangs up, and raises that."""
+    try:
+        return await receive()
+    except Exception:
+        return {"type": "http.disconnect"}
 
 
 def _check_size(size: int) -> None:

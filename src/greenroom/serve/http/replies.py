@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Protocol
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -78,6 +79,8 @@ class Reply(Response):
             try:
                 async for chunk in chunks:
                     await send_event(_encode(chunk))
+            except ClientDisconnect:
+                raise
             except Exception as error:
                 failure = ApiError.of(error)
                 scope["state"]["status"] = failure.status
