@@ -1,4 +1,4 @@
-"""Opening pictures as a viewer shows them: upright, in RGB, on white."""
+"""Opening pictures, from whatever form they are given in."""
 
 import hashlib
 import io
@@ -9,17 +9,19 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, one_line
+from greenroom.pipeline.prompt.media.viewing import as_shown, too_large
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Array
 
 MAX_IMAGE_BYTES = 256 << 20
-MAX_IMAGE_PIXELS = 170_000_000
 # Not all that Pillow knows: some of its readers run other programs.
 _FORMATS = ["JPEG", "PNG", "WEBP", "HEIF", "AVIF", "GIF", "TIFF", "BMP", "PPM", "JPEG2000", "ICO"]
+# Large libraries that browsers have not hardened. The common formats skip the cost of isolation.
+_ISOLATED_FORMATS = {"HEIF", "TIFF", "JPEG2000"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Picture:
         if isinstance(source, np.ndarray):
             source = _from_array(source, name)
         if isinstance(source, Image.Image):
-            image = _as_shown(source, name)
+            image = only_page(source, name)
             digest = hashlib.sha256(b"%d,%d:" % image.size + image.tobytes()).digest()
             return Picture(name, image, digest)
         if not isinstance(source, bytes | bytearray):
@@ -59,23 +61,29 @@ class Picture:
     def decode(self) -> Image.Image:
         if isinstance(self.content, Image.Image):
             return self.content
-        return _as_shown(read_header(self.content, self.name), self.name)
+        header = read_header(self.content, self.name)
+        if header.format not in _ISOLATED_FORMATS:
+            return only_page(header, self.name)
+        from greenroom.pipeline.prompt.media import isolation, rare_pictures
+
+        [image] = isolation.isolated(rare_pictures.decoded, io.BytesIO(self.content), self.name)
+        return image
 
 
 def read_header(content: bytes, name: str) -> Image.Image:
     """An image that knows its size, and has decoded no pixels yet."""
     try:
-        return Image.open(io.BytesIO(content), formats=_readable_formats())
+        return Image.open(io.BytesIO(content), formats=readable_formats())
     except UnidentifiedImageError:
         raise InputError(f"{name} is not an image in a known format") from None
     except Image.DecompressionBombError:
-        raise _too_large(name) from None
+        raise too_large(name) from None
     except Exception as error:
         raise _damaged(name, error) from error
 
 
 @cache
-def _readable_formats() -> list[str]:
+def readable_formats() -> list[str]:
     import pillow_heif
 
     pillow_heif.register_heif_opener()
@@ -104,31 +112,16 @@ def _from_array(array: Array, name: str) -> Image.Image:
     return Image.fromarray(scaled.astype(np.uint8))
 
 
-def _as_shown(image: Image.Image, name: str) -> Image.Image:
-    if not 0 < image.width * image.height <= MAX_IMAGE_PIXELS:
-        raise _too_large(name) if image.width * image.height else InputError(f"{name} is empty")
+def only_page(image: Image.Image, name: str) -> Image.Image:
     try:
         pages = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them
-            levels = np.asarray(image, np.float32)
-            peak = float(levels.max())
-            full = 65535 if image.mode != "F" else 1 if peak <= 1 else max(255, peak)
-            image = Image.fromarray(np.rint(levels * (255 / full)).clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        image = image.convert("RGB")
+        if pages > 1:
+            raise InputError(f"{name} has {pages} pages; pass each as an image of its own")
+        return as_shown(image, name)
+    except InputError:
+        raise
     except Exception as error:  # the decoders raise many kinds
         raise _damaged(name, error) from error
-    if pages > 1:
-        raise InputError(f"{name} has {pages} pages; pass each as an image of its own")
-    return image
-
-
-def _too_large(name: str) -> InputError:
-    return InputError(f"{name} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels")
 
 
 def _damaged(name: str, error: Exception) -> InputError:

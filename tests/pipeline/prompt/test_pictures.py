@@ -6,12 +6,14 @@ from dataclasses import astuple
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from greenroom import InputError
+from greenroom.batch.read.pages import draw_page
 from greenroom.pipeline.prompt.media.pictures import Picture
 from greenroom.pipeline.prompt.processors.base import Resolution
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
+from support import profiles
 
 # White, with a black block at the top left: every turn and flip of it differs.
 UPRIGHT = np.full((32, 48, 3), 255, np.uint8)
@@ -26,10 +28,10 @@ def saved(image, kind, **options):
     return file.getvalue()
 
 
-def sideways(kind):
+def sideways(kind, **options):
     exif = Image.Exif()
     exif[0x0112] = 6
-    return saved(SHOWN.transpose(Image.Transpose.ROTATE_90), kind, exif=exif)
+    return saved(SHOWN.transpose(Image.Transpose.ROTATE_90), kind, exif=exif, **options)
 
 
 def black_on_nothing():
@@ -59,6 +61,66 @@ def test_a_picture_is_what_a_viewer_shows(kind):
     pixels = np.asarray(Picture.of(SOURCES[kind](), 1).decode())
     assert pixels.shape == UPRIGHT.shape
     assert abs(pixels.astype(int) - UPRIGHT).mean() < 3
+
+
+def by_every_door(content):
+    """The pixels of a file, of a PIL image, and of a batch's page."""
+    sources = [content, Image.open(io.BytesIO(content))]
+    if sources[1].format == "TIFF":
+        sources.append(draw_page(io.BytesIO(content), "scan.tif", 1))
+    sources.append(Picture.of(content, 1).decode())  # a second showing changes nothing
+    return [np.asarray(Picture.of(source, 1).decode(), int) for source in sources]
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "PNG", "JPEG"])
+@pytest.mark.parametrize(
+    ("dpi", "height", "width"),
+    [((204, 98), 67, 48), ((204, 391), 32, 92), ((300, 299), 32, 48), ((72, 1), 32, 48)],
+)
+def test_pixels_are_made_square(kind, dpi, height, width):
+    expected = np.asarray(SHOWN.resize((width, height)))
+    for content in (saved(SHOWN, kind, dpi=dpi), sideways(kind, dpi=dpi[::-1])):
+        for pixels in by_every_door(content):
+            assert pixels.shape == expected.shape
+            assert abs(pixels - expected).mean() < 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "colour", "profile", "light"),
+    [
+        *(
+            (kind, "RGB", (51, 102, 204), profiles.linear_bgr, (0.8, 0.4, 0.2))
+            for kind in ("JPEG", "PNG", "TIFF", "WEBP", "HEIF")
+        ),
+        ("PNG", "P", (51, 102, 204), profiles.linear_bgr, (0.8, 0.4, 0.2)),
+        ("PNG", "RGBA", (51, 102, 204, 255), profiles.linear_bgr, (0.8, 0.4, 0.2)),
+        ("PNG", "RGBA", (51, 102, 204, 0), profiles.linear_bgr, (1, 1, 1)),
+        ("JPEG", "L", 51, profiles.linear_grey, (0.2, 0.2, 0.2)),
+        ("PNG", "LA", (51, 255), profiles.linear_grey, (0.2, 0.2, 0.2)),
+        ("PNG", "I;16", 51 * 257, profiles.linear_grey, (0.2, 0.2, 0.2)),
+        ("JPEG", "CMYK", (51, 0, 0, 0), profiles.linear_inks, (0.8, 1, 1)),
+        ("TIFF", "CMYK", (0, 0, 0, 153), profiles.linear_inks, (0.4, 0.4, 0.4)),
+    ],
+)
+def test_a_colour_profile_is_applied(kind, mode, colour, profile, light):
+    content = saved(Image.new(mode, (16, 16), colour), kind, icc_profile=profile())
+    for pixels in by_every_door(content):
+        assert abs(pixels - profiles.in_srgb(np.array(light))).max() < 5
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(),
+        profiles.linear_inks(),
+        profiles.linear_bgr()[:150],
+    ],
+    ids=["sRGB", "of another mode", "damaged"],
+)
+def test_some_profiles_change_nothing(profile):
+    levels = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+    for pixels in by_every_door(saved(Image.fromarray(levels), "PNG", icc_profile=profile)):
+        assert (pixels == levels).all()
 
 
 def test_the_extension_does_not_matter(tmp_path):

@@ -18,7 +18,7 @@ _DOCUMENTS = ".pdf .tif .tiff"
 _PICTURES = ".jpg .jpeg .jfif .png .webp .heic .heif .avif .gif .bmp .ppm .pgm .pbm .jp2"
 _RECORDINGS = (
     ".wav .aif .aiff .au .caf .flac .ape .wv .mp3 .aac .m4a .m4b .ac3 .amr .ogg .oga .opus .wma "
-    ".mp4 .mov .3gp .mkv .mka .webm .avi .mpg .mpeg"
+    ".mp4 .m4v .mov .3gp .mkv .mka .webm .avi .mpg .mpeg .mts .m2ts .flv .wmv .ogv"
 )
 KINDS = {
     suffix: kind
