@@ -11,6 +11,7 @@ from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.plan import Constant
 from support import kernel_cases as cases
 from support import kernel_runs as runs
+from support.damage import flip_a_bit
 
 
 def named_case(name, factor=1):
@@ -48,6 +49,28 @@ def test_a_truncated_file_is_packed_again(tmp_path, kept):
     path.write_bytes(whole[:kept])
     check(named_case("w"), tmp_path)
     assert path.read_bytes() == whole
+
+
+@pytest.mark.parametrize("damaged", ["*.panels", "*"])
+def test_a_flipped_bit_is_packed_again(tmp_path, generators, damaged):
+    check(named_case("w"), tmp_path)
+    [path] = tmp_path.glob("*.panels")
+    whole = path.read_bytes()
+    for random in generators(5):
+        for file in tmp_path.glob(damaged):
+            if file.stat().st_size:
+                flip_a_bit(file, random)
+        check(named_case("w"), tmp_path)
+        assert path.read_bytes() == whole
+
+
+def test_a_file_that_was_only_touched_is_read_once_and_kept(tmp_path, monkeypatch):
+    check(named_case("w"), tmp_path)
+    monkeypatch.setattr(packing, "pack", lambda *_: pytest.fail("it packed again"))
+    next(tmp_path.glob("*.panels")).touch()
+    check(named_case("w"), tmp_path)
+    monkeypatch.setattr(packing.hashlib, "file_digest", lambda *_: pytest.fail("it read again"))
+    check(named_case("w"), tmp_path)
 
 
 def test_an_unwritable_folder_costs_only_a_warning(tmp_path, caplog):
