@@ -54,10 +54,10 @@ class OrtSession:
         # Spin between the operators of a run, but leave the cores to other actors after it.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         source: str | bytes = str(graph.path)
-        if edited or graph.is_text:
-            source = graph.model.SerializeToString()
+        if edited or graph.is_text or graph.has_links:
+            source, folder = graph.without_links()
             folder_key = "session.model_external_initializers_file_folder_path"
-            options.add_session_config_entry(folder_key, str(graph.path.parent))
+            options.add_session_config_entry(folder_key, str(folder))
         providers: list[Any] = ["CPUExecutionProvider"]
         if cuda:
             load_libraries()

@@ -2,7 +2,9 @@
 
 import shutil
 
+import onnx
 import pytest
+from onnx.external_data_helper import set_external_data
 
 import greenroom
 from greenroom.pipeline.errors import InputError, ModelError
@@ -25,12 +27,23 @@ def answer(model, **options):
         return pipe.generate(input_ids=PROMPT, max_tokens=4, ignore_eos=True).tokens
 
 
-@pytest.mark.parametrize("backend", ["native"])
-def test_weights_among_the_shared_blobs(fake_hub, repository, tiny_llama, backend):
-    shutil.copytree(tiny_llama, repository)
-    expected = plain_ort.greedy(tiny_llama, PROMPT, 4)
+@pytest.mark.parametrize("backend", ["native", "ort"])
+def test_weights_among_the_shared_blobs(fake_hub, repository, tiny_vlm, backend):
+    shutil.copytree(tiny_vlm, repository)
+    expected = plain_ort.greedy(tiny_vlm, PROMPT, 4)
     assert answer("owner/toy", backend=backend) == expected
     assert answer(locate("owner/toy"), backend=backend) == expected
+
+
+def test_an_export_whose_weight_files_lie_in_many_folders(fake_hub, repository, tiny_llama):
+    (repository / "onnx").mkdir(parents=True)
+    model = onnx.load(tiny_llama / "model.onnx")
+    for number, tensor in enumerate(model.graph.initializer):
+        if len(tensor.raw_data) >= 1024:
+            set_external_data(tensor, f"model.onnx_data_{number}")
+    onnx.save(model, repository / "onnx/model.onnx")
+    layouts.save_json(repository / "config.json", {})
+    assert answer("owner/toy", backend="ort") == plain_ort.greedy(tiny_llama, PROMPT, 4)
 
 
 def test_only_the_caches_own_links_lead_out_of_a_snapshot(fake_hub, repository, tiny_llama):
