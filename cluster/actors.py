@@ -46,7 +46,7 @@ def started_actors(
     """They restart when they die, and end with this block or this process."""
     nodes = working_nodes()
     placements = place(spec, options, nodes, "gpu" if fill_cluster else None)
-    package = SharedPackage.of(spec, options.variant)
+    package = SharedPackage.of(spec)
     replicas: dict[str, list[RayReplica]] = {}
     try:
         for name, placement in placements.items():

@@ -11,8 +11,9 @@ import ray
 from filelock import FileLock
 from ray.exceptions import RayError
 
-from greenroom.pipeline.errors import UnavailableError, one_line
+from greenroom.pipeline.errors import ModelError, UnavailableError, one_line
 from greenroom.pipeline.files import home, writing_to
+from greenroom.pipeline.package import checksums
 from greenroom.pipeline.package.fingerprint import file_identity, short_hash, weights_fingerprint
 from greenroom.pipeline.package.graph import file_within
 from greenroom.pipeline.package.reader import read_package
@@ -30,7 +31,6 @@ class SharedPackage:
     """
 
     spec: PipelineSpec  # as it is on its own node
-    variant: str | None
     node_id: str
     weights: str  # their fingerprint
     sizes: dict[str, int]  # by path within the package
@@ -38,14 +38,14 @@ class SharedPackage:
     pull: Callable[[], PipelineSpec] | None  # for when that node has gone
 
     @staticmethod
-    def of(
-        spec: PipelineSpec, variant: str | None, pull: Callable[[], PipelineSpec] | None = None
-    ) -> "SharedPackage":
+    def of(spec: PipelineSpec, pull: Callable[[], PipelineSpec] | None = None) -> "SharedPackage":
         settings = [path for path in spec.folder.iterdir() if path.suffix in _SETTINGS]
+        settings += spec.folder.glob("additional_chat_templates/*.jinja")
+        if checksums.is_sealed(spec.folder):  # a copy without one of these would count as damaged
+            settings += map(spec.folder.joinpath, checksums.read(spec.folder).sha256)
         paths = {*spec.files, *filter(Path.is_file, settings), *filter(None, [spec.tokenizer])}
         return SharedPackage(
             spec,
-            variant,
             ray.get_runtime_context().get_node_id(),
             weights_fingerprint(spec),
             {os.path.relpath(path, spec.folder): path.stat().st_size for path in paths},
@@ -54,17 +54,26 @@ class SharedPackage:
         )
 
     def find(self) -> PipelineSpec:
-        with suppress(OSError):
+        with suppress(OSError, ModelError):
             if weights_fingerprint(self.spec) == self.weights:
+                checksums.check(self.spec.folder)
                 return self.spec
         folder = home() / "packages" / "copies" / self.edition
-        if not folder.exists():
+        if not (copy := self._read_copy(folder)):
             if all(node["NodeID"] != self.node_id or not node["Alive"] for node in ray.nodes()):  # type: ignore[no-untyped-call]
                 if self.pull:
                     return self.pull()
                 raise UnavailableError(f"the node that had {self.spec.folder} has gone")
             self._copy_to(folder)
-        return read_package(folder, self.variant)
+        return copy or read_package(folder, self.spec.variant)
+
+    def _read_copy(self, folder: Path) -> PipelineSpec | None:
+        """Nothing if it is missing or damaged."""
+        with suppress(ModelError):
+            spec = read_package(folder, self.spec.variant)
+            if weights_fingerprint(spec) == self.weights:
+                return spec
+        return None
 
     def _copy_to(self, folder: Path) -> None:
         """Once for each machine, however many of its processes ask."""
@@ -72,9 +81,10 @@ class SharedPackage:
         with writing_to(folder.parent):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
-                if not folder.exists():
+                if not self._read_copy(folder):
                     try:
                         self._fetch_into(partial)
+                        shutil.rmtree(folder, ignore_errors=True)
                         partial.replace(folder)
                     finally:
                         shutil.rmtree(partial, ignore_errors=True)
@@ -95,7 +105,7 @@ class SharedPackage:
             raise UnavailableError(
                 f"cannot copy {self.spec.folder} to this node: {cause}"
             ) from None
-        if weights_fingerprint(read_package(folder, self.variant)) != self.weights:
+        if weights_fingerprint(read_package(folder, self.spec.variant)) != self.weights:
             raise UnavailableError(f"{self.spec.folder} has changed since it was loaded")
 
 

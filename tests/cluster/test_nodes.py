@@ -20,8 +20,12 @@ from greenroom.cluster.package import SharedPackage
 from greenroom.pipeline.errors import TensorsLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.store.export import export
+from greenroom.pipeline.store.store import locate
 from support import plain_ort
+from support.checkpoints import write_llama
 from support.clusters import local_cluster
+from support.damage import flip_a_bit
 from support.pipelines import noise
 
 # Each step crosses actors, which makes an answer slow enough to be interrupted.
@@ -109,7 +113,7 @@ def test_a_worker_on_another_node_drives_the_same_actors(cluster, actors, tiny_v
 
 
 def test_a_node_that_lacks_the_model_copies_it(cluster, tiny_vlm, greenroom_home, tmp_path):
-    package = SharedPackage.of(read_package(tiny_vlm), None)
+    package = SharedPackage.of(read_package(tiny_vlm))
     unseen = replace(package, spec=replace(package.spec, files=[tmp_path / "not-on-this-node"]))
     copy = unseen.find()
     assert copy.folder.is_relative_to(greenroom_home)
@@ -118,6 +122,18 @@ def test_a_node_that_lacks_the_model_copies_it(cluster, tiny_vlm, greenroom_home
     }
     with pytest.raises(UnavailableError, match="has changed"):
         replace(package, weights="of another time", edition="another").find()
+
+
+def test_a_copy_has_all_of_a_package_and_is_made_again_if_damaged(cluster, tmp_path, generators):
+    checkpoint = write_llama(tmp_path / "checkpoint")
+    (checkpoint / "additional_chat_templates").mkdir()
+    (checkpoint / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    original = export(locate(checkpoint), tmp_path / "models/cpu")
+    package = SharedPackage.of(read_package(locate(original.parent, variant="cpu"), "cpu"))
+    unseen = replace(package, spec=replace(package.spec, files=[tmp_path / "not-on-this-node"]))
+    for name in ("weights.data", "additional_chat_templates/tool_use.jinja"):
+        flip_a_bit(unseen.find().folder / name, next(generators(1)))
+        assert (unseen.find().folder / name).read_bytes() == (original / name).read_bytes()
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

@@ -62,7 +62,7 @@ def application(config: ServiceConfig, spec: PipelineSpec) -> serve.Application:
     hosting, options = config.hosting, config.engine
     nodes = [Node("planned", hosting.gpus)] if hosting.gpus else working_nodes()
     placements = place(spec, options, nodes, "node")
-    package = SharedPackage.of(spec, options.variant, partial(open_package, hosting.model, options))
+    package = SharedPackage.of(spec, partial(open_package, hosting.model, options))
     shared = {
         "max_ongoing_requests": _ONGOING_REQUESTS,
         "max_constructor_retry_count": 2,
