@@ -1,7 +1,7 @@
 """A caller's arguments, checked and turned into what the actors need."""
 
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -18,6 +18,8 @@ from greenroom.pipeline.prompt.media.sounds import AudioSource
 from greenroom.pipeline.prompt.processors.base import Resolution
 from greenroom.pipeline.prompt.text.detokenizer import Detokenizer
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
+from greenroom.pipeline.prompt.text.unicode import well_formed
+from greenroom.pipeline.schemas.schema import Schema
 
 MAX_CHOICES = 128
 
@@ -49,19 +51,27 @@ class RequestOptions(TypedDict, total=False):
     stop_tokens: Sequence[int] | None
     ignore_eos: bool | None
     keep_special_tokens: bool | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
     json_schema: Mapping[str, Any] | None
     regex: str | None
     grammar: str | None
 
 
+def _mended(text: object) -> object:
+    return well_formed(text) if isinstance(text, str) else text
+
+
 class _Output(BaseModel):
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=1024)]],
+        list[Annotated[str, Field(min_length=1, max_length=1024), BeforeValidator(_mended)]],
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     ] = Field(default=[], max_length=64)
     ignore_eos: bool = False
     keep_special_tokens: bool = False
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool = False
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
     grammar: str | None = None
@@ -73,15 +83,17 @@ class Request:
     choices: list[Sampling]  # one for each answer; they differ in their seeds
     stop: list[str]
     keep_special_tokens: bool
-    markers: Collection[int] = ()  # special tokens that the text must show, as of a tool call
+    hidden: Collection[int] = ()  # tokens that the text leaves out
+    includes_stop: bool = False  # the text shows the string or the token that ended it
     continues: bool = False  # the answer is more of the prompt's text, not a turn of its own
+    check: Callable[[str], None] | None = None  # raises if a finished text breaks its schema
 
     def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
         return Detokenizer(
             tokenizer,
             self.stop,
-            keep_special=self.keep_special_tokens,
-            markers=self.markers,
+            hidden=self.hidden,
+            includes_stop=self.includes_stop,
             continues=self.continues,
         )
 
@@ -99,7 +111,8 @@ def build_request(
         output, resolution = _Output.model_validate(given), Resolution.model_validate(given)
         settings = {"seed": secrets.randbits(63), **spec.generation}
         settings |= {name: given[name] for name in given.keys() & Sampling.model_fields.keys()}
-        settings["grammar"] = compile_constraint(output.json_schema, output.regex, output.grammar)
+        schema = None if output.json_schema is None else Schema.of(output.json_schema)
+        settings["grammar"] = compile_constraint(schema, output.regex, output.grammar)
         sampling = Sampling.model_validate(settings)
     except ValidationError as error:
         raise InputError(one_line(error)) from None
@@ -115,8 +128,26 @@ def build_request(
         )
         for i in range(output.n)
     ]
-    prompt = _build_prompt(builder, conversation, given, resolution)
-    return Request(prompt, choices, output.stop, output.keep_special_tokens)
+    return Request(
+        _build_prompt(builder, conversation, given, resolution, sampling.max_tokens),
+        choices,
+        output.stop,
+        output.keep_special_tokens,
+        hidden=_hidden_tokens(builder, output),
+        includes_stop=output.include_stop_str_in_output,
+        check=schema.check_text if schema and schema.unenforced else None,
+    )
+
+
+def _hidden_tokens(builder: PromptBuilder, output: _Output) -> frozenset[int]:
+    tokenizer, skips = builder.tokenizer, output.skip_special_tokens
+    if output.keep_special_tokens and skips:
+        raise InputError("give only one of keep_special_tokens and skip_special_tokens")
+    if tokenizer is None or output.keep_special_tokens or skips is False:
+        return frozenset()
+    hidden = tokenizer.special_ids if skips else builder.framing
+    # A stop string that is such a token could never be seen.
+    return hidden.difference(map(tokenizer.added.get, output.stop))
 
 
 def _build_prompt(
@@ -124,6 +155,7 @@ def _build_prompt(
     conversation: Conversation | None,
     given: Mapping[str, Any],
     resolution: Resolution,
+    max_tokens: int | None,
 ) -> Prompt:
     images, audio, tools = _listed(given, "images"), _listed(given, "audio"), given.get("tools")
     if "input_ids" in given:
@@ -136,7 +168,9 @@ def _build_prompt(
         raise InputError("there is nothing to answer: give a prompt, images, audio or input_ids")
     else:
         chat = "" if conversation is None else conversation
-        prompt = builder.from_chat(chat, images, resolution, audio=audio, tools=tools)
+        prompt = builder.from_chat(
+            chat, images, resolution, audio=audio, tools=tools, max_tokens=max_tokens
+        )
 
     if not isinstance(tensors := given.get("tensors", {}), Mapping):
         raise InputError("tensors must be a dict keyed by component.input")

@@ -58,7 +58,7 @@ class Answer:
 
     def _spell(self, tokens: list[int]) -> tuple[str, int]:
         """Their text, and how many of them come before the end of a stop string."""
-        text, shows_all = "", self._request.keep_special_tokens
+        text, shows_all = "", self._request.keep_special_tokens or self._request.includes_stop
         for count, token in enumerate(tokens, 1):
             if self._text and (shows_all or token not in self.sampling.stop_tokens):
                 text += self._text.push(token)

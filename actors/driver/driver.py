@@ -1,6 +1,7 @@
 """The driver: every door's way to the components, whatever runs their replicas."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
@@ -15,14 +16,17 @@ from greenroom.actors.driver.pool import Pool
 from greenroom.actors.driver.replica import Replica
 from greenroom.actors.driver.trace import Trace
 from greenroom.actors.identity import fingerprint
-from greenroom.pipeline.decode.scheduler import MAX_QUEUED, check_length
+from greenroom.pipeline.decode.scheduler import MAX_QUEUED
 from greenroom.pipeline.errors import OverloadedError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
+from greenroom.pipeline.prompt.room import Room
 from greenroom.pipeline.request import Conversation, Request, build_request
 from greenroom.pipeline.results import Piece
+
+logger = logging.getLogger(__name__)
 
 Pieces = AsyncGenerator[Piece]
 
@@ -68,6 +72,8 @@ class Driver:
         finally:
             for opening in openings:
                 opening.cancel()
+        decoder = self.pools[self.spec.decoder_name].description
+        self.builder.room = Room(decoder["context"], decoder["max_length"])
 
     async def close(self) -> None:
         self.encodings.clear()
@@ -100,8 +106,10 @@ class Driver:
         self.requests += 1
         try:
             request = await asyncio.to_thread(prepare)
-            prompt, decoder = request.prompt, self.pools[self.spec.decoder_name].description
-            check_length(len(prompt.input_ids), decoder["context"], decoder["max_length"])
+            prompt = request.prompt
+            self.builder.room.check(len(prompt.input_ids))
+            if prompt.warning:
+                logger.warning("%s", prompt.warning)
             trace.lap("prepare")
 
             answers = [
@@ -113,6 +121,8 @@ class Driver:
             attempt = Attempt(self.spec, self.pools, self.encodings, prompt, answers, trace, flush)
             async with aclosing(self._failover.run(attempt.run, trace)) as pieces:
                 async for piece in pieces:
+                    if piece.result and request.check:
+                        await asyncio.to_thread(request.check, piece.result.text)
                     yield piece
         finally:
             self.requests -= 1

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -16,10 +17,13 @@ from greenroom.pipeline.prompt.media.intake import Attachment, Intake
 from greenroom.pipeline.prompt.media.pictures import ImageSource
 from greenroom.pipeline.prompt.media.positions import grid_positions
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
+from greenroom.pipeline.prompt.media.shrinking import shrunk
 from greenroom.pipeline.prompt.media.sounds import AudioSource
 from greenroom.pipeline.prompt.messages import Conversation, Tools, normalize
 from greenroom.pipeline.prompt.processors.base import Grid, Resolution
-from greenroom.pipeline.prompt.text.template import ChatTemplate
+from greenroom.pipeline.prompt.room import Room
+from greenroom.pipeline.prompt.text.framing import framing_tokens
+from greenroom.pipeline.prompt.text.template import ChatTemplate, ChatTemplates
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 
 _NO_TEMPLATE = ChatTemplate("{{ messages[0].content }}", {})
@@ -43,6 +47,7 @@ class Prompt:
     media: list[Media] = field(default_factory=list)
     tensors: Tensors = field(default_factory=dict)  # supplied, by endpoint
     positions: Array | None = None  # int64 [axes, tokens]; None means plain counting
+    warning: str | None = None  # of what was done to make it fit
 
     def content_hashes(self) -> list[tuple[int, bytes]]:
         """Each with the first position that it can affect."""
@@ -55,8 +60,16 @@ class PromptBuilder:
         self._spec = spec
         self._preprocessor = preprocessor
         self.tokenizer = Tokenizer(spec.tokenizer) if spec.tokenizer else None
-        self.template = ChatTemplate.find(spec.folder)
+        self.templates = ChatTemplates(spec.folder)
+        self.room = Room(spec.context, spec.context)  # until the engine's own limits are known
         self._intakes: dict[str, Intake] = {}  # made on first use: text needs no processor
+
+    @cached_property
+    def framing(self) -> frozenset[int]:
+        """The tokens that an answer's text leaves out by default."""
+        if self.tokenizer is None:
+            return frozenset()
+        return framing_tokens(self._spec, self.tokenizer, self.templates.default)
 
     def from_ids(self, input_ids: Sequence[int]) -> Prompt:
         try:
@@ -76,25 +89,42 @@ class PromptBuilder:
         *,
         audio: Sequence[AudioSource] = (),
         tools: Tools | None = None,
+        max_tokens: int | None = None,
     ) -> Prompt:
         tokenizer = self.tokenizer
         if tokenizer is None:
             raise InputError("this package has no tokenizer, so it takes only input_ids")
-        if self.template is None and (tools or not isinstance(prompt, str)):
+        template = self.templates.chosen(has_tools=tools is not None)
+        if template is None and (tools or not isinstance(prompt, str)):
             raise InputError("this model has no chat template, so it takes no messages or tools")
         messages, sources = normalize(prompt, {"image": images, "audio": audio}, tools)
         intakes = {modality: self._intake(modality, tokenizer) for modality in sources}
         markers = {modality: intake.markup.marker for modality, intake in intakes.items()}
-        template = self.template or _NO_TEMPLATE
+        encode = partial(tokenizer.encode_guarded, with_bos=template is None)
+        template = template or _NO_TEMPLATE
         text = template.render(tokenizer.guard(messages), markers, tokenizer.guard(tools))
 
-        attached = {}
-        for modality, intake in intakes.items():
-            attached[modality] = intake.attach(sources[modality], resolution)
-            text = _expand(text, markers[modality], attached[modality])
-        ids = tokenizer.encode_guarded(text, with_bos=self.template is None)
+        def ids_with(attached: Mapping[str, list[Attachment]]) -> list[int]:
+            expanded = text
+            for modality, each in attached.items():
+                expanded = _expand(expanded, markers[modality], each)
+            return tokenizer.within(self.room, encode, expanded)
+
+        attached = {name: intakes[name].attach(sources[name], resolution) for name in sources}
+        warning = None
+        if pictures := attached.get("image"):
+            smallest = [picture.within(1) for picture in pictures]
+            self.room.check(least := len(ids_with(attached | {"image": smallest})))
+            spare = self.room.tokens - least - self.room.for_answer(max_tokens, least)
+            count = intakes["image"].count_tokens
+            attached["image"] = shrunk(pictures, count, count(smallest) + spare)
+            if (after := count(attached["image"])) < (before := count(pictures)):
+                change = f"from {before} to {after} tokens"
+                warning = f"pictures were shrunk {change}, to fit a context of {self.room.tokens}"
+        ids = ids_with(attached)
         media = [m for modality in attached for m in self._place(ids, modality, attached[modality])]
-        return Prompt(self.from_ids(ids).input_ids, sorted(media, key=lambda m: m.start))
+        media.sort(key=lambda m: m.start)
+        return Prompt(self.from_ids(ids).input_ids, media, warning=warning)
 
     def check_vocabulary(self, tokens: Sequence[int], role: str) -> None:
         size = self._spec.vocab_size

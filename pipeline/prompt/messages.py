@@ -1,6 +1,7 @@
 """Chat messages, checked, and parted from their pictures and sounds."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from greenroom.pipeline.errors import InputError
@@ -97,6 +98,6 @@ def _characters(value: object, room: int) -> int:
     if isinstance(value, Mapping | list | tuple):
         if not room:
             raise InputError(f"a message is nested more than {MAX_MESSAGE_DEPTH} deep")
-        children = value.values() if isinstance(value, Mapping) else value
+        children = chain(value, value.values()) if isinstance(value, Mapping) else value
         return sum(_characters(child, room - 1) for child in children)
     return len(value) if isinstance(value, str) else 0

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overloa
 from greenroom.actors.driver.event_loop import EventLoop
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.actors.replicas.local import local_driver
-from greenroom.pipeline.decode.scheduler import check_length
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError
 from greenroom.pipeline.options import Backend, Device, EngineOptions, Precision
 from greenroom.pipeline.package.reader import read_package
@@ -22,6 +21,7 @@ from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
 from greenroom.pipeline.prompt.media.sounds import AudioSource, Sound
+from greenroom.pipeline.prompt.room import Room, TooLongError
 from greenroom.pipeline.request import Conversation, RequestOptions, build_request
 from greenroom.pipeline.results import Piece, Result
 from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
@@ -90,9 +90,20 @@ def check_request(
     given: Mapping[str, Any],
 ) -> None:
     """Raise what can be known to be wrong with a request before any actor starts."""
-    request = build_request(spec, PromptBuilder(spec), prompt, given)
-    context = min(spec.context, options.max_context or spec.context)
-    check_length(len(request.prompt.input_ids), context, context)
+    builder, context = PromptBuilder(spec), min(spec.context, options.max_context or spec.context)
+    builder.room = Room(context, context)
+    builder.room.check(len(build_request(spec, builder, prompt, given).prompt.input_ids))
+
+
+def leaves_room(pipe: "Pipeline", prompt: Conversation, given: Mapping[str, Any]) -> bool:
+    """Whether a whole answer is likely to fit after the prompt."""
+    spec, builder = pipe._driver.spec, pipe._driver.builder
+    try:
+        request = build_request(spec, builder, prompt, given)
+    except TooLongError:
+        return False
+    answer = builder.room.for_answer(request.choices[0].max_tokens)
+    return len(request.prompt.input_ids) + answer <= builder.room.tokens
 
 
 class Pipeline:
@@ -243,6 +254,7 @@ class Pipeline:
                 yield piece
         finally:
             request.cancel()
+            del request  # see `_opened`
 
     async def _arelay(self, pieces: AsyncGenerator[T]) -> AsyncGenerator[T]:
         """From the driver's event loop to the caller's."""
@@ -259,6 +271,7 @@ class Pipeline:
                 yield piece
         finally:
             request.cancel()
+            del request  # see `_opened`
 
     def _start(
         self, pieces: AsyncGenerator[T], deliver: Callable[[Delivery[T]], None]
@@ -295,9 +308,12 @@ def _start_actors(spec: PipelineSpec, options: EngineOptions, stack: ExitStack) 
 
 
 def _opened(delivery: Delivery[T]) -> T | None:
-    if isinstance(delivery, BaseException):
-        raise delivery
-    return delivery
+    try:
+        if isinstance(delivery, BaseException):
+            raise delivery
+        return delivery
+    finally:
+        del delivery  # a frame that holds its own error is a cycle, which would keep the prompt
 
 
 def _results(pieces: Iterable[Piece], n: int | None) -> Result | list[Result]:

@@ -13,6 +13,7 @@ from greenroom.cli.doctor import clashes
 from greenroom.cli.main import main
 from greenroom.kernels.capture import CaptureError
 from greenroom.kernels.cpu.target import CpuExecutor
+from greenroom.pipe import Pipeline
 from support import plain_ort
 from support.checkpoints import TOKEN_IDS, write_llama
 from support.pipelines import PICTURES
@@ -200,6 +201,32 @@ def test_chat_reuses_earlier_turns_and_survives_a_mistake(cli, tiny_vlm):
     assert code == 2
     assert "nope.png" in mistake
     assert ["cached tokens" in line for line in (first, second, fresh)] == [False, True, False]
+
+
+def test_a_full_chat_drops_its_oldest_turns_but_not_for_a_line_that_cannot_fit(
+    cli, tiny_llama, monkeypatch
+):
+    sent, stream = [], Pipeline.stream
+
+    def noted(pipe, messages, **options):
+        sent.append([m["content"][0]["text"][0] for m in messages if m["role"] == "user"])
+        assert messages[0] == {"role": "system", "content": "S"}
+        return stream(pipe, messages, **options)
+
+    monkeypatch.setattr(Pipeline, "stream", noted)
+    typed = "".join(f"{line}\n" for line in ["a" * 60, "b" * 60, "c" * 60, "x" * 300, "d" * 60])
+    flags = "--system", "S", "--max-context", 230, "--max-tokens", 4
+    errors = cli("chat", tiny_llama, *flags, *LOCAL, typed=typed)[2]
+    assert list(map("".join, sent)) == ["a", "ab", "bc", "x", "cd"]
+    assert errors.count("the oldest turn was dropped") == 2
+    assert errors.count("the context holds 230") == 1
+
+
+def test_half_a_character_on_the_command_line_gets_an_answer(cli, tiny_llama):
+    flags = "--regex", "a\udcffb", "--stop", "\udcff", "--json"
+    result = json.loads(cli("run", tiny_llama, "Good morning \ud83d", *flags, *LOCAL)[1])
+    assert result["text"] == "a"
+    assert " \ufffd".encode() in bytes(token for token in result["input_ids"] if token < 256)
 
 
 def test_chat_refuses_a_picture_at_once_and_goes_on(cli, tiny_llama):

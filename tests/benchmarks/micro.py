@@ -19,6 +19,7 @@ from greenroom.pipeline.decode.sampling.sampler import Sampler
 from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
+from greenroom.pipeline.schemas.schema import Schema
 from greenroom.pipeline.store.store import locate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +41,7 @@ def grammar_masks():
         "type": "object",
         "properties": {"shop": {"type": "string"}, "sum": {"type": "number"}},
     }
-    grammar, constraints = compile_constraint(schema, None, None), Constraints(spec)
+    grammar, constraints = compile_constraint(Schema.of(schema), None, None), Constraints(spec)
     tokens = Tokenizer(spec.tokenizer).encode('{"shop": "The corner shop", "sum": 12.5')
 
     def follow():

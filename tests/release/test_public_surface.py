@@ -32,7 +32,8 @@ FIELDS = {
 ENGINE = """backend device precision capture route_steps in_process threads address revision variant
     max_context kv_pages prefill_chunk cache decoders encoders stuck_seconds"""
 ANSWER = """detail max_pixels max_tokens temperature top_k top_p min_p repetition_penalty
-    presence_penalty frequency_penalty seed stop ignore_eos keep_special_tokens"""
+    presence_penalty frequency_penalty seed stop ignore_eos keep_special_tokens
+    skip_special_tokens include_stop_str_in_output"""
 REQUEST = (
     f"{ANSWER} audio input_ids tensors logprobs logit_bias stop_tokens json_schema regex grammar"
 )

@@ -1,7 +1,7 @@
 """From pictures or sounds to their text in the prompt, and to the inputs of their encoder."""
 
 import hashlib
-import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,9 +18,7 @@ from greenroom.pipeline.prompt.processors import choice
 from greenroom.pipeline.prompt.processors.base import Layout, Markup, Processor, Resolution
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
-
-_REMEMBERED_LAYOUTS = 1024
+_REMEMBERED_EXTENTS = 1024
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,13 @@ class Attachment:
     layout: Layout
     digest: bytes  # of all that its features depend on
     feeds: Callable[[], Iterator[Tensors]]
+    # The same picture within so many pixels. None for what cannot be shrunk.
+    shrink: Callable[[int], "Attachment"] | None = None
+
+    def within(self, pixels: int) -> "Attachment":
+        """Itself if that changes nothing, so that its features are still found in the cache."""
+        smaller = self.shrink(pixels) if self.shrink else self
+        return self if smaller.layout == self.layout else smaller
 
 
 class Intake:
@@ -70,10 +75,11 @@ class Intake:
 
         self.encoder = encoder
         self._spec = spec
+        self._tokenizer = tokenizer
         self._ports = {port: encoder.inputs[port] for port in spec.data_inputs(encoder)}
         self._preprocessor = preprocessor
         # So that media whose features are cached need not even be decoded.
-        self._layouts: dict[bytes, Layout] = {}
+        self._extents: dict[bytes, Any] = {}
         self._processor: Processor[Any] | None = None
         self.markup = Markup(placeholder, placeholder)
         try:
@@ -85,6 +91,13 @@ class Intake:
 
     def attach(self, sources: Sequence[Any], resolution: Resolution) -> list[Attachment]:
         return [self._attach(each, number, resolution) for number, each in enumerate(sources, 1)]
+
+    def count_tokens(self, attached: Sequence[Attachment]) -> int:
+        """Of their layouts. A run of placeholders is counted, and only its first is tokenised."""
+        text, slot = "".join(each.layout.text for each in attached), self.markup.placeholder
+        short = re.sub(f"(?:{re.escape(slot)})++", lambda _: slot, text)
+        others = len(self._tokenizer.encode(short, as_text=False)) - short.count(slot)
+        return others + text.count(slot)
 
     def _attach(self, source: Any, number: int, resolution: Resolution) -> Attachment:
         if isinstance(source, DeferredPicture):
@@ -123,22 +136,26 @@ class Intake:
 
     def _by_package(self, item: Picture | Sound, resolution: Resolution) -> Attachment:
         processor = self._processor or self._own_processor(self.markup.placeholder)  # says why not
-        setting = repr(resolution).encode() if isinstance(item, Picture) else b""
-        digest = hashlib.sha256(item.digest + setting).digest()
-        if (layout := self._layouts.get(digest)) is None:
-            if len(self._layouts) >= _REMEMBERED_LAYOUTS:
-                self._layouts.clear()
-            layout = self._layouts[digest] = processor.measure(item, resolution)
-        # Some exporters write a config that allows larger pictures than their decoder can hold.
-        tokens = layout.text.count(self.markup.placeholder)
-        is_default = isinstance(item, Picture) and resolution == Resolution()
-        if is_default and tokens >= self._spec.context:
-            logger.warning("%s is seen at low detail: %d tokens would not fit", item.name, tokens)
-            return self._by_package(item, Resolution(detail="low"))
+        if (extent := self._extents.get(item.digest)) is None:
+            if len(self._extents) >= _REMEMBERED_EXTENTS:
+                self._extents.clear()
+            extent = self._extents[item.digest] = processor.measure(item)
+        return self._at(resolution, processor, item, extent)
+
+    def _at(
+        self, resolution: Resolution, processor: Processor[Any], item: Picture | Sound, extent: Any
+    ) -> Attachment:
+        def shrink(pixels: int) -> Attachment:
+            bound = {"max_pixels": min(pixels, resolution.max_pixels or pixels)}
+            return self._at(resolution.model_copy(update=bound), processor, item, extent)
 
         def feeds() -> Iterator[Tensors]:
             for feed in processor.prepare(item, resolution):
                 absent = self.encoder.optional.keys() - feed.keys()
                 yield tensors.bound(feed, {n: p for n, p in self._ports.items() if n not in absent})
 
-        return Attachment(layout, digest, feeds)
+        is_picture = isinstance(item, Picture)
+        setting = repr(resolution).encode() if is_picture else b""
+        digest = hashlib.sha256(item.digest + setting).digest()
+        layout = processor.layout(extent, resolution)
+        return Attachment(layout, digest, feeds, shrink if is_picture else None)

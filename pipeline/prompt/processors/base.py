@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, Protocol, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -56,7 +56,10 @@ class Layout:
 class Processor(Protocol[_Item]):
     markup: ClassVar[Markup]
 
-    def measure(self, item: _Item, resolution: Resolution, /) -> Layout: ...
+    def measure(self, item: _Item, /) -> Any:
+        """All that its layout depends on. This is what decodes it."""
+
+    def layout(self, extent: Any, resolution: Resolution, /) -> Layout: ...
 
     def prepare(self, item: _Item, resolution: Resolution, /) -> Iterator[Tensors]:
         """The encoder's inputs, in parts whose outputs join along the first axis."""
@@ -77,8 +80,12 @@ class ImageProcessor(BaseModel):
         """With any limits that the encoder's graph has and the config does not state."""
         return self
 
-    def measure(self, picture: Picture, resolution: Resolution) -> Layout:
-        return self.layout(picture.decode().size, resolution)
+    def all_markup(self) -> str:
+        """A text with every token that a picture's layout may have."""
+        return self.markup.spell(1)
+
+    def measure(self, picture: Picture) -> Size:
+        return picture.decode().size
 
     def prepare(self, picture: Picture, resolution: Resolution) -> Iterator[Tensors]:
         return self.feeds(picture.decode(), resolution)
@@ -110,17 +117,17 @@ class AudioProcessor(BaseModel):
 
     sampling_rate: int = Field(default=16_000, ge=8_000, le=48_000)
 
-    def measure(self, sound: Sound, _: Resolution) -> Layout:
-        layout = self.layout(len(sound.samples(self.sampling_rate, self.max_seconds)))
-        if self.markup.placeholder not in layout.text:
+    def measure(self, sound: Sound) -> int:
+        samples = len(sound.samples(self.sampling_rate, self.max_seconds))
+        if self.markup.placeholder not in self.layout(samples, Resolution()).text:
             raise InputError(f"{sound.name} is too short to make one token")
-        return layout
+        return samples
 
     def prepare(self, sound: Sound, _: Resolution) -> Iterator[Tensors]:
         return self.feeds(sound.samples(self.sampling_rate, self.max_seconds))
 
     @abstractmethod
-    def layout(self, samples: int) -> Layout: ...
+    def layout(self, samples: int, _: Resolution) -> Layout: ...
 
     @abstractmethod
     def feeds(self, samples: Array) -> Iterator[Tensors]: ...

@@ -16,6 +16,7 @@ from greenroom.pipeline.prompt.processors.base import (
     Layout,
     Markup,
     Positive,
+    Resolution,
     TokenCount,
 )
 
@@ -88,7 +89,7 @@ class Gemma4Mel(_GemmaMel):
 
     markup = Markup("<|audio|>", "<|audio|>", "<|audio>", "<audio|>")
 
-    def layout(self, samples: int) -> Layout:
+    def layout(self, samples: int, _: Resolution) -> Layout:
         return Layout(self.markup.spell(math.ceil(self._whole_frames(samples) / _FRAMES_PER_TOKEN)))
 
     def feeds(self, samples: Array) -> Iterator[Tensors]:
@@ -117,7 +118,7 @@ class Gemma3nMel(_GemmaMel):
     fft_overdrive: bool = True
     mel_floor: Positive = 1e-5
 
-    def layout(self, samples: int) -> Layout:
+    def layout(self, samples: int, _: Resolution) -> Layout:
         return Layout(self.markup.spell(self.audio_seq_length))
 
     def feeds(self, samples: Array) -> Iterator[Tensors]:

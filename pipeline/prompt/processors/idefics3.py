@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import starmap
 
 import numpy as np
 from PIL import Image
@@ -19,6 +20,7 @@ from greenroom.pipeline.prompt.processors.base import (
 )
 
 _EDGE = "<fake_token_around_image>"
+_MOST_NAMED = 6  # the rows and columns that the family has tokens for
 
 
 class Idefics3Tiling(ImageProcessor):
@@ -35,6 +37,10 @@ class Idefics3Tiling(ImageProcessor):
     resample: Image.Resampling = Image.Resampling.LANCZOS
     do_image_splitting: bool = True
 
+    def all_markup(self) -> str:
+        places = starmap(_place, np.ndindex(_MOST_NAMED, _MOST_NAMED))
+        return super().all_markup() + "".join(places)
+
     def layout(self, size: Size, resolution: Resolution) -> Layout:
         _, (columns, rows) = self._plan(size, resolution)
         whole = self.markup.spell(self.image_seq_len)
@@ -42,8 +48,7 @@ class Idefics3Tiling(ImageProcessor):
             return Layout(whole)
         slots = self.markup.placeholder * self.image_seq_len
         lines = [
-            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns))
-            for row in range(rows)
+            "".join(_place(row, column) + slots for column in range(columns)) for row in range(rows)
         ]
         return Layout("\n".join([*lines, "", whole]), parts=rows * columns + 1)
 
@@ -74,6 +79,10 @@ class Idefics3Tiling(ImageProcessor):
     def _pixels(self, tile: Image.Image) -> Tensors:
         seen = np.ones((1, tile.height, tile.width), bool)
         return {"pixel_values": self._planes(tile), "pixel_attention_mask": seen}
+
+
+def _place(row: int, column: int) -> str:
+    return f"{_EDGE}<row_{row + 1}_col_{column + 1}>"
 
 
 def _with_long_side(size: Size, length: int) -> Size:

@@ -6,22 +6,23 @@ from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """`markers` are special tokens that show even without `keep_special`. Text that `continues`
-    other text keeps its leading space, which some tokenizers drop at the start.
+    """`hidden` tokens add nothing. Text that `continues` other text keeps its leading space,
+    which some tokenizers drop at the start.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        stop: Sequence[str],
+        stop: Sequence[str] = (),
         *,
-        keep_special: bool,
-        markers: Collection[int] = (),
+        hidden: Collection[int] = (),
+        includes_stop: bool = False,
         continues: bool = False,
     ) -> None:
         self.has_stopped = False
         self._compiled = tokenizer.compiled
-        self._hidden = frozenset() if keep_special else tokenizer.special_ids.difference(markers)
+        self._hidden = hidden
+        self._includes_stop = includes_stop
         self._stream = self._compiled.decode_stream(
             tokenizer.plain_word if continues else None, skip_special_tokens=False
         )
@@ -49,9 +50,10 @@ class Detokenizer:
 
     def _release(self, new_text: str) -> str:
         text = self._held + new_text
-        if matches := [text.index(stop) for stop in self._stop if stop in text]:
+        if matches := [(text.index(stop), len(stop)) for stop in self._stop if stop in text]:
             self.has_stopped, self._held = True, ""
-            return text[: min(matches)]
+            start, length = min(matches)
+            return text[: start + length if self._includes_stop else start]
         earliest = len(text) - max(map(len, self._stop), default=0) + 1
         starts = range(max(0, earliest), len(text))
         cut = next(

@@ -38,7 +38,7 @@ class Infill:
         ends = [added[name] for name in _ENDS if name in added]
         return Infill(tokenizer, [added[name] for name in names], ends)
 
-    def prompt(self, prefix: str | list[int], suffix: str) -> list[int]:
-        encode, (first, second, third) = self.tokenizer.encode, self.markers
-        before = encode(prefix) if isinstance(prefix, str) else prefix
-        return [*encode("", with_bos=True), first, *before, second, *encode(suffix), third]
+    def prompt(self, prefix: list[int], suffix: list[int]) -> list[int]:
+        bos, (first, second, third) = self.tokenizer.bos, self.markers
+        before = prefix[len(bos) :] if prefix[: len(bos)] == bos else prefix
+        return [*bos, first, *before, second, *suffix, third]

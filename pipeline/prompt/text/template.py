@@ -1,7 +1,8 @@
 """A model's chat template, rendered as transformers renders it, in a sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +17,15 @@ from greenroom.pipeline.errors import InputError, ModelError, one_line
 from greenroom.pipeline.files import is_file, read_text
 from greenroom.pipeline.package.graph import file_within
 from greenroom.pipeline.package.layouts.completion import read_settings
-from greenroom.pipeline.prompt.messages import Message
+from greenroom.pipeline.prompt.messages import Message, Tools
+from greenroom.pipeline.prompt.text.vocabulary import named_tokens, read_config
 
 _PROBE = "greenroom-probe"
 _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_FILES = [
+    ("default", "chat_template.jinja"),
+    *((name, f"additional_chat_templates/{name}.jinja") for name in ("default", "tool_use")),
+]
 
 
 class _GenerationTag(ext.Extension):
@@ -30,6 +36,11 @@ class _GenerationTag(ext.Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _one_tool(name: str) -> Tools:
+    function = {"name": name, "description": "", "parameters": _NO_PARAMETERS}
+    return [{"type": "function", "function": function}]
 
 
 def _refuse(message: str) -> NoReturn:
@@ -46,7 +57,9 @@ class ChatTemplate:
     either way. None says which, so each is tried out.
     """
 
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], *, needs_tools: bool = False
+    ) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
         )
@@ -58,39 +71,34 @@ class ChatTemplate:
             raise ModelError(f"the chat template is broken: {one_line(error)}") from None
 
         self.source = source
+        self._probe_tools = _one_tool("f") if needs_tools else None
         self._reads_strings = _PROBE in self._probe(_PROBE)
         listed = self._probe([{"type": "text", "text": _PROBE, "unread": _PROBE}])
         self._reads_parts = listed.count(_PROBE) == 1  # twice, if it prints the list itself
 
     @cached_property
     def reads_tools(self) -> bool:
-        function = {"name": _PROBE, "description": "", "parameters": _NO_PARAMETERS}
-        tools = [{"type": "function", "function": function}]
         try:
-            return _PROBE in self.render([{"role": "user", "content": "?"}], tools=tools)
+            return _PROBE in self.render(
+                [{"role": "user", "content": "?"}], tools=_one_tool(_PROBE)
+            )
         except InputError:
             return False
 
-    @staticmethod
-    def find(folder: Path) -> "ChatTemplate | None":
-        config = read_settings(folder, "special_tokens_map.json")
-        config |= read_settings(folder, "tokenizer_config.json")
-        config |= read_settings(folder, "chat_template.json")
-        source = config.get("chat_template")
-        if is_file(folder / "chat_template.jinja"):
-            source = read_text(file_within(folder, "chat_template.jinja"))
-        if isinstance(source, list):
-            named = (t for t in source if isinstance(t, dict) and t.get("name") == "default")
-            source = next(named, {}).get("template")
-        if source and not isinstance(source, str):
-            raise ModelError(f"{folder}: the chat template is not text")
-        return ChatTemplate(source, _named_tokens(config)) if source else None
+    def frames(self) -> str:
+        """What it writes around the turns of a chat, up to the last question."""
+        roles = ["system", "user", "assistant", "user"]
+        for known in (roles, roles[1:]):
+            with suppress(InputError):
+                text = self.render([{"role": role, "content": _PROBE} for role in known])
+                return text.rpartition(_PROBE)[0]
+        return ""
 
     def render(
         self,
         messages: list[Message],
         markers: Mapping[str, str] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools | None = None,
     ) -> str:
         """A picture or sound comes out as its modality's marker, whatever the template knows."""
         unknown = {
@@ -124,7 +132,7 @@ class ChatTemplate:
 
     def _probe(self, content: object) -> str:
         try:
-            return self._render([{"role": "user", "content": content}], None)
+            return self._render([{"role": "user", "content": content}], self._probe_tools)
         except InputError:
             return ""
 
@@ -137,9 +145,43 @@ class ChatTemplate:
             raise InputError(f"the chat template refused the messages: {one_line(error)}") from None
 
 
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and its kin, which templates use as variables."""
-    extra = config.get("extra_special_tokens")
-    named = config | extra if isinstance(extra, dict) else config
-    texts = {n: v.get("content") if isinstance(v, dict) else v for n, v in named.items()}
-    return {n: text for n, text in texts.items() if n.endswith("_token") and isinstance(text, str)}
+class ChatTemplates:
+    """A package's templates. As in transformers, a chat with tools takes `tool_use` if it can."""
+
+    def __init__(self, folder: Path) -> None:
+        config = read_config(folder) | read_settings(folder, "chat_template.json")
+        self._tokens = named_tokens(config)
+        self._sources = _sources(folder, config.get("chat_template"))
+        source = self._sources.get("default")
+        self.default = ChatTemplate(source, self._tokens) if source else None
+
+    def chosen(self, *, has_tools: bool) -> ChatTemplate | None:
+        if has_tools and "tool_use" in self._sources:
+            return self._for_tools
+        if self._sources and self.default is None:
+            names = ", ".join(self._sources)
+            raise InputError(f"this model has no default chat template, only {names}")
+        return self.default
+
+    @cached_property
+    def _for_tools(self) -> ChatTemplate:
+        return ChatTemplate(self._sources["tool_use"], self._tokens, needs_tools=True)
+
+
+def _sources(folder: Path, configured: Any) -> dict[str, str]:
+    """By name. Files take the place of what a config holds."""
+    if isinstance(configured, list):
+        entries = (entry for entry in configured if isinstance(entry, dict))
+        configured = {str(entry.get("name")): entry.get("template") for entry in entries}
+    named = configured if isinstance(configured, dict) else {"default": configured}
+    files = {
+        name: read_text(file_within(folder, file))
+        for name, file in _FILES
+        if is_file(folder / file)
+    }
+    if files:
+        named = {"default": named.get("default")} | files
+    sources = {name: source for name, source in named.items() if source}
+    if not all(isinstance(source, str) for source in sources.values()):
+        raise ModelError(f"{folder}: the chat template is not text")
+    return sources

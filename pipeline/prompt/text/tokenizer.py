@@ -5,18 +5,23 @@ noncharacter. What still reads as a special token afterwards is the template's o
 """
 
 import re
-from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
-from greenroom.pipeline.errors import InputError, ModelError, one_line
-from greenroom.pipeline.files import MAX_TOKENIZER_BYTES, read_text
+from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.prompt.room import Room
+from greenroom.pipeline.prompt.text.unicode import well_formed
+from greenroom.pipeline.prompt.text.vocabulary import compile_tokenizer
 
 _GUARD = "\ufdd0"
 _ESCAPED_GUARD = r"\ufdd0"  # as it comes out of a template that prints a dict, or ASCII JSON
+
+# The library needs some 40 bytes for each byte of a text, and a compiled tokenizer keeps them.
+_SLICE_BYTES = 1 << 16
+_MAX_SHARED_BYTES = 1 << 20
+_TOKENS_A_CUT = 32  # the most that cutting a text in two adds to its count
 
 # Byte-level BPE spells a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -25,31 +30,29 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-@lru_cache(maxsize=1)  # a request is checked before the driver starts, and this is most of that
-def _compile(text: str) -> tokenizers.CompiledTokenizer:
-    editable = tokenizers.Tokenizer.from_str(text)
-    editable.padding = editable.truncation = None
-    return editable.compile()
-
-
 class Tokenizer:
     def __init__(self, path: Path) -> None:
-        text = read_text(path, limit=MAX_TOKENIZER_BYTES)
-        try:
-            self.compiled = _compile(text)
-        except Exception as error:  # the library raises bare Exceptions too
-            raise ModelError(f"{path} is not a tokenizer: {one_line(error)}") from None
+        self._path = path
+        self.compiled = compile_tokenizer(path)
         added = self.compiled.added_tokens.items()
         self.added = {token.content: number for number, token in added}
         self._special = {token.content: number for number, token in added if token.special}
         self.special_ids = frozenset(self._special.values())
         self._spellings: dict[int, bytes] = {}
-        longest_first = sorted(self._special, key=len, reverse=True)
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._pattern = re.compile(f"({_any_of(self._special)})")
+        self._broken = {token: _GUARD.join(token) for token in self._special}
         self._prefixes = tuple({t[:n] for t in self._special for n in range(1, len(t))})
 
     def special_token(self, number: int | None) -> str | None:
         return next((token for token, own in self._special.items() if own == number), None)
+
+    def special_tokens_in(self, text: str) -> set[str]:
+        return set(self._pattern.findall(text))
+
+    @cached_property
+    def bos(self) -> list[int]:
+        """What the tokenizer puts around any text."""
+        return self.encode("", with_bos=True)
 
     @cached_property
     def plain_word(self) -> list[int]:
@@ -86,7 +89,7 @@ class Tokenizer:
             return value
         if _GUARD in value:
             raise InputError("the text holds U+FDD0, which Unicode reserves for internal use")
-        value = self._pattern.sub(lambda token: _GUARD.join(token[0]), value)
+        value = self._pattern.sub(lambda token: self._broken[token[0]], well_formed(value))
         value = value.replace(_ESCAPED_GUARD, _GUARD.join(_ESCAPED_GUARD))
         # The start of a special token could be completed by whatever the template puts next.
         body = value.rstrip()
@@ -97,18 +100,54 @@ class Tokenizer:
         plain, parts = text.replace(_GUARD, ""), self._pattern.split(text)
         if parts[1::2] == self._pattern.findall(plain):
             return self.encode(plain, as_text=False, with_bos=with_bos)
-        ids = self.encode(parts[0].replace(_GUARD, ""), with_bos=with_bos)
-        for token, words in zip(parts[1::2], parts[2::2], strict=True):
-            ids += [self._special[token], *self.encode(words.replace(_GUARD, ""))]
-        return ids
+        return self._join([part.replace(_GUARD, "") for part in parts], with_bos)
+
+    def encode_templated(self, text: str, placeholders: Collection[int]) -> list[int]:
+        """For a caller who is the template. `placeholders` stay text, and there is one BOS."""
+        others = [token for token, number in self._special.items() if number not in placeholders]
+        if self.special_tokens_in(text).issubset(others):
+            ids = self.encode(text, as_text=False, with_bos=True)
+        else:
+            ids = self._join(re.split(f"({_any_of(others)})", text), with_bos=True)
+        return ids[1:] if self.bos and ids[:2] == self.bos[:1] * 2 else ids
 
     def encode(self, text: str, *, as_text: bool = True, with_bos: bool = False) -> list[int]:
         """With `as_text`, special tokens are spelt out like any other words."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text is not valid Unicode: {error.reason}") from None
-        encoding = self.compiled.encode(
-            text, add_special_tokens=with_bos, encode_special_tokens=as_text
-        )
-        return list(map(int, encoding.ids))
+        text, compiled = well_formed(text), self.compiled
+        if len(text.encode()) > _MAX_SHARED_BYTES:
+            compiled = compile_tokenizer(self._path, shared=False)
+        return compiled.encode(text, add_special_tokens=with_bos, encode_special_tokens=as_text).ids
+
+    def within(self, room: Room, encode: Callable[[str], list[int]], text: str) -> list[int]:
+        """`encode(text)`, unless counting it slice by slice shows that it cannot fit."""
+        if len(text) > _slice_length(text, 0):
+            count, start, counted = 0, 0, self._without_swallowed_space(text)
+            while start < len(counted):
+                end = start + _slice_length(counted, start)
+                count, start = count + len(encode(counted[start:end])) - _TOKENS_A_CUT, end
+                room.check(count, is_partial=True)
+        return encode(text)
+
+    def _without_swallowed_space(self, text: str) -> str:
+        """Some tokens take in all the white space beside them, which a slice cannot know."""
+        tokens = self.compiled.added_tokens.values()
+        if before := [token.content for token in tokens if token.lstrip]:
+            text = re.sub(rf"(?<!\s)\s{{16,}}+(?={_any_of(before)})", "", text)
+        if after := [token.content for token in tokens if token.rstrip]:
+            text = re.sub(rf"({_any_of(after)})\s{{16,}}", r"\1", text)
+        return text
+
+    def _join(self, parts: list[str], with_bos: bool) -> list[int]:
+        """Texts and special tokens, by turns."""
+        ids = self.encode(parts[0], with_bos=with_bos)
+        for token, words in zip(parts[1::2], parts[2::2], strict=True):
+            ids += [self._special[token], *self.encode(words)]
+        return ids
+
+
+def _slice_length(text: str, start: int) -> int:
+    return _SLICE_BYTES if text[start : start + _SLICE_BYTES].isascii() else _SLICE_BYTES // 4
+
+
+def _any_of(tokens: Collection[str]) -> str:
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from greenroom.pipeline.decode.sampling.grammar import JSON_LAYOUT, compile_constraint
 from greenroom.pipeline.prompt.tools.dialects import Dialect, Schemas
+from greenroom.pipeline.schemas.schema import Schema
 
 _LIST = '"[" call (", " call)* "]"'
 _ANY_TEXT = "TEXT: /(?s:.*)/"
@@ -41,7 +41,7 @@ def calls_or_answer(
     more = f'("\\n"? {spelt(opening)} rest)*' if parallel and closing else ""
     rules = [f"calls: rest {more}", f"rest: {rest}", _call_rule(schemas, dialect.arguments_key)]
     if answer is not None:
-        rules += [f"start: {spelt(opening)} calls | {_json(answer)}"]
+        rules += [f"start: {spelt(opening)} calls | {Schema.of(answer).rule}"]
     elif opening is None:
         rules += [r"start: calls | /\s*[^\s{\[](?s:.*)/"]
     elif opening in added:
@@ -57,14 +57,12 @@ def calls_or_answer(
 def _call_rule(schemas: Schemas, key: str) -> str:
     def one(name: str, schema: Mapping[str, Any]) -> str:
         head = f'{{"name": "{name}", "{key}": '
-        # A function takes only the arguments that it names, unless its schema says otherwise.
-        closed = {"additionalProperties": False} if "properties" in schema else {}
-        arguments = _json({"type": "object", **closed, **schema})
-        return f'{json.dumps(head, ensure_ascii=False)} {arguments} "}}"'
+        return f'{json.dumps(head, ensure_ascii=False)} {arguments_schema(schema).rule} "}}"'
 
     return "call: " + " | ".join(one(name, schema) for name, schema in schemas.items())
 
 
-def _json(schema: Mapping[str, Any]) -> str:
-    compile_constraint(dict(schema), None, None)  # refuses one that is too deep or too long
-    return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **schema})}"
+def arguments_schema(parameters: Mapping[str, Any]) -> Schema:
+    """A function takes only the arguments that it names, unless its schema says otherwise."""
+    closed = {"additionalProperties": False} if "properties" in parameters else {}
+    return Schema.of({"type": "object", **closed, **parameters})

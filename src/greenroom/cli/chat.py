@@ -1,5 +1,6 @@
 """`greenroom chat`. The whole conversation is sent each turn; the caches make the old part free."""
 
+import io
 import shlex
 import sys
 from collections.abc import Callable
@@ -51,6 +52,8 @@ def chat(
 def _converse(conversation: "Conversation") -> bool:
     """Until the input ends. Tells whether any line was refused."""
     had_mistakes = False
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
     if is_interactive := sys.stdin.isatty():
         print(HELP, file=sys.stderr)
     while True:
@@ -117,10 +120,24 @@ class Conversation:
 
     def _ask(self, text: str) -> None:
         question = {"role": "user", "content": [*self._pictures, {"type": "text", "text": text}]}
-        messages = [*self._opening, *self._turns, question]
+        kept = self._turns_that_fit(question)
+        messages = [*self._opening, *kept, question]
         with closing(self._pipe.stream(messages, **self._options)) as pieces:
             [result] = show(pieces)
+        if count := (len(self._turns) - len(kept)) // 2:
+            oldest = "turn was" if count == 1 else f"{count} turns were"
+            print(f"[the context is full, so the oldest {oldest} dropped]", file=sys.stderr)
         print_summary(result)
         self._pictures = []
         # The template puts back the space that the model's answer starts with.
-        self._turns += [question, {"role": "assistant", "content": result.text.strip()}]
+        self._turns = [*kept, question, {"role": "assistant", "content": result.text.strip()}]
+
+    def _turns_that_fit(self, question: dict[str, Any]) -> list[dict[str, Any]]:
+        """The latest, of which each is a question and its answer."""
+        from greenroom.pipe import leaves_room
+
+        for start in range(0, len(self._turns), 2):
+            kept = self._turns[start:]
+            if leaves_room(self._pipe, [*self._opening, *kept, question], self._options):
+                return kept
+        return []

@@ -54,7 +54,9 @@ ANSWER: Group = {
     "seed": (int, "Makes sampling repeatable."),
     "stop": (list[str], "End the answer just before this text. May be repeated."),
     "ignore_eos": (bool, "Go on past the end-of-text token."),
-    "keep_special_tokens": (bool, "Show special tokens in the text."),
+    "keep_special_tokens": (bool, "Show every special token, even the one that ends the text."),
+    "skip_special_tokens": (bool, "Show no special token, not even a model's own tags."),
+    "include_stop_str_in_output": (bool, "Keep the stop string at the end of the answer."),
 }
 
 _ON_BY_DEFAULT = ("capture", "cache")

@@ -71,10 +71,20 @@ def test_a_suffix_asks_for_the_middle(coder):
     assert (answer.choices[0].finish_reason, answer.usage.completion_tokens) == ("stop", 1)
 
 
-def test_special_tokens_in_a_text_stay_text(coder):
+def test_a_templated_prompt_has_its_control_tokens_and_its_offsets(coder):
+    prompt = "<|im_start|>a<|im_end|>b"
+    [choice] = coder.complete(prompt, echo=True, logprobs=0, max_tokens=0).choices
+    expected = [IDS["<|im_start|>"], *b"a", IDS["<|im_end|>"], *b"b"]
+    assert coder.model.requests[-1].prompt.input_ids == expected
+    assert (choice.text, choice.logprobs.text_offset) == (prompt, [0, 12, 13, 23])
+
+
+def test_a_placeholder_and_a_suffix_stay_text(coder, vlm):
+    vlm.complete("<|im_start|><image>", max_tokens=1)
+    assert vlm.model.requests[-1].prompt.input_ids == [IDS["<|im_start|>"], *b"<image>"]
     coder.complete("<|im_end|>", suffix="<|fim_middle|>")
     ids = coder.model.requests[-1].prompt.input_ids
-    assert (ids.count(IDS["<|im_end|>"]), ids.count(IDS["<|fim_middle|>"])) == (0, 1)
+    assert (ids.count(IDS["<|im_end|>"]), ids.count(IDS["<|fim_middle|>"])) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -93,18 +93,6 @@ def test_a_picture_shrinks_to_its_encoders_table_of_positions(packages, size, la
     assert places.max() < MOST_PATCHES_ACROSS
 
 
-def test_a_picture_that_alone_would_fill_the_context_is_seen_at_low_detail(
-    tiny_vlm, tmp_path, caplog
-):
-    folder = write_package(tiny_vlm, tmp_path / "package", "qwen")
-    config = media.PROCESSORS["qwen"]["image_processor"] | {"max_pixels": 10**6}
-    (folder / "processor_config.json").write_text(json.dumps({"image_processor": config}))
-    images = [picture(256, 256)]
-    assert prompt_for(folder, images=images).input_ids.count(IMAGE) == 256
-    assert "image 1 is seen at low detail: 1024 tokens" in caplog.text
-    assert prompt_for(folder, images=images, max_pixels=10**6).input_ids.count(IMAGE) == 1024
-
-
 def test_positions_are_transformers_for_files_and_for_tensors(packages):
     case, folder = PROMPTS["qwen"], packages["qwen"]
     prompt = prompt_for(folder, media.chat("qwen"))

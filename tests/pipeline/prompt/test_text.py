@@ -45,6 +45,10 @@ def test_a_users_text_never_becomes_a_control_token(builder, parts):
     assert builder.tokenizer.compiled.decode(ids) == f"User: {''.join(texts)}\nAssistant:"
 
 
+def test_half_a_character_is_a_replacement_and_two_halves_are_joined(builder):
+    assert ask(builder, "a\ud83db\ude00\ud83d" + "\ude00") == ask(builder, "a\ufffdb\ufffd😀")
+
+
 def test_a_typed_placeholder_takes_no_picture(builder):
     slots = TOKEN_IDS["<image>"]
     assert ask(builder, "<image>", [noise(0)]).count(slots) == ask(builder, "", [noise(0)]).count(
@@ -66,6 +70,8 @@ def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(tiny_vlm, tmp_pat
     builder = PromptBuilder(read_package(folder))
     assert builder.tokenizer.encode("x", with_bos=True) == [TOKEN_IDS[bos], *b"x"]
     assert ask(builder, "x").count(TOKEN_IDS[bos]) == 1
+    for text in ("x", f"{bos}x"):
+        assert builder.tokenizer.encode_templated(text, ()) == [TOKEN_IDS[bos], *b"x"]
 
 
 def test_templates_write_json_plainly_and_cannot_reach_python():
@@ -89,7 +95,7 @@ def test_absent_content_is_empty_for_a_template_that_needs_some():
         ([{"content": "x"}], "needs a role"),
         ([{"role": "user", "content": [{"type": "video"}]}], "content of message 1"),
         ([{"role": "user", "content": [{"type": "image"}]}], "1 empty image parts for 0"),
-        ("\ud800", "not valid Unicode"),
+        pytest.param([{"role": "user", "x" * 4_000_001: 1}], "the limit is 4,", id="huge key"),
         pytest.param("x" * 4_000_001, "the limit is 4,000,000", id="huge"),
     ],
 )
@@ -99,7 +105,7 @@ def test_bad_prompts_are_refused(builder, prompt, cause):
 
 
 def stream(builder, data, stop=()):
-    detokenizer, pieces = Detokenizer(builder.tokenizer, stop, keep_special=False), []
+    detokenizer, pieces = Detokenizer(builder.tokenizer, stop), []
     for byte in data:
         pieces.append(detokenizer.push(byte))
         if detokenizer.has_stopped:
@@ -154,5 +160,5 @@ def test_a_sentencepiece_token_keeps_its_space_in_logprobs_and_in_a_continuation
         b"",
     ]
     for continues, expected in [(False, "aé"), (True, " aé")]:
-        text = Detokenizer(tokenizer, [], keep_special=False, continues=continues)
+        text = Detokenizer(tokenizer, continues=continues)
         assert "".join(map(text.push, [2, 3, 4])) == expected

@@ -34,7 +34,7 @@ class Chat(Generation):
         self._body = body
         self._media_turns = media_turns
         self._conversation = ConversationReader(body.messages, load_media)
-        self._tools = ToolUse(body, context.driver.builder.template, context.tokenizer)
+        self._tools = ToolUse(body, context.driver.builder.templates, context.tokenizer)
 
     async def _pieces(self) -> AsyncGenerator[Piece]:
         messages = await self._conversation.read()
@@ -61,7 +61,8 @@ class Chat(Generation):
             **self._tools.constraint(),
         }
         request = build_request(driver.spec, driver.builder, messages, options)
-        return replace(request, markers=self._tools.markers)
+        hidden = {*request.hidden}.difference(self._tools.markers)
+        return replace(request, hidden=hidden, check=request.check or self._tools.checker())
 
     def _start_choice(self, index: int) -> "_ChatChoice":
         ends = {*self._context.driver.spec.eos_tokens, *self._body.stop_token_ids}

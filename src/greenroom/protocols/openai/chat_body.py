@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, field_validator
 
 from greenroom.pipeline.decode.sampling.settings import MAX_TOP_LOGPROBS
+from greenroom.pipeline.prompt.messages import MAX_PROMPT_CHARS
 from greenroom.protocols.openai.errors import Json
 from greenroom.protocols.openai.parameters import GenerationBody, Part, invalid
 
@@ -70,7 +71,10 @@ class PastCall(Part):
     def for_template(self) -> Json:
         """Templates take the arguments as a dict, where OpenAI has a string of JSON."""
         call = self.model_dump(exclude_none=True)
-        if isinstance(arguments := self.function.arguments, str):
+        if (
+            isinstance(arguments := self.function.arguments, str)
+            and len(arguments) <= MAX_PROMPT_CHARS
+        ):
             with suppress(ValueError, RecursionError):
                 call["function"]["arguments"] = json.loads(arguments or "{}")
         return call

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, cast
 
 from pydantic import Field
@@ -48,7 +49,7 @@ class Completion(Generation):
         self._body = body
         self._prompts = body.prompts()
         self._tokenizer = context.tokenizer
-        self._input_ids: dict[int, list[int]] = {}
+        self._requests: dict[int, Request] = {}
         self._infill = Infill.of(self._tokenizer) if body.suffix else None
         if (count := len(self._prompts) * body.n) > MAX_CHOICES:
             raise invalid("prompt", f"that makes {count} answers; the limit is {MAX_CHOICES}")
@@ -71,14 +72,13 @@ class Completion(Generation):
 
     def _request(self, number: int) -> Request:
         body, driver, prompt = self._body, self._context.driver, self._prompts[number]
+        tokenizer, room = self._tokenizer, driver.builder.room
+        encode = partial(tokenizer.encode_templated, placeholders=driver.spec.placeholders.values())
+        ids = tokenizer.within(room, encode, prompt) if isinstance(prompt, str) else prompt
         ends: list[int] = []
         if self._infill:
-            ids, ends = self._infill.prompt(prompt, body.suffix), self._infill.ends
-        elif isinstance(prompt, str):
-            ids = self._tokenizer.encode(prompt, with_bos=True)
-        else:
-            ids = prompt
-        self._input_ids[number] = ids
+            suffix = tokenizer.within(room, tokenizer.encode, body.suffix)
+            ids, ends = self._infill.prompt(ids, suffix), self._infill.ends
         options = body.options() | {
             "input_ids": ids,
             "max_tokens": max(1, body.max_tokens),
@@ -86,14 +86,16 @@ class Completion(Generation):
             "prompt_logprobs": body.logprobs if body.echo else None,
             "stop_tokens": [*body.stop_token_ids, *(() if body.ignore_eos else ends)],
         }
-        return replace(build_request(driver.spec, driver.builder, None, options), continues=True)
+        request = build_request(driver.spec, driver.builder, None, options)
+        self._requests[number] = replace(request, continues=True)
+        return self._requests[number]
 
     def _start_choice(self, index: int) -> "_TextChoice":
         number = index // self._n
-        prompt, ids = self._prompts[number], self._input_ids[number]
+        prompt, request = self._prompts[number], self._requests[number]
         if not isinstance(prompt, str):
-            prompt = self._tokenizer.compiled.decode(ids, skip_special_tokens=False)
-        return _TextChoice(index, self._body, self._tokenizer, prompt, ids)
+            prompt = self._tokenizer.compiled.decode(prompt, skip_special_tokens=False)
+        return _TextChoice(index, self._body, self._tokenizer, prompt, request)
 
 
 def _without_its_token(piece: Piece) -> Piece:
@@ -104,16 +106,16 @@ def _without_its_token(piece: Piece) -> Piece:
 
 class _TextChoice:
     def __init__(
-        self, index: int, body: CompletionBody, tokenizer: Tokenizer, prompt: str, ids: list[int]
+        self, index: int, body: CompletionBody, tokenizer: Tokenizer, prompt: str, request: Request
     ) -> None:
         self._index = index
         self._body = body
         self._tokenizer = tokenizer
         self._prompt = prompt
-        self._ids = ids
+        self._ids = request.prompt.input_ids
         self._deltas: list[Json] = []
         # Spells the answer again, a token at a time, to tell where in the text each begins.
-        self._speller = Detokenizer(tokenizer, (), keep_special=False, continues=True)
+        self._speller = Detokenizer(tokenizer, hidden=request.hidden, continues=True)
         self._offset = len(prompt)
 
     def take(self, piece: Piece) -> list[Json]:
@@ -151,13 +153,13 @@ class _TextChoice:
         }
 
     def _prompt_offsets(self) -> list[int]:
-        # A text has no special tokens of its own, so any among its ids are the tokenizer's.
-        given_ids = not isinstance(self._body.prompts()[0], str)
-        speller = Detokenizer(self._tokenizer, (), keep_special=given_ids)
-        offsets = [0]
-        for token in self._ids[:-1]:
+        speller, offsets = Detokenizer(self._tokenizer), [0]
+        first = token_text(self._tokenizer, self._ids[0])
+        if self._ids[0] in self._tokenizer.bos and not self._prompt.startswith(first):
+            offsets.append(0)  # the tokenizer has added it
+        for token in self._ids[len(offsets) - 1 : -1]:
             offsets.append(offsets[-1] + len(speller.push(token)))
-        return offsets
+        return offsets[: len(self._ids)]
 
     def _likeliest(self, entry: TokenLogprob) -> dict[str, float]:
         """The chosen token is always among them."""

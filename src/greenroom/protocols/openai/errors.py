@@ -1,17 +1,16 @@
 """Errors in OpenAI's shape, with its status codes."""
 
 import logging
-import re
 import traceback
 from typing import Any
 
 from greenroom.pipeline.errors import GreenroomError, InputError, OverloadedError
+from greenroom.pipeline.prompt.room import TooLongError
+from greenroom.protocols.allocator import trim_soon
 
 logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
-
-_TOO_LONG = re.compile(r"the prompt has \d+ tokens, but")
 
 
 class ApiError(GreenroomError):
@@ -25,11 +24,22 @@ class ApiError(GreenroomError):
 
     @staticmethod
     def of(error: Exception) -> "ApiError":
+        """The end of an error's way. Its traceback goes, and with that the request's body.
+
+        They form a cycle with the task that failed, which only a rare full collection would free.
+        """
+        refusal = ApiError._answering(error)
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        trim_soon()
+        return refusal
+
+    @staticmethod
+    def _answering(error: Exception) -> "ApiError":
         message = str(error)
         if isinstance(error, ApiError):
             return error
         if isinstance(error, InputError):
-            code = "context_length_exceeded" if _TOO_LONG.match(message) else None
+            code = "context_length_exceeded" if isinstance(error, TooLongError) else None
             return ApiError(400, message, code=code)
         if isinstance(error, OverloadedError):
             return ApiError(429, message, code="rate_limit_exceeded")

@@ -77,6 +77,10 @@ class GenerationBody(Body):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     stop_token_ids: list[TokenId] = Field(default=[], max_length=1000, fail_fast=True)
     ignore_eos: bool = False
+    skip_special_tokens: bool | None = Field(
+        default=None, description="By default, only those that frame a turn are left out."
+    )
+    include_stop_str_in_output: bool = False
     regex: str | None = None
     grammar: str | None = None
 

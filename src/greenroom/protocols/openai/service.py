@@ -7,6 +7,7 @@ from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.pipeline.options import usable_cores
+from greenroom.protocols.allocator import return_large_blocks
 from greenroom.protocols.openai.chat import Chat
 from greenroom.protocols.openai.chat_body import ChatBody
 from greenroom.protocols.openai.completions import Completion, CompletionBody
@@ -27,6 +28,7 @@ class Service:
     def __init__(
         self, driver: Driver, name: str | None, load_media: MediaLoader | None = None
     ) -> None:
+        return_large_blocks()
         self._driver = driver
         self._name = name
         self._load_media = load_media
@@ -65,7 +67,7 @@ class Service:
 
     def model(self, name: str | None = None) -> Json:
         modalities = {component.modality for component in self._driver.spec.order}
-        takes_text = self._driver.builder.template is not None or "audio" not in modalities
+        takes_text = self._driver.builder.templates.default is not None or "audio" not in modalities
         return {
             "id": self._named(name),
             "object": "model",

@@ -2,14 +2,16 @@
 
 import json
 import secrets
+from collections.abc import Callable
 
 from greenroom.pipeline.prompt.messages import Message
-from greenroom.pipeline.prompt.text.template import ChatTemplate
+from greenroom.pipeline.prompt.text.template import ChatTemplates
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.prompt.tools.calls import CallReader
 from greenroom.pipeline.prompt.tools.dialects import BARE, TAGGED, ToolCall, dialect_of
-from greenroom.pipeline.prompt.tools.grammar import calls_only, calls_or_answer
+from greenroom.pipeline.prompt.tools.grammar import arguments_schema, calls_only, calls_or_answer
 from greenroom.pipeline.prompt.tools.prompt import explain_tools
+from greenroom.pipeline.schemas.schema import Schema
 from greenroom.protocols.openai.chat_body import AllowedToolsChoice, ChatBody, Function, NamedTool
 from greenroom.protocols.openai.errors import Json
 from greenroom.protocols.openai.parameters import invalid
@@ -18,11 +20,12 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
 
 class ToolUse:
-    def __init__(self, body: ChatBody, template: ChatTemplate | None, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: ChatBody, templates: ChatTemplates, tokenizer: Tokenizer) -> None:
         self._body = body
         self._tokenizer = tokenizer
         self._functions, self._is_required = _callable(body)
         self._schemas = {f.name: f.parameters or _NO_ARGUMENTS for f in self._functions}
+        template = templates.chosen(has_tools=bool(self._functions))
         self._is_native = template is not None and template.reads_tools
         self._dialect = dialect_of(template.source) if template and self._is_native else TAGGED
         self._is_parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
@@ -47,12 +50,36 @@ class ToolUse:
         answer, schemas = self._body.answer_schema(), self._schemas
         if self._is_required:
             return {"grammar": calls_only(schemas, parallel=self._is_parallel)}
-        if not schemas or (answer is None and not any(f.strict for f in self._functions)):
+        if not self._holds_calls:
             return {"json_schema": answer}
         grammar = calls_or_answer(
             schemas, answer, self._dialect, self._tokenizer.added, parallel=self._is_parallel
         )
         return {"grammar": grammar}
+
+    def checker(self) -> Callable[[str], None] | None:
+        """For what the grammar of the calls cannot enforce."""
+        if not self._holds_calls:
+            return None
+        arguments = {name: arguments_schema(schema) for name, schema in self._schemas.items()}
+        wanted = None if self._is_required else self._body.answer_schema()
+        answer = None if wanted is None else Schema.of(wanted)
+
+        def check(text: str) -> None:
+            reader = self.reader()
+            calls = reader.read(text, is_last=True)[1] if reader else []
+            for call in calls:
+                arguments[call.name].check(call.arguments, f"the call of {call.name}")
+            if answer and not calls:
+                answer.check_text(text)
+
+        return check
+
+    @property
+    def _holds_calls(self) -> bool:
+        is_strict = any(function.strict for function in self._functions)
+        has_format = self._body.answer_schema() is not None
+        return bool(self._functions) and (self._is_required or is_strict or has_format)
 
     def reader(self) -> CallReader | None:
         if not self._functions:

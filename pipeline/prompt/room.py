@@ -1,0 +1,39 @@
+"""How many tokens a prompt and its answer may have together."""
+
+from dataclasses import dataclass
+
+from greenroom.pipeline.errors import InputError
+
+_USUAL_ANSWER_TOKENS = 1024
+
+
+class TooLongError(InputError):
+    """A prompt leaves no room for an answer."""
+
+
+@dataclass(frozen=True)
+class Room:
+    context: int
+    pool: int  # the longest sequence that the KV pages hold
+
+    @property
+    def tokens(self) -> int:
+        return min(self.context, self.pool)
+
+    def check(self, length: int, *, is_partial: bool = False) -> None:
+        """There must be room for the prompt and one token of the answer."""
+        problem = f"the prompt has {'at least ' * is_partial}{length} tokens, but"
+        if length >= self.context:
+            raise TooLongError(f"{problem} the context holds {self.context}")
+        if length >= self.pool:
+            raise TooLongError(f"{problem} the KV page pool holds {self.pool}; raise --kv-pages")
+
+    def for_answer(self, max_tokens: int | None, taken: int = 0) -> int:
+        """What a prompt that can be shortened, down to `taken`, should leave free.
+
+        Many clients send the whole context as `max_tokens`, which tells nothing of the answer.
+        """
+        free = self.tokens - taken
+        if max_tokens is None or max_tokens >= free:
+            max_tokens = min(_USUAL_ANSWER_TOKENS, self.tokens // 8)
+        return max(1, min(max_tokens, free // 2))

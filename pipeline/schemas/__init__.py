@@ -1,0 +1,1 @@
+"""JSON schemas: a grammar for all that one can enforce, and a check of the answer for the rest."""
