@@ -25,6 +25,7 @@ from support.services import served
 
 SPEECH = Path(__file__).parents[1] / "reference" / "english.wav"
 REFUSAL_SECONDS, REFUSAL_MEGABYTES = 5, 1000
+DENSE_MEGABYTES, REPEATS = 100, 5
 
 
 def cost(service, work):
@@ -69,17 +70,57 @@ def too_large():
     return {name: json.dumps(body) for name, body in bodies.items()} | nested
 
 
-def refusals(service):
-    def send(body):
-        options = {"headers": {"content-type": "application/json"}, "timeout": REFUSAL_SECONDS}
-        response = service.http.post("/v1/chat/completions", content=body, **options)
-        assert response.status_code in (400, 413), response.text
-        assert "memory" not in response.text.lower(), response.text
+def refused(service, body, path="chat/completions"):
+    options = {"headers": {"content-type": "application/json"}, "timeout": REFUSAL_SECONDS}
+    response = service.http.post(f"/v1/{path}", content=body, **options)
+    assert response.status_code in (400, 413), response.text
+    assert "memory" not in response.text.lower(), response.text
 
+
+def dense_bodies():
+    """SmolVLM's tokenizer makes a token of each of this character's four bytes."""
+    text = "\U000f0000" * 3_900_000
+    tool = {"type": "function", "function": {"name": "f", "description": text}}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"description": text}}}
+    return {
+        "A message": chat(text),
+        "A message, as escapes": chat(text),
+        "1,000 messages": {"messages": chat(text[:3900])["messages"] * 1000},
+        "A tool": chat(tools=[tool]),
+        "A schema": chat(response_format=schema),
+        "A stop string": chat(stop=[text]),
+        "A prompt": {"prompt": text},
+        "100 prompts": {"prompt": [text[:39_000]] * 100},
+        "A suffix": {"prompt": "a", "suffix": text},
+        "Typed control tokens": chat("<image>" * 550_000),
+        "One long word": chat("a" * 3_900_000),
+    }
+
+
+def dense_texts(service):
+    """Each goes several times. What is kept counts from before the first of them all."""
+    server = psutil.Process(service.process.pid)
+    start = status_bytes(server, "VmRSS")
+    print(f"| 3,900,000 characters, {REPEATS} times | Seconds | Peak, MB | Kept, MB |")
+    print("|---|--:|--:|--:|")
+    for name, body in dense_bodies().items():
+        path = "completions" if "prompt" in body else "chat/completions"
+        content = json.dumps(body, ensure_ascii="escapes" in name).encode()
+        send = partial(refused, service, content, path)
+        seconds, peak = map(max, zip(*(cost(service, send) for _ in range(REPEATS)), strict=True))
+        time.sleep(1)  # the server trims its heap a moment after a refusal
+        kept = (status_bytes(server, "VmRSS") - start) / 1e6
+        print(f"| {name} | {seconds:.2f} | {peak:.0f} | {max(kept, 0):.0f} |", flush=True)
+        assert max(peak, kept) < DENSE_MEGABYTES
+
+
+def refusals(service):
     server = psutil.Process(service.process.pid)
     cap = status_bytes(server, "VmData") + REFUSAL_MEGABYTES * 10**6
     server.rlimit(psutil.RLIMIT_DATA, (cap, cap))
-    costs = {name: cost(service, partial(send, body)) for name, body in too_large().items()}
+    costs = {
+        name: cost(service, partial(refused, service, body)) for name, body in too_large().items()
+    }
     print("| Refused | Seconds | MB |\n|---|--:|--:|")
     for name, (seconds, megabytes) in costs.items():
         print(f"| {name} | {seconds:.2f} | {megabytes:.0f} |")
@@ -124,6 +165,8 @@ if __name__ == "__main__":
     flags = "--in-process", "--device", "cpu", "--no-cache"
     with served(SMOLVLM, *flags) as service:
         tokens(service, 1)
+        dense_texts(service)
+        print()
         refusals(service)
     print("\n| Size | Seconds | MB more |\n|---|--:|--:|")
     with served(SMOLVLM, *flags) as service:
