@@ -1,14 +1,17 @@
 """How many tokens a prompt and its answer may have together."""
 
+import re
 from dataclasses import dataclass
 
 from greenroom.pipeline.errors import InputError
 
 _USUAL_ANSWER_TOKENS = 1024
+_TOO_LONG = re.compile(r"the prompt has (at least )?\d+ tokens, but")
 
 
-class TooLongError(InputError):
-    """A prompt leaves no room for an answer."""
+def is_too_long(error: InputError) -> bool:
+    """By its words, as these are all that is left of one that a decoder has raised."""
+    return bool(_TOO_LONG.match(str(error)))
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,9 @@ class Room:
         """There must be room for the prompt and one token of the answer."""
         problem = f"the prompt has {'at least ' * is_partial}{length} tokens, but"
         if length >= self.context:
-            raise TooLongError(f"{problem} the context holds {self.context}")
+            raise InputError(f"{problem} the context holds {self.context}")
         if length >= self.pool:
-            raise TooLongError(f"{problem} the KV page pool holds {self.pool}; raise --kv-pages")
+            raise InputError(f"{problem} the KV page pool holds {self.pool}; raise --kv-pages")
 
     def for_answer(self, max_tokens: int | None, taken: int = 0) -> int:
         """What a prompt that can be shortened, down to `taken`, should leave free.

@@ -21,7 +21,7 @@ from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
 from greenroom.pipeline.prompt.media.sounds import AudioSource, Sound
-from greenroom.pipeline.prompt.room import Room, TooLongError
+from greenroom.pipeline.prompt.room import Room, is_too_long
 from greenroom.pipeline.request import Conversation, RequestOptions, build_request
 from greenroom.pipeline.results import Piece, Result
 from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
@@ -100,8 +100,10 @@ def leaves_room(pipe: "Pipeline", prompt: Conversation, given: Mapping[str, Any]
     spec, builder = pipe._driver.spec, pipe._driver.builder
     try:
         request = build_request(spec, builder, prompt, given)
-    except TooLongError:
-        return False
+    except InputError as error:
+        if is_too_long(error):
+            return False
+        raise
     answer = builder.room.for_answer(request.choices[0].max_tokens)
     return len(request.prompt.input_ids) + answer <= builder.room.tokens
 

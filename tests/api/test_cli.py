@@ -28,7 +28,11 @@ def cli(capsys, monkeypatch):
 
     def run(*arguments, typed=""):
         monkeypatch.setattr(sys, "argv", ["greenroom", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode()), "utf-8"))
+        monkeypatch.setattr(
+            sys,
+            "stdin",
+            io.TextIOWrapper(io.BytesIO(typed.encode(errors="surrogatepass")), "utf-8"),
+        )
         with pytest.raises(SystemExit) as stop:
             main()
         return stop.value.code, *capsys.readouterr()
@@ -222,9 +226,10 @@ def test_a_full_chat_drops_its_oldest_turns_but_not_for_a_line_that_cannot_fit(
     assert errors.count("the context holds 230") == 1
 
 
-def test_half_a_character_on_the_command_line_gets_an_answer(cli, tiny_llama):
+@pytest.mark.parametrize("prompt", ["Good morning \ud83d", "-"], ids=["argument", "piped"])
+def test_half_a_character_on_the_command_line_gets_an_answer(cli, tiny_llama, prompt):
     flags = "--regex", "a\udcffb", "--stop", "\udcff", "--json"
-    result = json.loads(cli("run", tiny_llama, "Good morning \ud83d", *flags, *LOCAL)[1])
+    result = json.loads(cli("run", tiny_llama, prompt, *flags, *LOCAL, typed="So \ud83d")[1])
     assert result["text"] == "a"
     assert " \ufffd".encode() in bytes(token for token in result["input_ids"] if token < 256)
 

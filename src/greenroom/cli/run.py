@@ -77,8 +77,11 @@ def run(
 def _read_prompt() -> str:
     from greenroom.pipeline.prompt.messages import MAX_PROMPT_CHARS
 
-    try:  # one character too many is enough to be refused
-        return sys.stdin.read(MAX_PROMPT_CHARS + 1).removeprefix("\ufeff")
+    data = sys.stdin.buffer.read((limit := 4 * MAX_PROMPT_CHARS) + 1)
+    if len(data) > limit:
+        raise InputError(f"the prompt has too many characters; the limit is {MAX_PROMPT_CHARS:,}")
+    try:
+        return data.decode(json.detect_encoding(data), "surrogatepass")
     except UnicodeError as error:
         raise InputError(f"standard input is not text: {one_line(error)}") from None
 

@@ -5,7 +5,7 @@ import traceback
 from typing import Any
 
 from greenroom.pipeline.errors import GreenroomError, InputError, OverloadedError
-from greenroom.pipeline.prompt.room import TooLongError
+from greenroom.pipeline.prompt.room import is_too_long
 from greenroom.protocols.allocator import trim_soon
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class ApiError(GreenroomError):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, InputError):
-            code = "context_length_exceeded" if isinstance(error, TooLongError) else None
+            code = "context_length_exceeded" if is_too_long(error) else None
             return ApiError(400, message, code=code)
         if isinstance(error, OverloadedError):
             return ApiError(429, message, code="rate_limit_exceeded")
