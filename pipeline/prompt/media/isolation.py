@@ -7,6 +7,7 @@ multiprocessing's fork server would do, but that it runs the user's script again
 The child reads its file through the caller, so that may be in memory, on disk or in a store.
 """
 
+import atexit
 import io
 import os
 import resource
@@ -62,6 +63,7 @@ class _Nursery:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._door: socket.socket
         self._process: subprocess.Popen[bytes] | None = None
 
     def fork(self, decoder: Callable[..., object]) -> tuple[Connection, int]:
@@ -79,7 +81,14 @@ class _Nursery:
             raise UnavailableError(f"cannot start a decoder: {one_line(error)}") from error
         return child, pid
 
+    def close(self) -> None:
+        if self._process:
+            self._door.close()
+            with suppress(subprocess.TimeoutExpired):  # a fork of ours may hold the door open
+                self._process.wait(1)
+
     def _start(self) -> None:
+        self.close()
         self._door, inside = socket.socketpair()
         settings = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         with inside:
@@ -93,6 +102,7 @@ class _Nursery:
 
 
 _nursery = _Nursery()
+atexit.register(_nursery.close)
 
 
 class _CallersFile(io.RawIOBase):

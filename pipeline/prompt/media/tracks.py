@@ -16,6 +16,7 @@ from greenroom.pipeline.prompt.media.samples import resampled, silence
 from greenroom.pipeline.prompt.media.sounds import checked_rate
 
 _SLACK_SECONDS = 0.25
+_FEW_PACKETS, _MAX_SKIPPED_SHARE = 8, 0.1
 
 
 def stated_seconds(file: IO[bytes], name: str) -> Iterator[float | None]:
@@ -60,13 +61,18 @@ class _Track:
             yield frame
 
     def _frames(self) -> Iterator[av.AudioFrame]:
+        count = 0
         for packet in self._packets():
             self.clock.watch(packet)
             if packet.stream is self._stream:
+                count += 1
                 try:
                     yield from self._stream.decode(packet)
-                except av.InvalidDataError:  # players skip these too; MP3s often end in one
+                except av.FFmpegError:  # players skip these too; MP3s often end in one
                     self.skipped += 1
+        if self.skipped > max(_FEW_PACKETS, count * _MAX_SKIPPED_SHARE):
+            cause = f"{self.skipped:,} of its {count:,} packets cannot be decoded"
+            raise InputError(f"{self._name} is damaged: {cause}")
 
     def _packets(self) -> Iterator[Any]:
         """Of every stream, since the sound may end before the rest."""
@@ -77,6 +83,8 @@ class _Track:
                     end = (stamp + (packet.duration or 0)) * float(packet.time_base)
                     ends[packet.stream_index] = max(ends[packet.stream_index], end)
                 yield packet
+        except IndexError:  # PyAV's, at the very end, if a broadcast has gained a stream midway
+            pass
         except av.FFmpegError:
             self._check_whole(ends)
             raise

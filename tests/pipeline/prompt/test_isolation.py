@@ -37,8 +37,7 @@ def nursery(sabotage):
         patch.setattr(isolation, "_nursery", nursery := isolation._Nursery())
         heard(WAV)
         yield nursery
-    nursery._door.close()
-    nursery._process.wait()
+    nursery.close()
 
 
 def heard(content):

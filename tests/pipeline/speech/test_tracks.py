@@ -85,6 +85,22 @@ def test_a_file_that_was_cut_is_refused_with_both_lengths(tmp_path, kind):
         heard(whole[: len(whole) // 2])
 
 
+def ruined(content, packets):
+    damaged = bytearray(content)
+    with av.open(io.BytesIO(content)) as container:
+        for entry in container.streams.audio[0].index_entries[packets]:
+            damaged[entry.pos : entry.pos + entry.size] = b"\x55" * entry.size
+    return bytes(damaged)
+
+
+def test_a_few_damaged_packets_are_skipped_in_time_and_many_are_refused(tmp_path, caplog):
+    content = film(tmp_path, "mp4", {0: np.hstack([silence(4), BEEP])})
+    assert onsets(ruined(content, slice(20, 27))) == about([4])
+    assert "skipped 7 damaged packets" in caplog.text
+    with pytest.raises(InputError, match=r"damaged: 40 of its \d+ packets cannot be decoded"):
+        heard(ruined(content, slice(20, 60)))
+
+
 def test_an_mp4_that_was_cut_before_its_index_says_so(tmp_path):
     whole = film(tmp_path, "mp4", {0: noise(2)})
     with pytest.raises(InputError, match="no index of its sound; it may be cut short"):
