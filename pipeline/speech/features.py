@@ -1,27 +1,44 @@
 """The log-mel spectrogram that a speech encoder takes."""
 
 from functools import cached_property
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from greenroom.kernels.arrays import Array
+from greenroom.pipeline.package.layouts.completion import read_as
 from greenroom.pipeline.package.layouts.manifest import Section
 from greenroom.pipeline.prompt.media.mel import mel_filters
 
+_HIGHEST_HZ = 8000  # at any sample rate
 _LEAST_POWER = 1e-10
 _RANGE = 8  # in powers of ten below the loudest bin
 
 
 class LogMel(Section):
-    """The keys are those of `preprocessor_config.json`."""
+    """The keys are those of transformers' feature extractor."""
 
     feature_size: int = Field(default=80, ge=1, le=1024)
     sampling_rate: int = Field(default=16000, ge=1000, le=192_000)
     n_fft: int = Field(default=400, ge=2, le=8192)
     hop_length: int = Field(default=160, ge=32, le=8192)
     chunk_length: int = Field(default=30, ge=2, le=120)  # a window's seconds
+    padding_side: Literal["right"] = "right"
+    padding_value: Literal[0] = 0
+    dither: Literal[0] = 0
+
+    @staticmethod
+    def read(folder: Path) -> "LogMel":
+        """As in transformers, a section of the whole processor's config comes first."""
+        nested = read_as(_Processor, folder, "processor_config.json").features
+        return nested or read_as(LogMel, folder, "preprocessor_config.json")
+
+    @property
+    def frame_seconds(self) -> float:
+        return self.hop_length / self.sampling_rate
 
     @property
     def window_samples(self) -> int:
@@ -45,4 +62,10 @@ class LogMel(Section):
     @cached_property
     def _filters(self) -> Array:
         sizes = (self.feature_size, self.n_fft, self.sampling_rate)
-        return mel_filters(*sizes, scale="slaney", equal_area=True)
+        return mel_filters(*sizes, scale="slaney", high_hz=_HIGHEST_HZ, equal_area=True)
+
+
+class _Processor(Section):
+    features: LogMel | None = Field(
+        default=None, validation_alias=AliasChoices("feature_extractor", "audio_processor")
+    )

@@ -2,66 +2,36 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
 
-from pydantic import Field, NonNegativeInt, PositiveInt
-
-from greenroom.pipeline.decode.sampling.settings import MAX_TOP_LOGPROBS, Sampling
+from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.files import is_file
-from greenroom.pipeline.package.layouts.completion import read_as
-from greenroom.pipeline.package.layouts.manifest import Section
 from greenroom.pipeline.package.spec import PipelineSpec, Tensors
 from greenroom.pipeline.prompt.builder import Media, Prompt
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.request import Request
 from greenroom.pipeline.results import Result
+from greenroom.pipeline.speech.config import GENERATION_CONFIG, SpeechConfig
 from greenroom.pipeline.speech.features import LogMel
+from greenroom.pipeline.speech.languages import language_code
 from greenroom.pipeline.speech.segments import Segmenter
 from greenroom.pipeline.speech.windows import Window
 
-_GENERATION_CONFIG = "generation_config.json"
-_OVERRIDING_BIAS = 100
+_OVERRIDING_BIAS = 100.0
 # Faster than speech in any script, so an answer that needs more is repeating itself.
 _MAX_TOKENS_PER_SECOND, _SPARE_TOKENS = 30, 16
 
 
-class ControlTokens(Section):
-    """The keys are those of `generation_config.json`."""
-
-    decoder_start_token_id: NonNegativeInt
-    no_timestamps_token_id: PositiveInt
-    lang_to_id: dict[str, NonNegativeInt] = Field(
-        default_factory=dict
-    )  # none: it knows only English
-    task_to_id: dict[str, NonNegativeInt] = Field(default_factory=dict)
-    suppress_tokens: list[NonNegativeInt] = Field(default_factory=list)
-    begin_suppress_tokens: list[NonNegativeInt] = Field(default_factory=list)
-    max_initial_timestamp_index: NonNegativeInt | None = None
-
-    @property
-    def no_speech(self) -> int:
-        return self.no_timestamps_token_id - 1
-
-    @property
-    def first_timestamp(self) -> int:
-        return self.no_timestamps_token_id + 1
-
-    @property
-    def highest(self) -> int:
-        named = (*self.lang_to_id.values(), *self.task_to_id.values(), self.decoder_start_token_id)
-        return max(self.first_timestamp, *named, *self.suppress_tokens, *self.begin_suppress_tokens)
-
-
 @dataclass(frozen=True)
-class Impression:
-    """What a model makes of a window before it writes a word."""
+class Brief:
+    """What a prompt tells the model about a recording."""
 
-    language: str
-    no_speech: float  # a probability
+    language: str | None  # None until it has been detected
+    task: list[int]  # the tokens after the language
+    names_language: bool = True
 
 
 class SpeechModel:
@@ -69,88 +39,132 @@ class SpeechModel:
         encoder = next((c for c in spec.order if c.modality == "audio"), None)
         if encoder is None or encoder.name not in spec.feeders(spec.decoder_name):
             raise InputError("this model cannot transcribe: no audio encoder feeds its decoder")
-        if not (spec.tokenizer and spec.eos_tokens and is_file(spec.folder / _GENERATION_CONFIG)):
-            needs = f"a tokenizer, an end-of-text token and its checkpoint's {_GENERATION_CONFIG}"
+        if not (spec.tokenizer and spec.eos_tokens and is_file(spec.folder / GENERATION_CONFIG)):
+            needs = f"a tokenizer, an end-of-text token and its checkpoint's {GENERATION_CONFIG}"
             raise ModelError(f"to transcribe, {spec.folder} needs {needs}")
-        self.tokens = read_as(ControlTokens, spec.folder, _GENERATION_CONFIG)
-        self.features = read_as(LogMel, spec.folder, "preprocessor_config.json")
-        self._languages = {name.strip("<|>"): t for name, t in self.tokens.lang_to_id.items()}
-        self._stop_tokens = list(spec.eos_tokens)
+        self.config = SpeechConfig.read(spec.folder)
+        self.features = LogMel.read(spec.folder)
+        self.stop_tokens = list(spec.eos_tokens)
+        self._languages = {
+            name.strip("<|>").lower(): t for name, t in self.config.lang_to_id.items()
+        }
+        self._codes = {token: code for code, token in self._languages.items()}
         self._encoder = encoder
 
-        if self.tokens.highest >= spec.vocab_size:
-            raise ModelError(f"{_GENERATION_CONFIG} names a token outside the vocabulary")
-        if self._languages and "transcribe" not in self.tokens.task_to_id:
-            raise ModelError(f"{_GENERATION_CONFIG} has languages, but no task `transcribe`")
+        if self.config.highest_token >= spec.vocab_size:
+            raise ModelError(f"{GENERATION_CONFIG} names a token outside the vocabulary")
         shape = self.features.shape
         if [port.admits(shape) for port in encoder.inputs.values()] != [True]:
             raise ModelError(f"{encoder.name} does not take just features of {list(shape)}")
+        try:
+            self._default = self._default_brief()
+        except InputError as error:
+            raise ModelError(f"{GENERATION_CONFIG}: {error}") from None
 
     def checked_language(self, language: str | None) -> str | None:
-        """None leaves it to be detected."""
-        known = sorted(self._languages) or ["en"]
-        if language is None:
-            return None if self._languages else "en"
-        if (code := str(language).lower()) not in known:
-            raise InputError(f"language: this model has no {language!r}; it has {' '.join(known)}")
-        return code
+        """Its code, or None if it is to be detected."""
+        return self.brief(language).language
 
-    def probe(self, window: Window) -> Request:
-        """Asks for one token, which tells the language and whether anyone speaks at all."""
-        sampling = Sampling(
-            max_tokens=1,
-            logit_bias=dict.fromkeys(self._languages.values(), _OVERRIDING_BIAS),
-            logprobs=MAX_TOP_LOGPROBS,
-        )
-        return self._request(window, [self.tokens.decoder_start_token_id], sampling)
+    def brief(self, language: str | None) -> Brief:
+        """A caller's language overrides the config's, and with it all its forced tokens."""
+        if language in (None, ""):
+            return self._default
+        code = self._code(str(language))
+        if not self._languages:
+            return self._default
+        if code is None:
+            return Brief(None, self._default.task, self._default.names_language)
+        return Brief(code, [self.config.task_to_id[self.config.task or "transcribe"]])
 
-    def impression(self, probed: Result) -> Impression:
-        first = (probed.logprobs or [])[0]
-        likeliest = dict(zip(first["top_tokens"], first["top_logprobs"], strict=True))
-        languages = (code for code, token in self._languages.items() if token == first["token"])
-        no_speech = math.exp(likeliest.get(self.tokens.no_speech, -math.inf))
-        return Impression(next(languages, "en"), no_speech)
+    def translates(self, brief: Brief) -> bool:
+        return self.config.task_to_id.get("translate") in brief.task
+
+    def language_probe(self, window: Window) -> Request:
+        return self._probe(window, self._codes)
+
+    def language(self, probed: Result) -> str:
+        return self._codes[probed.tokens[0]]
+
+    def no_speech_probe(self, window: Window) -> Request:
+        return self._probe(window, [self.config.no_speech])
+
+    def no_speech(self, probed: Result) -> float:
+        """The probability that nobody speaks."""
+        return math.exp((probed.logprobs or [])[0]["logprob"])
 
     def segmenter(self, tokenizer: Tokenizer) -> Segmenter:
         # A timestamp counts the encoder's positions, each of which covers two frames.
-        step = 2 * self.features.hop_length / self.features.sampling_rate
+        step = 2 * self.features.frame_seconds
         decode = partial(tokenizer.compiled.decode, skip_special_tokens=True)
-        return Segmenter(self.tokens.first_timestamp, step, decode)
+        return Segmenter(self.config.first_timestamp, step, decode)
 
-    def transcription(self, window: Window, language: str) -> Request:
+    def transcription(self, window: Window, brief: Brief, temperature: float) -> Request:
         """Any window but a whole recording needs timestamps, to tell where the next begins."""
-        tokens = self.tokens
-        prompt = [tokens.decoder_start_token_id]
-        if self._languages:
-            prompt += [self._languages[language], tokens.task_to_id["transcribe"]]
+        config = self.config
+        prompt = [config.decoder_start_token_id, *brief.task]
+        if brief.names_language and brief.language:
+            prompt.insert(1, self._languages[brief.language])
+        plausible = _SPARE_TOKENS + round(window.seconds * _MAX_TOKENS_PER_SECOND)
         sampling = Sampling(
-            max_tokens=_SPARE_TOKENS + round(window.seconds * _MAX_TOKENS_PER_SECOND),
+            max_tokens=min(plausible, config.max_new_tokens or config.max_length or plausible),
+            temperature=temperature,
+            seed=round(100 * temperature),  # each try draws anew, and every run draws the same
+            top_k=config.top_k,
+            top_p=config.top_p,
+            min_p=config.min_p,
+            repetition_penalty=config.repetition_penalty,
             logprobs=0,
-            stop_tokens=self._stop_tokens,
-            suppressed_tokens=tokens.suppress_tokens,
-            suppressed_openings=tokens.begin_suppress_tokens,
+            stop_tokens=self.stop_tokens,
+            suppressed_tokens=config.suppress_tokens,
+            suppressed_openings=config.begin_suppress_tokens,
         )
         if window.is_whole:
-            return self._request(window, [*prompt, tokens.no_timestamps_token_id], sampling)
+            return self._request(window, [*prompt, config.no_timestamps_token_id], sampling)
 
-        latest = tokens.max_initial_timestamp_index
+        latest = config.max_initial_timestamp_index
         rules = {
-            "suppressed_tokens": [*tokens.suppress_tokens, tokens.no_timestamps_token_id],
-            "first_timestamp": tokens.first_timestamp,
-            "latest_opening": None if latest is None else tokens.first_timestamp + latest,
+            "suppressed_tokens": [*config.suppress_tokens, config.no_timestamps_token_id],
+            "first_timestamp": config.first_timestamp,
+            "latest_opening": None if latest is None else config.first_timestamp + latest,
         }
         return self._request(window, prompt, sampling.model_copy(update=rules))
+
+    def _default_brief(self) -> Brief:
+        config = self.config
+        code = self._code(config.language) if config.language else None
+        forced = [token for token in config.forced if token != config.no_timestamps_token_id]
+        tokens = [token for token in forced if token is not None]
+        if not self._languages:
+            return Brief("en", tokens, names_language=False)
+        if config.language or config.task:
+            return Brief(code, [config.task_to_id[config.task or "transcribe"]])
+        if tokens and tokens[0] in self._codes:
+            return Brief(self._codes[tokens[0]], tokens[1:])
+        return Brief(None, tokens, names_language=config.forced[:1] in ([], [None]))
+
+    def _code(self, language: str) -> str | None:
+        """A model may have a code of its own, which is then no tag to be shortened."""
+        known = sorted(self._languages) or ["en"]
+        for code in (language.lower(), language_code(language)):
+            if code in known:
+                return code
+        if code != "auto":
+            problem = f"this model has no {language[:40]!r}; it has {' '.join(known)}"
+            raise InputError(f"language: {problem}")
+        return None
+
+    def _probe(self, window: Window, tokens: Iterable[int]) -> Request:
+        """Asks for the likeliest of these as a first token. The bias leaves its logprob alone."""
+        bias = dict.fromkeys(tokens, _OVERRIDING_BIAS)
+        sampling = Sampling(max_tokens=1, logit_bias=bias, logprobs=0)
+        return self._request(window, [self.config.decoder_start_token_id], sampling)
 
     def _request(self, window: Window, input_ids: list[int], sampling: Sampling) -> Request:
         def feeds() -> Iterator[Tensors]:
             [(name, port)] = self._encoder.inputs.items()
-            yield {name: self.features.of(window.samples).astype(port.dtype, copy=False)}
+            features = self.features.of(window.loudness.levelled(window.samples))
+            yield {name: features.astype(port.dtype, copy=False)}
 
         digest = hashlib.sha256(b"window:" + window.samples.tobytes()).digest()
         media = Media(self._encoder, digest, start=0, parts=1, feeds=feeds)
         return Request(Prompt(input_ids, [media]), [sampling], stop=[], keep_special_tokens=False)
-
-
-def confidence(answer: Result) -> float:
-    """The geometric mean of its tokens' probabilities."""
-    return math.exp(fmean(entry["logprob"] for entry in answer.logprobs or ()))

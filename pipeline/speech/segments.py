@@ -1,5 +1,6 @@
 """From a model's answer about a window to segments, and to the place where it left off."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -27,12 +28,11 @@ class Segmenter:
     seconds_per_timestamp: float
     decode: Callable[[list[int]], str]
 
-    def read(self, window: Window, tokens: list[int], *, has_ended: bool) -> Reading | None:
-        """None if the answer was cut off before it finished a span."""
+    def read(self, window: Window, tokens: list[int], *, has_ended: bool) -> Reading:
         spans, rest = self._split(tokens, latest_end=window.seconds + _OVERSHOOT)
         if not spans:
             whole = self._segment(window, rest)
-            return Reading([whole] if whole.text else [], window.seconds) if has_ended else None
+            return Reading([whole] if whole.text else [], window.seconds)
 
         segments = [self._segment(window, span) for span in spans]
         end = self._time(spans[-1][-1])
@@ -43,6 +43,14 @@ class Segmenter:
             has_more = window.loudness.audible_seconds(since=end) >= _SHORTEST_WORD
         resume_at = min(max(end, _LEAST_PROGRESS), window.seconds)
         return Reading(segments, resume_at if has_more else window.seconds)
+
+    def closed_spans(self, tokens: list[int]) -> list[int]:
+        """The tokens up to the last end of a span."""
+        _, rest = self._split(tokens, latest_end=math.inf)
+        return tokens[: len(tokens) - len(rest)]
+
+    def text(self, tokens: list[int]) -> str:
+        return self.decode([token for token in tokens if token < self.first_timestamp])
 
     def _split(self, tokens: list[int], latest_end: float) -> tuple[list[list[int]], list[int]]:
         """The finished spans, and the tokens after them."""
@@ -62,7 +70,7 @@ class Segmenter:
         start = self._time(tokens[0]) if tokens[0] >= first else 0
         end = self._time(tokens[-1]) if tokens[-1] >= first else window.seconds
         start, end = (round(window.start + min(time, window.seconds), 3) for time in (start, end))
-        return Segment(start, end, self.decode([t for t in tokens if t < first]), tokens)
+        return Segment(start, end, self.text(tokens), tokens)
 
     def _time(self, timestamp: int) -> float:
         return (timestamp - self.first_timestamp) * self.seconds_per_timestamp

@@ -11,6 +11,17 @@ class Segment:
     tokens: list[int]  # as the model gave them, with its timestamps and its end-of-text
 
 
+@dataclass(frozen=True)
+class ScoredSegment(Segment):
+    """As Whisper reports it: without the end-of-text, and with the figures of its window."""
+
+    seek: int  # where the window began, in frames of the spectrogram
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Transcript:
     text: str

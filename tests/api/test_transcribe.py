@@ -7,20 +7,27 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import greenroom
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package import checksums
 from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.results import Piece
 from greenroom.pipeline.speech.model import SpeechModel
+from greenroom.pipeline.speech.windows import Window
 from support.checkpoints import TOKEN_IDS, write_whisper
 from support.real_models import package_or_skip
 from support.recordings import RATE, REFERENCES, clip, noise, silence, write
 
 TINY, BASE = "openai/whisper-tiny", "openai/whisper-base"
 CASES = json.loads((REFERENCES / "whisper.json").read_text(encoding="utf-8"))["cases"]
+CONFIGS = json.loads((REFERENCES / "whisper_configs.json").read_text(encoding="utf-8"))["cases"]
 ENGLISH = REFERENCES / "english.wav"
 
 
@@ -30,6 +37,24 @@ def load(model, **options):
 
 def words(text):
     return re.findall(r"\w+", text.lower())
+
+
+def at_level(samples, decibels):
+    """As a 16-bit file holds them."""
+    return np.float32(np.round(samples / samples.std() * 10 ** (decibels / 20) * 2**15) / 2**15)
+
+
+def tiny_with(folder, files):
+    """A copy of the package, with these keys changed in its JSON files. None removes a file."""
+    package = shutil.copytree(package_or_skip(TINY), folder, copy_function=os.link)
+    (package / checksums.FILE_NAME).unlink()
+    for name, changes in files.items():
+        path = package / name
+        content = json.loads(path.read_text()) if path.exists() else {}
+        path.unlink(missing_ok=True)
+        if changes:
+            path.write_text(json.dumps(content | changes))
+    return read_package(package)
 
 
 SPOKEN = words(CASES[0]["text"])
@@ -58,6 +83,60 @@ def test_a_given_language_is_not_second_guessed(tiny):
     assert result.tokens != CASES[2]["tokens"]
 
 
+def test_a_language_is_known_by_its_tag_or_its_name(tiny):
+    model = SpeechModel(tiny._driver.spec)
+    spellings = {
+        "en": ["en-US", "ENGLISH", " en_GB.UTF-8", "<|en|>"],
+        "es": ["Spanish", "castilian", "es-419"],
+        "pt": ["pt_BR"],
+        "zh": ["zh-Hant", "zh-Hans-CN", "Mandarin"],
+        "ht": ["Haitian Creole"],
+        "no": ["nb-NO"],
+        None: ["auto", "AUTO", None],
+    }
+    for code, names in spellings.items():
+        assert {model.checked_language(name) for name in names} == {code}
+    for name in ("no-such-thing", "xx-US", "cantonese", 7):
+        with pytest.raises(greenroom.InputError, match=f"has no '{name}'"):
+            model.checked_language(name)
+
+
+@pytest.mark.parametrize("case", CONFIGS, ids=range(len(CONFIGS)))
+def test_a_packages_defaults_make_transformers_prompt(tmp_path, case):
+    files = {
+        "generation_config.json": case["changes"],
+        "config.json": {"forced_decoder_ids": case["forced_in_config"]},
+    }
+    model = SpeechModel(tiny_with(tmp_path / "package", files))
+    brief = model.brief(case["language"])
+    window = Window(0, clip(), RATE, is_whole=not model.config.return_timestamps)
+    request = model.transcription(window, replace(brief, language=brief.language or "es"), 0)
+    controls = range(model.config.decoder_start_token_id, model.config.first_timestamp)
+    assert request.prompt.input_ids == [token for token in case["sequence"] if token in controls]
+
+
+def test_a_packages_defaults_give_transformers_tokens_and_auto_overrides_them(tmp_path):
+    french, timed = CONFIGS[0], CONFIGS[-1]
+    options = EngineOptions(in_process=True, device="cpu", precision="f32")
+    spec = tiny_with(tmp_path / "french", {"generation_config.json": french["changes"]})
+    with greenroom.Pipeline(spec, options) as pipe:
+        result = pipe.transcribe(clip("spanish.wav"))
+        assert (result.language, result.tokens) == ("fr", french["sequence"][4:])
+        assert pipe.transcribe(clip("spanish.wav"), language="auto").tokens == CASES[2]["tokens"]
+    spec = tiny_with(tmp_path / "timed", {"generation_config.json": timed["changes"]})
+    with greenroom.Pipeline(spec, options) as pipe:
+        assert pipe.transcribe(clip("spanish.wav")).tokens == timed["sequence"][3:]
+
+
+@pytest.mark.parametrize("levels", [[-68], [-20, -68], [-55, -20]], ids=str)
+def test_a_faint_voice_is_heard_alone_or_beside_a_loud_one(tiny, levels):
+    sentences = np.split(clip(), [round(2.9 * RATE)][: len(levels) - 1])
+    parts = [
+        np.append(at_level(*pair), silence(0.3)) for pair in zip(sentences, levels, strict=True)
+    ]
+    assert words(tiny.transcribe(np.concatenate(parts)).text) == SPOKEN
+
+
 @pytest.mark.parametrize(
     ("name", "codec", "rate", "layout"),
     [
@@ -81,6 +160,8 @@ def test_every_format_gives_the_words_of_the_clean_file(tiny, tmp_path, name, co
         pytest.param(silence(0.1), {"timestamps": True}, id="0.1 s of silence"),
         pytest.param(clip()[3000:4600], {}, id="0.1 s of a word"),
         pytest.param(noise(5, level=0.002), {}, id="hiss"),
+        pytest.param(at_level(noise(9), -96), {}, id="dither"),
+        pytest.param(noise(4, 6e-5) * (1 + 30 * np.hanning(RATE).repeat(4) ** 40), {}, id="breath"),
         pytest.param(noise(20), {"language": "en", "timestamps": True}, id="loud noise"),
     ],
 )
@@ -113,18 +194,65 @@ def test_a_window_that_overflows_the_context_is_heard_in_parts():
         assert words(pipe.transcribe(twice).text) == SPOKEN * 2
 
 
+def scripted(pipe, monkeypatch, answer_at):
+    """The model's answer about a window becomes `answer_at(temperature)`: (text, logprob).
+
+    A text that does not end with a full stop is cut off. Returns the settings that were asked for.
+    """
+    asked, tokenizer = [], pipe._driver.builder.tokenizer
+
+    async def serve(prepare, trace):
+        [sampling] = prepare().choices
+        text, logprob = "", -9
+        if sampling.max_tokens > 1:
+            asked.append(sampling)
+            text, logprob = answer_at(sampling.temperature)
+        tokens = tokenizer.encode(text)
+        tokens += sampling.stop_tokens * text.endswith(".")
+        reason, logprobs = "stop" if text.endswith(".") else "length", [{"logprob": logprob}]
+        yield Piece(result=SimpleNamespace(tokens=tokens, finish_reason=reason, logprobs=logprobs))
+
+    monkeypatch.setattr(pipe._driver, "serve", serve)
+    return asked
+
+
+LOOP, CHANT = " Good morning" + " to you" * 40, " No, " * 30 + "no."
+
+
+@pytest.mark.parametrize(
+    ("answers", "text"),
+    [
+        pytest.param([(LOOP, -0.1), (" Good morning.", -0.3)], " Good morning.", id="a loop"),
+        pytest.param(
+            [(LOOP + ".", -0.1), (" Gourd.", -2), (" Good.", -0.5)], " Good.", id="a guess"
+        ),
+        pytest.param([(CHANT, -0.1), (CHANT.lower(), -0.2)], CHANT, id="it was said so often"),
+        pytest.param([(LOOP, -0.1)] * 5 + [(" Zq.", -5)], " Good morning to you", id="no way out"),
+    ],
+)
+def test_a_window_that_loops_is_tried_again_ever_warmer(tiny, monkeypatch, caplog, answers, text):
+    script = dict(zip([0, 0.2, 0.4, 0.6, 0.8, 1], answers, strict=False))
+    asked = scripted(tiny, monkeypatch, script.get)
+    for _ in range(2):
+        assert tiny.transcribe(clip()[: 3 * RATE], language="en").text == text
+    assert [sampling.temperature for sampling in asked] == [*script] * 2
+    assert asked[: len(script)] == asked[len(script) :]  # seeds and all
+    assert ("0 s to 3 s; words may be missing" in caplog.text) == (len(answers) == 6)
+
+
 def test_a_model_that_never_stops_talking_still_gets_to_the_end(tmp_path):
     """Random weights, a window of four seconds, and no languages, as in the `.en` models."""
-    checkpoint = write_whisper(tmp_path, max_source_positions=200)
+    checkpoint = write_whisper(tmp_path, max_source_positions=200, num_mel_bins=128)
     controls = {
         "decoder_start_token_id": TOKEN_IDS["<|im_start|>"],
         "no_timestamps_token_id": TOKEN_IDS["<image>"],
         "suppress_tokens": [TOKEN_IDS["<|im_end|>"]],
     }
     (checkpoint / "generation_config.json").write_text(json.dumps(controls))
-    (checkpoint / "preprocessor_config.json").write_text('{"feature_size": 20, "chunk_length": 4}')
+    processor = {"feature_extractor": {"feature_size": 128, "chunk_length": 4}}
+    (checkpoint / "processor_config.json").write_text(json.dumps(processor))
     with greenroom.load(checkpoint, in_process=True) as pipe:
-        result = pipe.transcribe(clip()[: 4 * RATE])
+        result = pipe.transcribe(clip()[: 4 * RATE], language="en-GB")
     assert (result.language, result.duration) == ("en", 4)
     assert all(a.start <= a.end <= b.start <= 4 for a, b in pairwise(result.segments))
     assert len(result.segments) > 1
@@ -144,17 +272,18 @@ def test_a_model_that_cannot_transcribe_says_so(tiny_llama):
         ("generation_config.json", None, "needs .* generation_config.json"),
         ("generation_config.json", {"no_timestamps_token_id": None}, "no_timestamps_token_id"),
         ("generation_config.json", {"suppress_tokens": [60000]}, "outside the vocabulary"),
+        ("generation_config.json", {"num_beams": 5}, "num_beams is not supported"),
+        ("generation_config.json", {"forced_bos_token_id": 0}, "forced_bos_token_id is not"),
+        ("generation_config.json", {"language": "elvish"}, "language: .* no 'elvish'"),
+        ("generation_config.json", {"task": "sing"}, "task: "),
+        ("generation_config.json", {"forced_decoder_ids": [[1, 7], [3, 7]]}, "consecutive"),
+        ("preprocessor_config.json", {"padding_side": "left"}, "padding_side"),
         ("preprocessor_config.json", {"feature_size": 128}, r"features of \[1, 128, 3000\]"),
     ],
 )
 def test_a_package_that_does_not_add_up_is_refused(tmp_path, name, changes, problem):
-    package = shutil.copytree(package_or_skip(TINY), tmp_path / "package", copy_function=os.link)
-    content = json.loads((package / name).read_text())
-    (package / name).unlink()
-    if changes:
-        (package / name).write_text(json.dumps(content | changes))
     with pytest.raises(greenroom.ModelError, match=problem):
-        SpeechModel(read_package(package))
+        SpeechModel(tiny_with(tmp_path / "package", {name: changes}))
 
 
 def command(*arguments):

@@ -38,6 +38,20 @@ PICTURE_CASES = [
     ("text-only", "Name a planet with rings.", [], "high", 16),
 ]
 CLIPS = ["english.wav", "spanish.wav"]  # from make_clips.py
+GERMAN, FRENCH, TRANSLATE, TRANSCRIBE, NO_TIMESTAMPS = 50261, 50265, 50358, 50359, 50363
+# Changes to generation_config.json, forced_decoder_ids in config.json, and the caller's language.
+WHISPER_CONFIGS = [
+    ({"language": "french"}, None, None),
+    ({"language": "<|de|>", "task": "translate"}, None, "es"),
+    ({"task": "translate", "forced_decoder_ids": [[1, GERMAN], [2, TRANSCRIBE]]}, None, None),
+    ({"forced_decoder_ids": [[1, None], [2, TRANSLATE]]}, [[1, GERMAN]], None),
+    ({"forced_decoder_ids": [[1, FRENCH], [2, TRANSLATE], [3, NO_TIMESTAMPS]]}, None, None),
+    ({"forced_decoder_ids": [[1, FRENCH], [2, TRANSLATE]]}, None, "es"),
+    ({"forced_decoder_ids": [[1, TRANSCRIBE], [2, NO_TIMESTAMPS]]}, None, None),
+    ({"forced_decoder_ids": None}, [[1, GERMAN], [2, TRANSCRIBE], [3, NO_TIMESTAMPS]], None),
+    ({"forced_decoder_ids": None}, None, None),
+    ({"return_timestamps": True, "repetition_penalty": 30.0, "do_sample": True}, None, None),
+]
 KEPT_FRAMES = [0, 1, 40, 111, 250, 500, 1500, 2998, 2999]
 
 
@@ -154,6 +168,48 @@ def whisper(names=("openai/whisper-tiny", "openai/whisper-base")):
     return {"source": f"{SOURCE}, language detected"}, cases
 
 
+def whisper_configs(name="openai/whisper-tiny"):
+    """The Spanish clip, with keys of the generation config changed."""
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    model = WhisperModel.from_pretrained(name, dtype=torch.float32)
+    samples, rate = read_clip(HERE / "spanish.wav")
+    features = processor(samples, sampling_rate=rate, return_tensors="pt").input_features
+    published, cases = model.generation_config.to_dict(), []
+    for changes, forced_in_config, language in WHISPER_CONFIGS:
+        model.generation_config = transformers.GenerationConfig(**published | changes)
+        model.config.forced_decoder_ids = forced_in_config
+        options = {"force_unique_generate_call": True, "return_dict_in_generate": True}
+        [sequence] = model.generate(features, language=language, **options).sequences.tolist()
+        case = {"changes": changes, "forced_in_config": forced_in_config, "language": language}
+        cases.append(case | {"sequence": sequence})
+    return {"source": SOURCE}, cases
+
+
+def whisper_scores(name="openai/whisper-tiny"):
+    """The figures that Whisper reports of a window."""
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    model = WhisperModel.from_pretrained(name, dtype=torch.float32)
+    cases = []
+    for clip in CLIPS:
+        samples, rate = read_clip(HERE / clip)
+        features = processor(samples, sampling_rate=rate, return_tensors="pt").input_features
+        output = model.generate(
+            features,
+            return_timestamps=True,
+            force_unique_generate_call=True,
+            return_dict_in_generate=True,
+            output_scores=True,
+        )
+        [sequence] = output.sequences
+        tokens, [logits] = sequence[3:], model(features, decoder_input_ids=sequence[None]).logits
+        scores = [step[0] for step in output.scores]
+        no_speech = model.generation_config.no_timestamps_token_id - 1
+        case = {"audio": clip, "tokens": tokens.tolist()}
+        case["avg_logprob"] = float(model._retrieve_avg_logprobs(scores, tokens, 0))
+        cases.append(case | {"no_speech_prob": float(logits[0].softmax(-1)[no_speech])})
+    return {"source": SOURCE}, cases
+
+
 def log_mel():
     samples, rate = read_clip(HERE / "english.wav")
     cases = []
@@ -187,6 +243,8 @@ if __name__ == "__main__":
         "smollm2": smollm2,
         "smolvlm": smolvlm,
         "whisper": whisper,
+        "whisper_configs": whisper_configs,
+        "whisper_scores": whisper_scores,
         "log_mel": log_mel,
     }
     with torch.inference_mode():

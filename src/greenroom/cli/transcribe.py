@@ -25,7 +25,9 @@ Format = Literal["text", "json", "srt", "vtt"]
 def transcribe(
     model: Model,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Audio or video, of any length.")],
-    language: Annotated[str | None, option("A code such as en or de. Default: detect it.")] = None,
+    language: Annotated[
+        str | None, option("Such as de, pt-BR, Spanish or auto. Default: the model's, or auto.")
+    ] = None,
     form: Annotated[
         Format | None, option("Default: as --output ends, or text.", "--format")
     ] = None,

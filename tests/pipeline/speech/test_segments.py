@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from greenroom.pipeline.speech import subtitles
+from greenroom.pipeline.speech.drafts import without_loop
 from greenroom.pipeline.speech.segments import Segmenter
 from greenroom.pipeline.speech.transcript import Segment
 from greenroom.pipeline.speech.windows import Window
@@ -39,6 +40,7 @@ def read(answer, spoken_until):
         pytest.param("0 a 4 4 b 30 .", 10, [(0, 4, "a")], 4, id="a wild end"),
         pytest.param("1 a 30 .", 10, [(1, 10, "a")], 10, id="a wild end to the only span"),
         pytest.param("0 a 11 .", 10, [(0, 10, "a")], 10, id="a late end"),
+        pytest.param("0 a b", 10, [(0, 10, "ab")], 10, id="cut off in its first span"),
         pytest.param("0 .", 10, [], 10, id="nothing"),
     ],
 )
@@ -54,8 +56,17 @@ def test_the_segments_of_a_finished_answer_hold_all_its_tokens():
     assert tokens.tolist() == tokens_of(answer)
 
 
-def test_an_answer_that_only_repeats_itself_is_not_read():
-    assert read("0 a a a a", 10) is None
+@pytest.mark.parametrize(
+    ("answer", "kept"),
+    [
+        ("0 a b c c c c c", "0 a b c"),
+        ("a a a b c d c d c d c", "a a a b c d"),
+        ("a b a b c", "a b a b c"),
+        ("a", "a"),
+    ],
+)
+def test_a_loop_is_cut_after_its_first_round(answer, kept):
+    assert without_loop(tokens_of(answer)) == tokens_of(kept)
 
 
 def test_cues():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from greenroom.pipeline.speech.windows import Windows
-from support.recordings import RATE, noise, silence
+from support.recordings import RATE, clip, noise, silence
 
 
 def windows_of(*parts, **options):
@@ -40,6 +40,22 @@ def test_silence_has_no_window(quiet):
     windows = windows_of(quiet, keep_whole=True)
     assert windows.peek() is None
     assert windows.position == len(quiet) / RATE
+
+
+def test_speech_is_cut_alike_at_any_level(generators):
+    for random in generators(5):
+        pause = silence(random.uniform(3, 40))
+        recording = np.concatenate([pause, clip(), pause, clip()])
+        faint = recording * np.float32(10 ** -random.uniform(0, 3))
+        np.testing.assert_allclose(spans(windows_of(faint)), spans(windows_of(recording)), atol=0.2)
+
+
+def test_an_ordinary_voice_and_its_echo_are_not_levelled():
+    room = noise(1) * 1000 ** -np.linspace(0, 1, RATE)
+    echoing = np.fft.irfft(np.fft.rfft(clip(), 9 * RATE) * np.fft.rfft(room, 9 * RATE))
+    for samples in (clip(), echoing / 5 + noise(9, 1e-4)):
+        window = windows_of(samples, keep_whole=True).peek()
+        np.testing.assert_array_equal(window.loudness.levelled(window.samples), samples)
 
 
 def test_only_a_recording_that_fits_is_kept_whole():

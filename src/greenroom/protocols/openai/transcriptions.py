@@ -1,9 +1,9 @@
 """/v1/audio/transcriptions."""
 
 import math
-import zlib
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import asdict
 from typing import Literal
 
 from pydantic import ConfigDict, Field
@@ -12,7 +12,7 @@ from greenroom.actors.driver.trace import Trace
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.pipeline.prompt.media.sounds import Sound
 from greenroom.pipeline.speech import subtitles
-from greenroom.pipeline.speech.transcript import Segment, Transcript, TranscriptPiece
+from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
 from greenroom.protocols.openai.errors import Json
 from greenroom.protocols.openai.parameters import Body, unsupported
 
@@ -39,8 +39,6 @@ class Transcription:
         self._body = body
         self._trace = trace
         self._is_timed = body.response_format not in ("json", "text")
-        if body.temperature:
-            raise unsupported("temperature", "a value other than 0")
         if "word" in body.timestamp_granularities:
             raise unsupported("timestamp_granularities", "word")
         if body.stream and self._is_timed:
@@ -61,12 +59,14 @@ class Transcription:
             case "json":
                 return {"text": text, "usage": _usage(transcript)}
             case "verbose_json":
+                model = self._transcriber.model
+                translates = model.translates(model.brief(self._body.language))
                 return {
-                    "task": "transcribe",
+                    "task": "translate" if translates else "transcribe",
                     "language": transcript.language or "",
                     "duration": transcript.duration,
                     "text": text,
-                    "segments": [_describe(number, each) for number, each in enumerate(spoken)],
+                    "segments": [{"id": n, **asdict(segment)} for n, segment in enumerate(spoken)],
                     "usage": _usage(transcript),
                 }
 
@@ -84,8 +84,10 @@ class Transcription:
         sound = Sound("the file", self._body.file, max_seconds=MAX_RECORDING_SECONDS)
         pieces = self._transcriber.stream(
             sound,
-            language=self._body.language or None,
+            language=self._body.language,
             timestamps=self._is_timed,
+            temperature=self._body.temperature,
+            scored=self._body.response_format == "verbose_json",
             trace=self._trace,
         )
         async with aclosing(pieces):
@@ -96,16 +98,3 @@ class Transcription:
 
 def _usage(transcript: Transcript) -> Json:
     return {"type": "duration", "seconds": math.ceil(transcript.duration)}
-
-
-def _describe(number: int, segment: Segment) -> Json:
-    text = segment.text.encode()
-    return {
-        "id": number,
-        "start": segment.start,
-        "end": segment.end,
-        "text": segment.text,
-        "tokens": segment.tokens,
-        "temperature": 0.0,
-        "compression_ratio": len(text) / len(zlib.compress(text)),
-    }
