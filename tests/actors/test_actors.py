@@ -1,6 +1,7 @@
 """Each actor alone, on a real Ray, against plain ONNX Runtime."""
 
 import asyncio
+import logging
 from contextlib import aclosing
 
 import numpy as np
@@ -10,6 +11,7 @@ import ray
 from greenroom import InputError, UnavailableError
 from greenroom.actors import wire
 from greenroom.actors.driver.replica import Parcel
+from greenroom.actors.relay import hearing_warnings, send_warnings
 from greenroom.cluster.actors import started_actors
 from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.errors import ReplicaLostError
@@ -118,3 +120,21 @@ async def test_a_dead_actor_is_an_error_and_not_a_hang(guarded_ray, tiny_vlm, em
             with pytest.raises(UnavailableError, match="decoder-0 actor is gone") as caught:
                 await decoder.open()
     assert not isinstance(caught.value, ReplicaLostError)  # so nobody waits for it to come back
+
+
+def test_each_warning_is_heard_once_even_from_a_process_that_dies(guarded_ray, caplog):
+    @ray.remote(num_cpus=0)
+    class Replica:
+        def log(self, level, *lines):
+            send_warnings()
+            for line in lines:
+                logging.getLogger("greenroom.somewhere").log(level, line)
+
+    first, second = Replica.remote(), Replica.remote()
+    burst = [f"row {number}" for number in range(200)]
+    with hearing_warnings(), hearing_warnings():
+        ray.get(first.log.remote(logging.WARNING, "both say so", "again", "again", "caf\udce9"))
+        ray.get(first.log.remote(logging.INFO, "no warning"))
+        ray.get(second.log.remote(logging.ERROR, "both say so", *burst))
+        ray.kill(second)
+    assert caplog.messages == ["both say so", "again", "again", "caf\\udce9", *burst]
