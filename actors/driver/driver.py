@@ -108,8 +108,8 @@ class Driver:
             request = await asyncio.to_thread(prepare)
             prompt = request.prompt
             self.builder.room.check(len(prompt.input_ids))
-            if prompt.warning:
-                logger.warning("%s", prompt.warning)
+            for warning in prompt.warnings:
+                logger.warning("%s", warning)
             trace.lap("prepare")
 
             answers = [

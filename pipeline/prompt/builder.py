@@ -27,6 +27,7 @@ from greenroom.pipeline.prompt.text.template import ChatTemplate, ChatTemplates
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 
 _NO_TEMPLATE = ChatTemplate("{{ messages[0].content }}", {})
+_TOOLS_UNREAD = "the chat template has no place for tools, so the model is not told of them"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Prompt:
     media: list[Media] = field(default_factory=list)
     tensors: Tensors = field(default_factory=dict)  # supplied, by endpoint
     positions: Array | None = None  # int64 [axes, tokens]; None means plain counting
-    warning: str | None = None  # of what was done to make it fit
+    warnings: Sequence[str] = ()  # of what the model does not see as it was given
 
     def content_hashes(self) -> list[tuple[int, bytes]]:
         """Each with the first position that it can affect."""
@@ -111,7 +112,7 @@ class PromptBuilder:
             return tokenizer.within(self.room, encode, expanded)
 
         attached = {name: intakes[name].attach(sources[name], resolution) for name in sources}
-        warning = None
+        warnings = [_TOOLS_UNREAD] if tools and not template.reads_tools else []
         if pictures := attached.get("image"):
             smallest = [picture.within(1) for picture in pictures]
             self.room.check(least := len(ids_with(attached | {"image": smallest})))
@@ -119,12 +120,12 @@ class PromptBuilder:
             count = intakes["image"].count_tokens
             attached["image"] = shrunk(pictures, count, count(smallest) + spare)
             if (after := count(attached["image"])) < (before := count(pictures)):
-                change = f"from {before} to {after} tokens"
-                warning = f"pictures were shrunk {change}, to fit a context of {self.room.tokens}"
+                change = f"from {before} to {after} tokens, to fit a context of {self.room.tokens}"
+                warnings.append(f"pictures were shrunk {change}")
         ids = ids_with(attached)
         media = [m for modality in attached for m in self._place(ids, modality, attached[modality])]
         media.sort(key=lambda m: m.start)
-        return Prompt(self.from_ids(ids).input_ids, media, warning=warning)
+        return Prompt(self.from_ids(ids).input_ids, media, warnings=warnings)
 
     def check_vocabulary(self, tokens: Sequence[int], role: str) -> None:
         size = self._spec.vocab_size

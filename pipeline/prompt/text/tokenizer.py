@@ -20,7 +20,7 @@ _ESCAPED_GUARD = r"\ufdd0"  # as it comes out of a template that prints a dict, 
 
 # The library needs some 40 bytes for each byte of a text, and a compiled tokenizer keeps them.
 _SLICE_BYTES = 1 << 16
-_MAX_SHARED_BYTES = 1 << 20
+_MAX_SHARED_BYTES = 2 << 20  # a longer text gets a compiled tokenizer of its own
 _TOKENS_A_CUT = 32  # the most that cutting a text in two adds to its count
 
 # Byte-level BPE spells a printable byte as itself, and the others from U+0100 on.

@@ -58,7 +58,7 @@ def sides(prompt):
 def test_pictures_shrink_just_enough_and_the_largest_first(qwen):
     images = [picture(800, 800), picture(80, 80), picture(480, 480)]
     whole = prompt_in(20_000, qwen, "?", images=images)
-    assert (sides(whole), whole.warning) == ([100, 10, 60], None)
+    assert (sides(whole), whole.warnings) == ([100, 10, 60], [])
     text = len(whole.input_ids) - whole.input_ids.count(IMAGE)
     for spare, expected in [(0, [70, 10, 60]), (-1, [69, 10, 60]), (-3500, [50, 10, 50])]:
         context = text + 70**2 + 10**2 + 60**2 + 20 + spare

@@ -81,6 +81,12 @@ def test_a_chat_with_tools_takes_the_template_for_them(folder, where):
     assert prompts == [b"a", b":a", b"f:a"]
 
 
+def test_tools_that_the_template_leaves_out_are_warned_of(folder):
+    spec = read_package(folder)
+    [warning] = build_request(spec, PromptBuilder(spec), "a", {"tools": TOOLS}).prompt.warnings
+    assert "no place for tools" in warning
+
+
 def test_without_a_default_template_a_prompt_is_not_sent_bare(folder):
     configure(folder, chat_template=[{"name": "tool_use", "template": TOOL_USE}])
     with pytest.raises(InputError, match="no default chat template, only tool_use"):
