@@ -1,6 +1,5 @@
 """Reading small text files however they were saved, and keeping greenroom's own files."""
 
-import codecs
 import json
 import os
 import secrets
@@ -55,16 +54,17 @@ def is_file(path: Path) -> bool:
 def read_text(
     path: Path, error: type[GreenroomError] = ModelError, limit: int = MAX_CONFIG_BYTES
 ) -> str:
-    """UTF-8, or UTF-16 with a byte order mark."""
+    """In any form of Unicode, which is what JSON and YAML allow."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
         if len(data) > limit:
             raise error(f"{path} is larger than the limit of {limit >> 20} MiB")
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except (OSError, UnicodeError) as cause:
+        return data.decode(json.detect_encoding(data))
+    except OSError as cause:
         raise error(f"cannot read {path}: {one_line(cause)}") from cause
+    except UnicodeError as cause:
+        raise error(f"cannot read {path}: {one_line(cause)}; save it as UTF-8") from cause
 
 
 def read_mapping(

@@ -4,6 +4,14 @@ import json
 
 from PIL import Image
 
+from greenroom.batch.read.inputs import open_source
+from greenroom.batch.storage import Location
+
+
+def rows_of(path, needs_prompts=True):
+    location = Location.of(path)
+    return list(open_source(location, location / "out", needs_prompts=needs_prompts).rows())
+
 
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 SOME_ROWS_FAILED = 3
 
-_INPUT = "A folder, a table (JSONL, CSV, Parquet) or OpenAI's batch JSONL. A path or a URI."
+_INPUT = "A folder, a table (JSONL, CSV, Excel, Parquet) or OpenAI's batch JSONL. A path or a URI."
 _OUTPUT = "A new .jsonl, .csv or .parquet file."
 
 

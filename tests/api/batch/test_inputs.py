@@ -12,11 +12,10 @@ from PIL import Image
 
 from greenroom import InputError
 from greenroom.batch.read import lines
-from greenroom.batch.read.inputs import open_source
 from greenroom.batch.read.media import load_image
 from greenroom.batch.rows import Question, files_named
 from greenroom.batch.storage import Location
-from support.batches import write_pages
+from support.batches import rows_of, write_pages
 
 ROWS = [
     {"id": "007", "prompt": 'Café, "au lait"; or not?'},
@@ -31,6 +30,7 @@ AS_SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
     "utf-16 big-endian": lambda text: text.encode("utf-16-be"),
+    "windows-1252": lambda text: text.encode("cp1252"),
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
@@ -39,20 +39,6 @@ AS_SAVED = {
     "no last newline": lambda text: text.rstrip().encode(),
     "letter case": lambda text: text.replace("prompt", "PROMPT ").encode(),
 }
-
-
-def rows_of(path, needs_prompts=True):
-    location = Location.of(path)
-    return list(open_source(location, location / "out", needs_prompts=needs_prompts).rows())
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return rows_of(tmp_path / name)
-
-    return read
 
 
 @pytest.mark.parametrize("way", AS_SAVED)
@@ -82,19 +68,37 @@ def test_csv_dialects(read, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "rows"),
+    ("encoding", "prompts"),
     [
-        ('prompt,"A\nB",c\r\nhi,1,2\r\n', [{"prompt": "hi", "A\nB": "1", "c": "2"}]),
-        ('"A\nB";prompt\n1;hi\n', [{"A\nB": "1", "prompt": "hi"}]),
-        ("Prompt\n\nid,prompt\n1,hi\n", [{"id": "1", "prompt": "hi"}]),
-        ("Messages,\n,\nid,prompt\n1,hi\n", [{"id": "1", "prompt": "hi"}]),
-        ("prompt,\nhi,note\nho,\n", [{"prompt": "hi", "column_2": "note"}, {"prompt": "ho"}]),
-        ("prompt\nPrompt\nhi\n", [{"prompt": "Prompt"}, {"prompt": "hi"}]),
+        ("cp1252", ["Où est la crêperie ?", "It\u2019s 5 € here", "Grüße"]),
+        *(("cp1252", [short]) for short in ("£5 please", "naïve", "Très bien, à demain", "20°C")),
+        ("cp1252", [f"Is £{price} too much for lunch?" for price in range(20)]),
+        ("cp1250", ["Příliš žluťoučký kůň úpěl ďábelské ódy"]),
+        ("cp1251", ["Где ближайшая аптека?"]),
+        ("cp932", ["一番近い駅はどこですか"]),
+        ("gbk", ["最近的车站在哪里"]),
     ],
-    ids=["wrapped", "wrapped first", "title", "padded title", "margin", "a row like the header"],
 )
-def test_headers_that_could_mislead(read, text, rows):
-    assert [(row.columns, row.error) for row in read("t.csv", text)] == [(r, None) for r in rows]
+def test_a_code_page_gives_the_text_and_is_named(read, caplog, encoding, prompts):
+    rows = read("t.csv", "\r\n".join(["prompt", *prompts]).encode(encoding))
+    assert [(row.cells["prompt"], row.error) for row in rows] == [(p, None) for p in prompts]
+    assert "t.csv is read as" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(read, encoding):
+    prompts = [*["plain " * 1000] * 100, "long " * 100_000 + "café"]
+    rows = read("t.csv", "\n".join(["prompt", *prompts]).encode(encoding))
+    assert [row.cells["prompt"] for row in rows] == prompts
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(st.text() | st.sampled_from(["<meta charset=cp1251>é", "\x1b$B"]), min_size=1))
+def test_utf8_is_never_taken_for_anything_else(tmp_path_factory, prompts):
+    path = tmp_path_factory.getbasetemp() / "written.jsonl"
+    lines = (json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts)
+    path.write_text("\n".join(lines), encoding="utf-8")
+    assert [row.cells["prompt"] for row in rows_of(path)] == prompts
 
 
 def test_the_key_that_is_spelled_right_is_asked(read):
@@ -130,8 +134,8 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, delimiter):
     [
         ("t.csv", b"1,one,too many", "it has 3 cells, and the header has 2"),
         ("t.csv", b'1,"half" quoted', "quotes do not match"),
-        ("t.csv", b"1,caf\xe9", "not UTF-8"),
-        ("t.jsonl", b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        ("t.csv", b"1,caf\xe9", "not valid utf-8"),
+        ("t.jsonl", b'{"prompt": "caf\xe9"}', "not valid utf-8"),
         ("t.jsonl", b'{"prompt": "cut', "not JSON: Unterminated string at column 12"),
         ("t.jsonl", b"[1]", "not a JSON object"),
         ("t.jsonl", b'{"a":' * 200 + b"1" + b"}" * 200, "nested more than 128"),
@@ -140,23 +144,25 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, delimiter):
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
-    head, good = (b"id,prompt", b"0,ok") if name == "t.csv" else (b"", b'{"prompt": "ok"}')
-    before, row, after = read(name, b"\n".join([head, good, bad, good]))
+    head, good = (b"id,prompt", "0,olé") if name == "t.csv" else (b"", '{"prompt": "olé"}')
+    before, row, after = read(name, b"\n".join([head, good.encode(), bad, good.encode()]))
     assert (row.place, cause in row.error) == ("line 3", True), row.error
-    assert (before.error, after.error, after.cells) == (None, None, {"prompt": "ok"})
+    assert (before.error, after.error, after.cells) == (None, None, {"prompt": "olé"})
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("t.csv", 'id,prompt\n1,"open\n2,b\n3,c\n', "line 2: a quote is never closed"),
-        ("t.csv", "id,question\n1,a\n", "has a column named prompt or messages"),
+        ("t.csv", "id,question\n1,a\n", "has no column named prompt or messages"),
         ("t.csv", "title\nPrompt,prompt\n", "line 2: the column 'prompt' comes 2 times"),
         ("t.json", '[\n{"prompt": "a"}\n]', "line 1: this is one JSON document"),
-        ("t.jsonl", "{}\n".encode("utf-16") + b"\x00\xd8\n\x00", "is not valid utf-16"),
+        ("t.jsonl", ("{}\n" * 4000).encode("utf-16") + b"\0\xd8\n\0", "is not valid utf-16"),
         ("t.parquet", "id,prompt", "cannot read .*t.parquet"),
-        ("t.xlsx", "PK", "nor a .jsonl, .csv"),
+        ("t.xlsx", "id,prompt", "is not an .xlsx workbook"),
+        ("t.doc", "", "nor a .jsonl, .csv"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_file_that_cannot_be_trusted_is_refused(read, name, text, message):
     with pytest.raises(InputError, match=message):

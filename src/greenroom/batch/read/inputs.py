@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from greenroom.batch.read import jsonl as read_jsonl
 from greenroom.batch.read.csv import read_csv
 from greenroom.batch.read.folder import KINDS, read_file, read_folder
+from greenroom.batch.read.lines import TextFile
 from greenroom.batch.rows import MEDIA_COLUMNS, TEXT_COLUMNS, Row, canonical
 from greenroom.batch.storage import Location
 from greenroom.pipeline.errors import InputError
@@ -26,12 +27,13 @@ FORMATS: dict[str, Format] = {
     ".parquet": "parquet",
     ".pq": "parquet",
 }
+_WORKBOOKS = (".xlsx", ".xlsm")
 
 
 @dataclass(frozen=True)
 class Source:
     location: Location
-    kind: Format | Literal["openai", "files"]
+    kind: Format | Literal["xlsx", "openai", "files"]
     base: Location  # what its paths are relative to
     rows: Callable[[], Iterator[Row]]
     schema: pa.Schema | None = None  # where the file has types
@@ -45,18 +47,23 @@ def open_source(location: Location, output: Location, *, needs_prompts: bool) ->
     if location.suffix in KINDS:
         return Source(location, "files", base, partial(read_file, base, location.name))
 
+    wanted = wanted_columns(needs_prompts)
+    if location.suffix in _WORKBOOKS:
+        from greenroom.batch.read.xlsx import read_xlsx  # slow to import
+
+        return Source(location, "xlsx", base, partial(read_xlsx, location, wanted))
+
     match FORMATS.get(location.suffix):
-        case "jsonl" if read_jsonl.holds_requests(location):
-            return Source(location, "openai", base, partial(read_jsonl.read_requests, location))
         case "jsonl":
-            return Source(location, "jsonl", base, partial(read_jsonl.read_table, location))
+            if read_jsonl.holds_requests(file := TextFile.of(location)):
+                return Source(location, "openai", base, partial(read_jsonl.read_requests, file))
+            return Source(location, "jsonl", base, partial(read_jsonl.read_table, file))
         case "csv":
-            wanted = wanted_columns(needs_prompts)
-            return Source(location, "csv", base, partial(read_csv, location, wanted))
+            return Source(location, "csv", base, partial(read_csv, TextFile.of(location), wanted))
         case "parquet":
             schema = _parquet_schema(location)
             return Source(location, "parquet", base, partial(_read_parquet, location), schema)
-    kinds = "a folder, nor a .jsonl, .csv, .tsv or .parquet file"
+    kinds = "a folder, nor a .jsonl, .csv, .tsv, .xlsx or .parquet file"
     raise InputError(f"{location} is not {kinds}, nor a picture, recording or PDF")
 
 

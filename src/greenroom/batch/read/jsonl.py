@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from greenroom.batch.read.lines import NOT_TEXT, is_text, read_lines
+from greenroom.batch.read.lines import TextFile
 from greenroom.batch.rows import Row, with_known_names
-from greenroom.batch.storage import Location
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.nesting import is_deeper_than
 
@@ -15,19 +14,19 @@ MAX_DEPTH = 128
 _OPENAI_KEYS = ("custom_id", "method", "url", "body")
 
 
-def holds_requests(location: Location) -> bool:
+def holds_requests(file: TextFile) -> bool:
     """Whether it is OpenAI's format. The first lines may be broken, so several are asked."""
-    objects = (entry for _, entry, error in islice(_objects(location), 100) if not error)
+    objects = (entry for _, entry, error in islice(_objects(file), 100) if not error)
     return any(_is_request(with_known_names(entry, _OPENAI_KEYS)) for entry in objects)
 
 
-def read_table(location: Location) -> Iterator[Row]:
-    for place, entry, error in _objects(location):
+def read_table(file: TextFile) -> Iterator[Row]:
+    for place, entry, error in _objects(file):
         yield Row.of(place, with_known_names(entry), error)
 
 
-def read_requests(location: Location) -> Iterator[Row]:
-    for place, entry, error in _objects(location):
+def read_requests(file: TextFile) -> Iterator[Row]:
+    for place, entry, error in _objects(file):
         line = with_known_names(entry, _OPENAI_KEYS)
         cells = {"url": line.get("url", "/v1/chat/completions"), "body": line.get("body")}
         yield Row(place, {"custom_id": line.get("custom_id")}, cells, error or _fault(line))
@@ -47,26 +46,26 @@ def _fault(line: dict[str, Any]) -> str | None:
     return None if isinstance(line.get("body"), dict) else "it needs a body, which is an object"
 
 
-def _objects(location: Location) -> Iterator[tuple[str, dict[str, Any], str | None]]:
+def _objects(file: TextFile) -> Iterator[tuple[str, dict[str, Any], str | None]]:
     """Each line's place, and its object or else what is wrong with it."""
     is_first = True
-    for number, text in enumerate(read_lines(location), 1):
+    for number, text in enumerate(file.lines(), 1):
         line = text.strip().strip("\x1a")  # DOS's end of file
         if not line or line.startswith(("#", "//", "```")):
             continue
         if is_first and (line in ("[", "{") or line.startswith("[{")):
             cause = "this is one JSON document, and JSONL has a whole object on each line"
-            raise InputError(f"{location}, line {number}: {cause}")
+            raise InputError(f"{file.location}, line {number}: {cause}")
         is_first = False
         try:
-            yield f"line {number}", _parsed(line), None
+            yield f"line {number}", _parsed(line, file), None
         except InputError as error:
             yield f"line {number}", {}, str(error)
 
 
-def _parsed(line: str) -> dict[str, Any]:
-    if not is_text(line):
-        raise InputError(NOT_TEXT)
+def _parsed(line: str, file: TextFile) -> dict[str, Any]:
+    if fault := file.fault(line):
+        raise InputError(fault)
     try:
         entry = json.loads(line.removesuffix(","), strict=False)
         if is_deeper_than(entry, MAX_DEPTH):
