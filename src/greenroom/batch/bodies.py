@@ -1,11 +1,13 @@
 """The body of a line in OpenAI's batch format, on its way to the model and back."""
 
+import json
 from typing import Any
 
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.task import Task
 from greenroom.batch.write.columns import parse_answer
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.prompt.text.unicode import well_formed
 from greenroom.protocols.openai.service import CHAT
 
 Json = dict[str, Any]
@@ -26,6 +28,7 @@ def completed(url: str, body: Json, task: Task) -> Json:
     if task.schema is not None:
         schema = {"name": "answer", "schema": task.schema}
         defaults["response_format"] = {"type": "json_schema", "json_schema": schema}
+    body = json.loads(well_formed(json.dumps(body, ensure_ascii=False)))  # as the server reads it
     given = {name: value for name, value in body.items() if value is not None}
     if detail := task.options.get("detail"):
         given = _with_detail(given, detail)

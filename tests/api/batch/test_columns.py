@@ -94,7 +94,7 @@ def test_no_text_starts_a_formula_in_csv(text):
 @given(st.text(st.sampled_from("a\n\r\x85\u2028\ud800é\\")))
 def test_any_text_is_one_line_of_json(text):
     [line] = as_json(text).encode().decode().splitlines()
-    assert json.loads(line) == text
+    assert json.loads(line) == text.replace("\ud800", "\ufffd")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from greenroom.pipeline.prompt.text.unicode import well_formed
+
 _INT64 = range(-(1 << 63), 1 << 63)
 _EXACT_IN_A_FLOAT = range(-(1 << 53), 1 << 53)
 # Spreadsheets skip white space, and some take the full-width forms too.
@@ -20,14 +22,14 @@ _NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 def as_json(value: Any) -> str:
-    text = json.dumps(_plain(value), ensure_ascii=False)
-    # Many readers of JSONL would end the line at these. Half a surrogate pair has no UTF-8.
-    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda c: f"\\u{ord(c[0]):04x}", text)
+    text = well_formed(json.dumps(_plain(value), ensure_ascii=False))
+    # Many readers of JSONL would end the line at these.
+    return re.sub("[\x85\u2028\u2029]", lambda c: f"\\u{ord(c[0]):04x}", text)
 
 
 def as_text(value: Any) -> str:
     plain = _plain(value)
-    return plain.encode(errors="replace").decode() if isinstance(plain, str) else as_json(plain)
+    return well_formed(plain) if isinstance(plain, str) else as_json(plain)
 
 
 def as_csv(value: Any, *, is_trusted: bool = False) -> str | float | None:
