@@ -13,7 +13,7 @@ from greenroom.batch import bodies
 from greenroom.batch.engines.in_process import answer_in_process
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.read.inputs import Format, open_source, wanted_columns
-from greenroom.batch.resume.ledger import Ledger
+from greenroom.batch.resume.ledger import Ledger, open_ledger
 from greenroom.batch.resume.progress import Job, Journal, Progress
 from greenroom.batch.storage import Location
 from greenroom.batch.task import Task, transcribes
@@ -71,7 +71,7 @@ def run_batch(batch: Batch) -> Summary:
     if source.kind == "openai":
         bodies.check_task(task)
 
-    with closing(Ledger(source)) as ledger:
+    with open_ledger(source) as ledger:
         _read(ledger, needs_prompts)
         with progress.resumed(_job(spec, batch.engine, task, ledger), ledger):
             earlier, _ = ledger.count()
@@ -131,6 +131,9 @@ def _answer(ledger: Ledger, progress: Progress, outcomes: Generator[tuple[str, O
             outages = outages + 1 if outcome.is_outage else 0
             if outages >= _MAX_OUTAGES:
                 raise UnavailableError(f"{outcome.error}; the same command goes on from here")
+    if missing := ledger.rows - sum(ledger.count()):
+        cause = f"{missing:,} rows were damaged on their way to the model"
+        raise UnavailableError(f"{cause}; the same command goes on from here")
     return meter.tokens_per_second
 
 

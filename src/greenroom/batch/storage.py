@@ -105,11 +105,16 @@ class Location:
 
     @contextmanager
     def writing(self) -> Iterator[pa.NativeFile]:
-        """On leaving, the content is on the disk or in the store."""
-        with self._failing("write", GreenroomError):
-            with self.filesystem.open_output_stream(self.path, compression=None) as file:
-                yield file
-            self._sync()
+        """On leaving, the content is on the disk or in the store, or else takes no room there."""
+        try:
+            with self._failing("write", GreenroomError):
+                with self.filesystem.open_output_stream(self.path, compression=None) as file:
+                    yield file
+                self._sync()
+        except BaseException:
+            with suppress(OSError):
+                self.filesystem.delete_file(self.path)
+            raise
 
     def write_atomically(self, content: bytes) -> None:
         partial = self.parent / f".{self.name}.partial"

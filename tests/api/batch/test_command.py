@@ -4,8 +4,6 @@ import csv
 import datetime
 import json
 import shutil
-import signal
-import sys
 from decimal import Decimal
 
 import pyarrow as pa
@@ -21,8 +19,7 @@ from greenroom.batch.engines import answerer
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.resume import progress
 from greenroom.batch.storage import Location
-from greenroom.cli.main import main
-from support.batches import prompts, read_jsonl, saved_rows, write_jsonl, write_pages
+from support.batches import prompts, read_jsonl, rows_of, saved_rows, write_jsonl, write_pages
 from support.pipelines import eventually, noise
 from support.real_models import package_or_skip
 from support.recordings import REFERENCES
@@ -30,37 +27,11 @@ from support.recordings import REFERENCES
 ENGINE = {"in_process": True, "device": "cpu", "threads": 1}
 
 
-@pytest.fixture
-def batch(capsys, monkeypatch, tmp_path):
-    """Gives the exit code and standard error. It runs in the test's folder."""
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.chdir(tmp_path)
-
-    def batch(*arguments):
-        flags = ["--in-process", "--device=cpu", "--threads=1", "--max-tokens=6"]
-        monkeypatch.setattr(sys, "argv", ["greenroom", "batch", *flags, *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, capsys.readouterr().err
-
-    return batch
-
-
 @pytest.fixture(scope="module")
 def alone(tiny_vlm):
     """The text that a request gets by itself."""
     with greenroom.load(tiny_vlm, **ENGINE) as pipe:
         yield lambda *prompt, **options: pipe.generate(*prompt, max_tokens=6, **options).text
-
-
-@pytest.fixture
-def asked(monkeypatch):
-    """The rows that reach the model."""
-    rows, submit = [], answerer.Answerer.submit
-    monkeypatch.setattr(
-        answerer.Answerer, "submit", lambda self, cells: rows.append(cells) or submit(self, cells)
-    )
-    return rows
 
 
 def picture(path, seed):
@@ -185,6 +156,26 @@ def test_bad_rows_fail_alone_and_can_be_mended(batch, alone, asked, tiny_vlm, tm
     assert texts == [alone("a"), alone("b"), alone(images=[late]), alone("b"), alone("b")]
 
 
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.parquet"])
+def test_half_a_character_is_answered_and_replaced(batch, alone, tiny_vlm, tmp_path, output):
+    write_jsonl(tmp_path / "t.jsonl", [{"prompt": "Good morning \ud83d", "\udc00": ["\ud83d"]}])
+    assert batch(tiny_vlm, "t.jsonl", output)[0] == 0
+    [row] = rows_of(tmp_path / output)
+    assert row.columns["prompt"] == "Good morning \ufffd"
+    assert row.columns["\ufffd"] in (["\ufffd"], '["\ufffd"]')
+    assert saved_rows(tmp_path / output)[0]["text"] == alone("Good morning \ufffd")
+
+
+def test_half_a_character_in_a_body_is_replaced(batch, tiny_llama, tmp_path):
+    bodies = {"cut \ud83d": {"prompt": "Hi \ud83d"}, "clean": {"prompt": "Hi \ufffd"}}
+    lines = [{"custom_id": n, "url": "/v1/completions", "body": b} for n, b in bodies.items()]
+    write_jsonl(tmp_path / "t.jsonl", lines)
+    assert batch(tiny_llama, "t.jsonl", "out.jsonl", "--temperature=0")[0] == 0
+    cut, clean = read_jsonl(tmp_path / "out.jsonl")
+    assert cut["custom_id"] == "cut \ufffd"
+    assert cut["response"]["body"]["choices"] == clean["response"]["body"]["choices"]
+
+
 def test_openai_lines_give_openai_lines(batch, alone, tiny_vlm, tmp_path):
     def line(name, content="hi", url="/v1/chat/completions", **more):
         body = {"model": "gpt-4o", "messages": [{"role": "user", "content": content}], **more}
@@ -255,7 +246,7 @@ def test_an_interrupted_run_goes_on(batch, asked, tiny_llama, tmp_path, monkeypa
 
 def test_answers_are_saved_while_the_run_goes_on(tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "SAVE_SECONDS", 0.01)
-    monkeypatch.setattr(progress, "_PART_BYTES", 100)
+    monkeypatch.setattr(progress, "_PART_BYTES", 150)
     (folder := tmp_path / "out.progress").mkdir()
     journal = progress.Journal(Location.of(folder))
     try:
@@ -306,8 +297,8 @@ def test_it_refuses_to_mix_results(batch, tiny_vlm, tiny_llama, tmp_path):
     assert "another input (line 1," in refusal(tiny_vlm, "t.jsonl")
 
     job = tmp_path / "out.jsonl.progress/job.json"
-    job.write_text(json.dumps(json.loads(job.read_text()) | {"greenroom_batch": 2}))
-    assert "has format 2, and this greenroom reads format 1" in refusal(tiny_vlm, "t.jsonl")
+    job.write_text(json.dumps(json.loads(job.read_text()) | {"greenroom_batch": 3}))
+    assert "has format 3, and this greenroom reads up to format 2" in refusal(tiny_vlm, "t.jsonl")
 
 
 def test_it_overwrites_nothing_that_it_did_not_write(batch, tiny_llama, tmp_path):

@@ -3,8 +3,9 @@
 import logging
 import os
 import pickle
+import zlib
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,8 @@ from greenroom.pipeline.files import writing_to
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 
-_SPOOL = pa.schema({"key": pa.string(), "cells": pa.large_binary()})
+_SPOOL = pa.schema({"row": pa.large_binary()})
+_ANSWERS = pa.schema({"key": pa.string(), "outcome": pa.large_binary()})
 _BLOCK_BYTES = 4 << 20
 _BUFFER_BYTES = 128 << 20  # of rows that wait in Ray's object store
 
@@ -66,8 +68,12 @@ def answer_on_ray(
 
 class AnswerSpooled(Worker):
     def __call__(self, block: pa.Table) -> pa.Table:
-        outcomes = self.answer(map(pickle.loads, block["cells"].to_pylist()))
-        return pa.table({"key": block["key"], "outcome": list(map(pickle.dumps, outcomes))})
+        rows: dict[str, dict[str, Any]] = {}
+        for packed in block["row"].to_pylist():
+            with suppress(zlib.error):  # damaged on the disk: the row stays pending
+                rows |= pickle.loads(zlib.decompress(packed))
+        outcomes = list(map(pickle.dumps, self.answer(rows.values())))
+        return pa.table([list(rows), outcomes], schema=_ANSWERS)
 
 
 def _own_cluster() -> str | None:
@@ -88,8 +94,9 @@ def _write_spool(rows: Iterable[tuple[str, dict[str, Any]]], path: Path) -> int:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with pa.ipc.new_stream(str(path), _SPOOL) as writer:
             for some in in_lists(rows, 8 * ROWS_PER_BLOCK):
-                keys, cells = zip(*some, strict=True)
-                writer.write_batch(pa.record_batch([keys, list(map(pickle.dumps, cells))], _SPOOL))
+                # At level 0, zlib only adds its checksum.
+                packed = [zlib.compress(pickle.dumps({key: cells}), 0) for key, cells in some]
+                writer.write_batch(pa.record_batch([packed], _SPOOL))
                 count += len(some)
     return count
 

@@ -6,6 +6,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from greenroom.batch.read.inputs import Source
 from greenroom.batch.rows import Row, files_named, in_lists
 from greenroom.batch.storage import Location, is_uri
 from greenroom.batch.write.cells import common_type, sort_of
-from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.errors import GreenroomError, InputError
 
 MAX_COLUMNS = 4096
 _LOOKUPS_AT_ONCE = 32
@@ -38,18 +39,15 @@ class Entry(NamedTuple):
 class Ledger:
     """A row's key is a hash of its position, its cells, and the size and time of its files."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, database: sqlite3.Connection) -> None:
         self.source = source
         self.rows = 0
         self.items = 0  # lines or files: unlike the rows, the same once a broken PDF is mended
         self.has_media = False
         self.needs_this_machine = False  # a row names a file by a plain path
         self._sorts: dict[str, set[str]] = defaultdict(set)
-        self._database = sqlite3.connect("")  # a temporary file that even a kill cannot leave
+        self._database = database
         self._database.executescript(_TABLES)
-
-    def close(self) -> None:
-        self._database.close()
 
     def read_source(self) -> Iterator[int]:
         """Yields how many more rows it has read."""
@@ -131,6 +129,17 @@ class Ledger:
 
     def _run(self, query: str, *values: Any) -> sqlite3.Cursor:
         return self._database.execute(query, values)
+
+
+@contextmanager
+def open_ledger(source: Source) -> Iterator[Ledger]:
+    """In a temporary file that even a kill cannot leave. Any query may find its disk full."""
+    try:
+        with closing(sqlite3.connect("")) as database:
+            yield Ledger(source, database)
+    except sqlite3.OperationalError as error:
+        where = "the temporary folder (TMPDIR chooses the place)"
+        raise GreenroomError(f"cannot keep the rows in {where}: {error}") from error
 
 
 def _placed(place: str, error: str) -> str:

@@ -1,8 +1,10 @@
 """OUTPUT.progress/, from which a batch goes on after a kill.
 
 job.json       the format's version, the model, the settings, and hashes of the outputs written
+job.copy.json  the same, since no row can be kept without it
 part-*.jsonl   a line for each answered row
 
+Each of these records has a checksum, except in format 1.
 Every file is replaced whole and never appended to, so that object stores serve as disks do.
 """
 
@@ -20,12 +22,14 @@ from filelock import FileLock, Timeout
 
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.resume.ledger import Ledger
+from greenroom.batch.resume.seal import parsed, sealed, unsealed
 from greenroom.batch.storage import Location
 from greenroom.pipeline.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
+_UNSEALED_VERSION = 1
 SAVE_SECONDS = 1.0  # some stores allow one write a second to a name
 _PART_BYTES = 1 << 20
 _MAX_FILE_BYTES = 2 << 30
@@ -45,7 +49,7 @@ class Progress:
     def __init__(self, output: Location) -> None:
         self.output = output
         self.folder = output.parent / f"{output.name}.progress"
-        self._job_file = self.folder / "job.json"
+        self._job_files = self.folder / "job.json", self.folder / "job.copy.json"
         self._state: dict[str, Any] = {}
         self._tag = "local" if output.is_local else secrets.token_hex(4)  # see _locked
 
@@ -87,19 +91,21 @@ class Progress:
             info.base_name.startswith(".") for info in self.folder.children()
         ):
             return {}
-        try:
-            state: dict[str, Any] = json.loads(self._job_file.read(_MAX_FILE_BYTES))
-            version = state["greenroom_batch"]
-        except (ValueError, TypeError, KeyError):
-            raise InputError(f"{self.folder} is in the way: it holds no batch's job.json") from None
-        if version != VERSION:
-            formats = f"has format {version}, and this greenroom reads format {VERSION}"
+        main, copy = (
+            parsed(f.read(_MAX_FILE_BYTES)) if f.exists() else {} for f in self._job_files
+        )
+        if isinstance(version := main.get("greenroom_batch"), int) and version > VERSION:
+            formats = f"has format {version}, and this greenroom reads up to format {VERSION}"
             raise InputError(f"{self.folder} {formats}")
-        return state
+        if state := unsealed(copy) or unsealed(main, needs_seal=version != _UNSEALED_VERSION):
+            return state
+        cause = "it holds no batch's job.json, or only a damaged one"
+        raise InputError(f"{self.folder} is in the way: {cause}")
 
     def _save_state(self, **changes: Any) -> None:
-        self._state = {"greenroom_batch": VERSION} | self._state | changes
-        self._job_file.write_atomically(json.dumps(self._state, indent=2).encode())
+        self._state |= {"greenroom_batch": VERSION} | changes
+        for file in reversed(self._job_files):  # the copy is read first, so it is never the older
+            file.write_atomically(json.dumps(sealed(self._state), indent=2).encode())
 
     def _check_job(self, job: Job) -> None:
         if self._state.get("model") != job.model:
@@ -113,16 +119,22 @@ class Progress:
             raise self._refusal(f"another input (it had {items} rows or files, not {job.items})")
 
     def _restore(self, part: Location, ledger: Ledger) -> None:
-        for line in part.read(_MAX_FILE_BYTES).splitlines():
+        """It leaves the part with a checksum on every line, and without those that are damaged."""
+        needs_seal = self._state.get("greenroom_batch") != _UNSEALED_VERSION
+        content, kept = part.read(_MAX_FILE_BYTES), []
+        for line in content.splitlines():
             try:
-                record = json.loads(line)
+                record = unsealed(parsed(line), needs_seal=needs_seal)
                 key, place = str(record.pop("key")), record.pop("place")
                 outcome = Outcome(**record)
-            except (ValueError, TypeError, KeyError, AttributeError):
+            except (TypeError, KeyError):
                 logger.warning("%s has a damaged line; its row is done again", part)
                 continue
             if not ledger.settle(key, outcome) and not outcome.error:
                 raise self._refusal(f"another input ({place}, or a file that it names, differs)")
+            kept.append(_line(key, place, outcome))
+        if (mended := b"".join(kept)) != content:
+            part.write_atomically(mended)
 
     def _refusal(self, whose: str) -> InputError:
         ways = "undo the change, choose another output, or delete that folder and the output"
@@ -162,8 +174,7 @@ class Journal:
         if self._failure:
             raise self._failure
         if outcome.finish_reason:
-            saved = {name: v for name in _SAVED if (v := getattr(outcome, name)) is not None}
-            self._unsaved.append(json.dumps({"key": key, "place": place} | saved).encode() + b"\n")
+            self._unsaved.append(_line(key, place, outcome))
 
     def close(self) -> None:
         self._is_closing.set()
@@ -187,6 +198,11 @@ class Journal:
         self._part += b"".join(self._unsaved[:count])
         del self._unsaved[:count]
         (self._folder / f"part-{self._run}-{self._number:05}.jsonl").write_atomically(self._part)
+
+
+def _line(key: str, place: str, outcome: Outcome) -> bytes:
+    saved = {name: value for name in _SAVED if (value := getattr(outcome, name)) is not None}
+    return json.dumps(sealed({"key": key, "place": place} | saved)).encode() + b"\n"
 
 
 def _digest(location: Location) -> str:
