@@ -74,7 +74,7 @@ def test_every_sheet_is_read_or_named(read, caplog):
         may=[["id", "prompt"], [1, "a"]],
         blank=[],
         old=[["prompt"], ["b"]],
-        june=[["prompt"], ["c"]],
+        june=[[None, "prompt"], [None, "c"]],
     )
     book["old"].sheet_state = "hidden"
     assert [(row.place, row.columns) for row in read("t.xlsx", saved(book))] == [

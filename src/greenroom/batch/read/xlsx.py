@@ -127,11 +127,14 @@ def _read_tables(
             cause = "is hidden" if sheet.is_hidden else f"has no column named {' or '.join(wanted)}"
             logger.warning("%s is left out: it %s", sheet.name, cause)
     for sheet, header in tables.items():
+        margin = [name for name, cell in zip(header.names, header.cells, strict=True) if not cell]
         for row in header.rows(sheet.name, sheet.records(header)):
-            if len(tables) > 1:
-                columns = {"sheet": sheet.title} | row.columns
-                row = Row(f"sheet {sheet.title}, {row.place}", columns, row.cells, row.error)
-            yield row
+            columns = {n: cell for n, cell in row.columns.items() if cell or n not in margin}
+            if len(tables) == 1:
+                yield Row.of(row.place, columns, row.error)
+            else:
+                place = f"sheet {sheet.title}, {row.place}"
+                yield Row.of(place, {"sheet": sheet.title} | columns, row.error)
 
 
 def _as_text(cell: Any) -> str:
