@@ -46,7 +46,9 @@ def hearing_warnings() -> Iterator[None]:
         with suppress(OSError, RayError):  # Ray has gone
             while ray.is_initialized() and not ended.is_set():
                 _, message = subscriber.poll()
-                if message and message["job_id"] == channel.address.binary():
+                if not message:  # at once and for ever, if the cluster's head has died
+                    ended.wait(1)
+                elif message["job_id"] == channel.address.binary():
                     sender, number = message["type"].split()
                     if sender == channel.sender:
                         return
