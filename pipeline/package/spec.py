@@ -87,6 +87,7 @@ class PipelineSpec:
     eos_tokens: tuple[int, ...] = ()
     placeholders: Mapping[str, int] = field(default_factory=dict)  # modality: token id
     generation: Mapping[str, Any] = field(default_factory=dict)  # the model's sampling defaults
+    stated_generation: Mapping[str, Any] = field(default_factory=dict)  # as its files put them
 
     def __post_init__(self) -> None:
         for destination, source in self.edges.items():

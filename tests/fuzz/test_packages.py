@@ -60,7 +60,8 @@ def outcome(folder, request):
         with greenroom.load(folder, in_process=True, device="cpu", threads=1, kv_pages=8) as pipe:
             pipe.generate(**request, max_tokens=2)
     except greenroom.GreenroomError as error:
-        assert type(error) in (greenroom.ModelError, greenroom.InputError) or "NaN" in str(error)
+        is_foreseen = "NaN" in str(error) or str(error).startswith("ONNX Runtime cannot run")
+        assert type(error) in (greenroom.ModelError, greenroom.InputError) or is_foreseen
         assert "\n" not in str(error)
         return "refused"
     return "answered"

@@ -55,10 +55,11 @@ class OrtDecoder(PipelineDecoderComponent):
     ) -> None:
         graph, io = Graph(spec.decoder.path), spec.io
         self._spec = spec
-        edited = bool(io.window) and _feed_positions_to_attention(graph, io.positions)
+        feeds_positions = bool(io.window) and _feed_positions_to_attention(graph, io.positions)
         self._ports = graph.inputs
-        positions = io.positions or (_ADDED_POSITIONS if edited else None)
+        positions = io.positions or (_ADDED_POSITIONS if feeds_positions else None)
         self._feeds = Feeds(spec, self._ports, positions)
+        edited = _keep_whole_caches(graph) or feeds_positions
         self._session = OrtSession(graph, threads=threads, edited=edited, cuda=cuda)
         self._outputs = graph.outputs
         attends_on_cpu = not cuda or any("Attention" in name for name in self._session.left_on_cpu)
@@ -251,6 +252,15 @@ def _slots(pages: Sequence[int], positions: Array) -> Array:
         np.asarray(pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
     )
     return slots
+
+
+def _keep_whole_caches(graph: Graph) -> bool:
+    """A cache that the operator slides by itself could not be mirrored into pages by position."""
+    settings = [a for node in graph.all_nodes() for a in node.attribute]
+    sliding = [a for a in settings if a.name == "sliding_window_cache" and a.i]
+    for attribute in sliding:
+        attribute.i = 0
+    return bool(sliding)
 
 
 def _feed_positions_to_attention(graph: Graph, port: str | None) -> bool:

@@ -19,7 +19,7 @@ from greenroom.pipeline.backends.ort.cuda import (
 )
 from greenroom.pipeline.backends.ort.memory import Kv, to_numpy
 from greenroom.pipeline.backends.seams import Engine
-from greenroom.pipeline.errors import GreenroomError, InputError, ModelError, one_line
+from greenroom.pipeline.errors import FaultError, GreenroomError, ModelError, one_line
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import Tensors
 
@@ -91,7 +91,7 @@ class OrtSession:
         """`fetched` names the outputs for ONNX Runtime to allocate, and to return as OrtValues."""
         for name in fetched:
             binding.fetch(name)
-        with self._lock, _reporting(InputError, "run", self._path):
+        with self._lock, _reporting(FaultError, "run", self._path):
             self._session.run_with_iobinding(binding.native)
         values = binding.native.get_outputs_as_ortvaluevector()
         return {name: values[binding.outputs.index(name)] for name in fetched}

@@ -12,7 +12,11 @@ from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import MAX_TOKENIZER_BYTES, is_file, read_mapping
 from greenroom.pipeline.package.graph import Graph, file_within
 from greenroom.pipeline.package.layouts.manifest import Tokens
-from greenroom.pipeline.package.layouts.tracing import placeholder_of, position_limits
+from greenroom.pipeline.package.layouts.tracing import (
+    placeholder_of,
+    position_limits,
+    rotary_switches,
+)
 from greenroom.pipeline.package.spec import MAX_CONTEXT, Component, PipelineSpec
 
 logger = logging.getLogger(__name__)
@@ -41,7 +45,11 @@ def complete(spec: PipelineSpec, graphs: Mapping[str, Graph]) -> PipelineSpec:
             file_within(spec.folder, path.name)
     if spec.tokenizer is None and is_file(spec.folder / "tokenizer.json"):
         spec = replace(spec, tokenizer=file_within(spec.folder, "tokenizer.json"))
-    limits = position_limits(graphs[spec.decoder_name], spec.io.positions, spec.io.kv)
+    decoder, io = graphs[spec.decoder_name], spec.io
+    limits = [
+        *position_limits(decoder, io.positions, io.kv),
+        *rotary_switches(decoder, io.mask, io.positions),
+    ]
     placeholders, components = dict(spec.placeholders), dict(spec.components)
     for component in spec.step_components:
         fills = dict(component.fills)
@@ -57,7 +65,7 @@ def complete(spec: PipelineSpec, graphs: Mapping[str, Graph]) -> PipelineSpec:
     return replace(
         spec,
         components=components,
-        io=replace(spec.io, grids=_grids(spec)),
+        io=replace(io, grids=_grids(spec)),
         context=min(spec.context, MAX_CONTEXT, *limits),
         files=sorted({file for graph in graphs.values() for file in graph.files()}),
         eos_tokens=spec.eos_tokens or _end_tokens(spec),

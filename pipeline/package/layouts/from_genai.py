@@ -92,4 +92,5 @@ def read(folder: Path) -> PipelineSpec:
             m: token for m, token in tokens.items() if m in encoded and token is not None
         },
         generation=config.search.defaults(),
+        stated_generation=config.search.stated(),
     )

@@ -66,6 +66,7 @@ class _Reader:
             eos_tokens=tuple(manifest.tokens.eos_token_id),
             placeholders=next(({"image": token} for token in image_ids if token is not None), {}),
             generation=manifest.generation.defaults() | limit,
+            stated_generation=manifest.generation.stated() | limit,
         )
         for edge in pipeline.dataflow:
             port, said = spec.port(edge.destination), edge.dtype

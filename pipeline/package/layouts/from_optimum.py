@@ -46,6 +46,7 @@ class Config(Section):
 
 def read(folder: Path, variant: str | None) -> PipelineSpec:
     config = read_as(Config, folder, "config.json")
+    generation = read_as(Generation, folder, "generation_config.json")
     files = choose(graph_files(folder), variant)
     graphs = {stem: Graph(file_within(folder, file)) for stem, file in files.items()}
     *_, decoder = graphs.values()
@@ -64,7 +65,8 @@ def read(folder: Path, variant: str | None) -> PipelineSpec:
         head_size=config.head_size,
         context=config.context,
         placeholders=placeholders,
-        generation=read_as(Generation, folder, "generation_config.json").defaults(),
+        generation=generation.defaults(),
+        stated_generation=generation.stated(),
     )
 
 

@@ -12,6 +12,12 @@ _ROTARY_TABLES = {"GroupQueryAttention": (7,), "RotaryEmbedding": (1, 2), "MRota
 _MOVES = {"Cast", "Expand", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"}
 _MOVES |= {"Transpose", "Unsqueeze"}
 _COUNTS_ON = {"Add", "Range"}
+# The inputs that decide by how much each of these rotates.
+_ANGLE_INPUTS = {"GroupQueryAttention": slice(7, 10), "Cos": slice(1), "Sin": slice(1)}
+_ANGLE_INPUTS |= dict.fromkeys(("RotaryEmbedding", "MRotaryEmbedding"), slice(1, 4))
+_MEASURES = {"Shape", "ReduceMax", "ReduceSum"}
+_SPREADS = {"Range", "Expand", "ConstantOfShape", "If"}
+_COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 # The operators that hand out features row by row.
 _PICKS_ROWS = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Slice"}
 # The input that says where each of these writes. Its others may hold another modality's merge.
@@ -36,6 +42,35 @@ def position_limits(graph: Graph, positions: str | None, caches: Iterable[str]) 
             or (node.op_type in _COUNTS_ON and counters.intersection(inputs))
         ):
             counters.update(node.output)
+
+
+def rotary_switches(graph: Graph, mask: str | None, positions: str | None) -> Iterator[int]:
+    """Each length past which a whole call is rotated by other angles, as in LongRoPE.
+
+    Beyond it, a token's keys would depend on where its chunk happened to end.
+    """
+    constants = _constants(graph)
+    tokenless = {mask, positions, "", *constants}  # what no token's value has reached
+    lengths: set[str] = set()  # numbers that describe the whole call
+    switched: dict[str, set[int]] = {}
+    for node in graph.all_nodes():
+        angles = node.input[_ANGLE_INPUTS.get(node.op_type, slice(0))]
+        yield from (length for name in angles for length in switched.get(name, ()))
+        if node.op_type != "Shape" and not tokenless.issuperset(node.input):
+            continue
+        tokenless.update(node.output)
+        found = {length for name in node.input for length in switched.get(name, ())}
+        varying = set(node.input) - constants.keys()
+        if node.op_type in _COMPARISONS and varying and varying <= lengths:
+            bounds = (graph.array(constants[name]) for name in node.input if name in constants)
+            found |= {int(bound.item()) for bound in bounds if bound.size == 1 and bound > 1}
+        elif node.op_type == "Gather" and node.input[0] not in lengths:  # a look-up of angles
+            yield from found
+        is_spread = node.op_type in _SPREADS or not varying <= lengths
+        if node.op_type in _MEASURES or not is_spread:
+            lengths.update(node.output)
+        if node.op_type != "Shape":
+            switched |= dict.fromkeys(node.output, found)
 
 
 def placeholder_of(graph: Graph, token_input: str, features: str) -> int | None:

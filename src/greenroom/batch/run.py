@@ -96,7 +96,7 @@ def _read(ledger: Ledger, needs_prompts: bool) -> None:
 def _job(spec: PipelineSpec, options: EngineOptions, task: Task, ledger: Ledger) -> Job:
     files = [spec.tokenizer, *(spec.folder / name for name in _PROMPT_FILES)]
     texts = [hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f and is_file(f)]
-    model = short_hash(fingerprint(spec, options), texts, sorted(spec.generation.items()))
+    model = short_hash(fingerprint(spec, options), texts, sorted(spec.stated_generation.items()))
     shared = {"prompt": task.prompt, "language": task.language, "max_context": options.max_context}
     settings = {name: value for name, value in (shared | task.options).items() if value is not None}
     return Job(model, settings, ledger.items)

@@ -88,7 +88,8 @@ def test_the_generation_config_gives_the_stop_tokens_and_the_sampling_defaults(c
     settings = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": None}
     update(checkpoint / "generation_config.json", eos_token_id=[0, 7], **settings)
     spec = read_package(package_of(checkpoint))
-    assert (spec.eos_tokens, spec.generation) == ((0, 7), {"temperature": 0.6, "top_p": 0.9})
+    assert spec.eos_tokens == (0, 7)
+    assert spec.generation == {"temperature": 0.6, "top_p": 0.9, "top_k": 50}
 
 
 def test_without_a_generation_config_it_is_greedy_and_stops_where_the_config_says(checkpoint):
