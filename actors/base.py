@@ -1,11 +1,9 @@
 """What the actors share. They are plain classes, for Ray or Serve to wrap or a driver to hold."""
 
 import asyncio
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from logging.handlers import BufferingHandler
 
 from greenroom.actors import wire
 from greenroom.actors.identity import fingerprint
@@ -54,31 +52,14 @@ class Actor(ABC):
             raise ReplicaLostError(f"the {self._name} actor has been restarted")
 
     def _open_once(self) -> bytes:
-        """Ray keeps an actor's log from the user, so its warnings travel back to the driver."""
         if self._description:
             return self._description
-        warnings, logger = BufferingHandler(capacity=1000), logging.getLogger("greenroom")
-        warnings.setLevel(logging.WARNING)
         if not self._options.in_process:  # there the log is the user's own already
-            log_to_standard_error()
-            logger.addHandler(warnings)
-        try:
-            self._spec = self._find_package()
-            description = self._open()
-        finally:
-            logger.removeHandler(warnings)
+            from greenroom.actors.relay import send_warnings
+
+            send_warnings()
+        self._spec = self._find_package()
+        description = self._open()
         description["fingerprint"] = fingerprint(self._spec, self._options)
-        description["warnings"] = [record.getMessage() for record in warnings.buffer]
         self._description = wire.pack(description)
         return self._description
-
-
-def log_to_standard_error() -> None:
-    """For a process of Ray's, whose standard error is a file among Ray's logs."""
-    logger = logging.getLogger("greenroom")
-    if not logger.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 
+from greenroom.actors.relay import hearing_warnings
 from greenroom.cluster.guard import guarded_ray, without_ray_notices
 from greenroom.pipeline.errors import InputError, UnavailableError, one_line
 
@@ -42,7 +43,8 @@ def connected(address: str | None = None, **embedded_options: Any) -> Iterator[N
                 )
         _users += 1
     try:
-        yield
+        with hearing_warnings():
+            yield
     finally:
         with _lock:
             _users -= 1

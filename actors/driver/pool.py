@@ -29,7 +29,6 @@ class Pool:
     def __init__(self, name: str, replicas: Iterable[Replica], stuck_seconds: float) -> None:
         self.name = name
         self.losses = 0
-        self.warnings: list[str] = []  # that its replicas gave as they loaded
         self._replicas = replicas
         self._stuck_seconds = stuck_seconds
         self._members: list[Member] = []  # the least recently chosen first
@@ -141,10 +140,6 @@ class Pool:
         description = await replica.open()
         if description["fingerprint"] != self._fingerprint:
             raise UnavailableError(f"{replica.name} has other weights or another precision")
-        for warning in description["warnings"]:
-            if warning not in self.warnings:
-                self.warnings.append(warning)
-                logger.warning("%s", warning)
         return description
 
     def _note_problem(self, replica: Replica, error: Exception) -> None:

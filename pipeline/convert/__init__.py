@@ -43,7 +43,7 @@ COPIED_FILES = (
     "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "processor_config.json",
-    "generation_config.json",
+    *CONFIG_FILES,
 )
 
 

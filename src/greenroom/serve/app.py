@@ -12,9 +12,9 @@ import ray
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from greenroom.actors.base import log_to_standard_error
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.replica import actor_class
+from greenroom.actors.relay import send_warnings
 from greenroom.actors.replicas.serve_deployment import Component, listen_only_where_ray_does
 from greenroom.actors.replicas.serve_replica import Roster
 from greenroom.actors.replicas.serve_router import NamedReplicaRouter
@@ -119,7 +119,7 @@ class Ingress:
         handles: Mapping[str, Any],
     ) -> None:
         listen_only_where_ray_does()
-        log_to_standard_error()
+        send_warnings()
         spec = await asyncio.to_thread(package.find)
         rosters = {name: Roster(handle) for name, handle in handles.items()}
         self._front = Front(Driver(spec, rosters, options), settings)
@@ -138,10 +138,8 @@ class Ingress:
         if self._front.opening.done():
             self._front.opening.result()
 
-    async def warnings(self) -> list[str]:
-        """Of loading, once that is done."""
+    async def until_ready(self) -> None:
         await asyncio.shield(self._front.opening)
-        return [line for pool in self._front.driver.pools.values() for line in pool.warnings]
 
     async def drain(self, seconds: float) -> int:
         return await self._front.drain(seconds)

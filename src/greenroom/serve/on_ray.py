@@ -45,8 +45,7 @@ def running(
             if taken := taken_gpus():
                 logger.warning("others hold %g of Ray's GPUs, so replicas may wait for room", taken)
             ingress = _deployed(app)
-            for warning in ingress.warnings.remote().result():
-                logger.warning("%s", warning)
+            ingress.until_ready.remote().result()
             yield drain
 
 

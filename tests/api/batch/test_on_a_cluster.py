@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import os
 import shutil
 import signal
@@ -58,7 +59,10 @@ def running(command, **options):
             child.kill()
 
 
-def test_process_takes_pictures_as_paths_bytes_and_arrays(cluster, tiny_vlm, tmp_path):
+def test_process_takes_pictures_as_paths_bytes_and_arrays(cluster, tiny_vlm, tmp_path, caplog):
+    def warn(picture):
+        logging.getLogger("greenroom.media").warning("a worker warns")
+
     Image.fromarray(noise(0)).save(path := tmp_path / "a.png")
     cells = [[str(path)] * 2, path.read_bytes(), noise(1), b"no picture"]
     blocks = [
@@ -69,8 +73,10 @@ def test_process_takes_pictures_as_paths_bytes_and_arrays(cluster, tiny_vlm, tmp
             process(blocks[0], pipe, threads=2)
         with pytest.raises(greenroom.InputError, match="colour: unknown option"):
             process(blocks[0], pipe, colour=2)
-        answers = process(blocks[0].union(*blocks[1:]), pipe, prompt="hi", max_tokens=5)
+        pictures = blocks[0].union(*blocks[1:])
+        answers = process(pictures, pipe, prompt="hi", max_tokens=5, preprocessor=warn)
         rows = sorted(answers.drop_columns(["image"]).take_all(), key=lambda row: row["id"])
+    assert "a worker warns" in caplog.messages
     images = [[path] * 2, [path], [noise(1)]]
     assert [row["text"] for row in rows[:3]] == [
         alone(tiny_vlm, "hi", images=i, max_tokens=5) for i in images

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset
 
+from greenroom.actors.relay import send_warnings
 from greenroom.batch.engines.answerer import FLUSH_SECONDS, ROWS_IN_FLIGHT, Answerer
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.task import Task
@@ -22,6 +23,7 @@ class Worker(ABC):
     """Many threads call one at once, a block each, so that the decoders never run dry."""
 
     def __init__(self, actors: Actors, task: Task, _lease: object) -> None:
+        send_warnings()
         self.task = task
         driver = actors.driver(preprocessor=task.preprocessor, flush_seconds=FLUSH_SECONDS)
         self._answerer = Answerer(driver, task)
@@ -46,7 +48,7 @@ def through_workers(
 ) -> Dataset:
     """A worker for each decoder. A `lease` lives as long as any plan that has this stage."""
     with closing(Answerer(actors.driver(), task)) as answerer:
-        answerer.open()  # a model's errors and warnings belong here, not in a worker's log
+        answerer.open()  # a model's errors belong here, not in a worker's log
     blocks = min(ROWS_IN_FLIGHT, 2 * ROWS_IN_FLIGHT // rows_per_block)
     pool = ActorPoolStrategy(
         size=actors.counts[actors.package.spec.decoder_name],
