@@ -1,6 +1,7 @@
 """Reading a request's body: JSON, or a form with a file."""
 
 import codecs
+import io
 import re
 from collections.abc import Collection
 
@@ -23,38 +24,38 @@ _HALF_CHARACTER = re.compile(rb"\\u(?:%b(?!\\u%b)|%b(?<!\\u%b.{6}))" % (_HIGH, _
 
 async def read_json(request: Request) -> object:
     """Whatever its declared type, as `curl -d` calls it a form."""
-    body = bytearray()
+    buffer = io.BytesIO()  # which gives its bytes without a copy; the parser copies a bytearray
     async for part in request.stream():
-        body += part
+        buffer.write(part)
+    body = buffer.getvalue()
     if len(body) > MAX_JSON_MARKS and sum(map(body.count, b",[{")) > MAX_JSON_MARKS:
         message = f"the body has more than the limit of {MAX_JSON_MARKS:,} commas and brackets"
         raise ApiError(413, message, code="request_too_large")
-    if body.startswith(codecs.BOM_UTF8):
-        del body[: len(codecs.BOM_UTF8)]
     try:
-        return _parsed(body)
+        return _parsed(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise ApiError(400, f"the body is not JSON: {one_line(error)}") from None
 
 
-def _parsed(body: bytearray) -> object:
+def _parsed(body: bytes) -> object:
     try:
         return from_json(body, allow_inf_nan=False)
     except ValueError:
-        if not _replace_half_characters(body):
+        if (mended := _without_half_characters(body)) == body:
             raise
-    return from_json(body, allow_inf_nan=False)
+    return from_json(mended, allow_inf_nan=False)
 
 
-def _replace_half_characters(body: bytearray) -> int:
-    """By U+FFFD, in place. Returns how many there were."""
-    escapes, count = body.replace(rb"\\", b"__"), 0  # an escaped backslash starts no escape
+def _without_half_characters(body: bytes) -> bytes:
+    escapes = body.replace(rb"\\", b"__")  # an escaped backslash starts no escape
+    mended = io.BytesIO(body)
     for count, half in enumerate(_HALF_CHARACTER.finditer(escapes), 1):
         if count > MAX_HALF_CHARACTERS:
             message = f"the body has more than the limit of {MAX_HALF_CHARACTERS:,} lone surrogates"
             raise ApiError(413, message, code="request_too_large")
-        body[half.start() : half.end()] = rb"\ufffd"
-    return count
+        mended.seek(half.start())
+        mended.write(rb"\ufffd")
+    return mended.getvalue()
 
 
 async def read_form(request: Request, lists: Collection[str]) -> Json:
