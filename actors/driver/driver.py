@@ -106,7 +106,7 @@ class Driver:
         self.requests += 1
         try:
             request = await asyncio.to_thread(prepare)
-            prompt = request.prompt
+            prompt = request.prompt.salted(trace.cache_salt)
             self.builder.room.check(len(prompt.input_ids))
             for warning in prompt.warnings:
                 logger.warning("%s", warning)

@@ -1,4 +1,4 @@
-"""What a door can learn about one request, beside its answer."""
+"""Whose a request is, and what a door can learn about it beside its answer."""
 
 import secrets
 import time
@@ -12,6 +12,7 @@ class Trace:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     seconds: dict[str, float] = field(default_factory=dict)
     failovers: int = 0
+    cache_salt: bytes = field(default=b"", repr=False)  # only equal ones share the caches
     _lap_started: float = field(default_factory=time.perf_counter, repr=False)
 
     def lap(self, stage: str) -> None:

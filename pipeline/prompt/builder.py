@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -49,10 +49,18 @@ class Prompt:
     tensors: Tensors = field(default_factory=dict)  # supplied, by endpoint
     positions: Array | None = None  # int64 [axes, tokens]; None means plain counting
     warnings: Sequence[str] = ()  # of what the model does not see as it was given
+    salt: bytes = b""
+
+    def salted(self, salt: bytes) -> "Prompt":
+        """The same prompt, whose pages and media are found only under this salt."""
+        media = [replace(each, digest=salt + each.digest) for each in self.media]
+        return replace(self, media=media, salt=salt)
 
     def content_hashes(self) -> list[tuple[int, bytes]]:
         """Each with the first position that it can affect."""
         hashes = [(media.start, media.digest) for media in self.media]
+        if self.salt:
+            hashes.append((0, self.salt))
         return [*hashes, (0, tensors.digest(self.tensors))] if self.tensors else hashes
 
 

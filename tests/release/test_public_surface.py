@@ -59,7 +59,7 @@ COMMANDS = {
     "serve": (
         "model",
         f"""{RUNS} host port served_name api_key media_host allow_origin page no_page max_queue
-        drain_seconds allow_anyone""",
+        drain_seconds allow_anyone share_cache""",
     ),
     "batch": (
         "model source output",
@@ -77,7 +77,7 @@ CONFIG_KEYS = {
         accelerator_type""",
     Hosting: "model port drain_seconds gpus",
     HttpSettings: """served_name api_key allow_anyone host media_hosts allowed_origins page
-        max_queue""",
+        max_queue share_cache""",
 }
 ROUTES = {
     "GET": "/ /page/{name} /health /metrics /openapi.json /v1/models /v1/models/{name:path}",

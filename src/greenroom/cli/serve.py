@@ -24,6 +24,12 @@ def serve(
     allowed_origins: Annotated[
         list[str] | None, option("Let this site's pages call. May be repeated.", "--allow-origin")
     ] = None,
+    share_cache: Annotated[
+        bool | None,
+        option(
+            "Let all clients share the caches, and so test guesses at prompts.", "--share-cache"
+        ),
+    ] = None,
     page: Annotated[bool | None, option("Offer a chat page at /.", "--page/--no-page")] = None,
     max_queue: Annotated[
         int | None, option("Answer 429 past this many requests. Default and most: 512.")

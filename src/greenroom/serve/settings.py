@@ -42,6 +42,7 @@ class HttpSettings(BaseModel):
     host: str = Field(default="127.0.0.1", min_length=1)  # an empty one would mean every interface
     media_hosts: list[Annotated[str, AfterValidator(_media_host)]] = []
     allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
+    share_cache: bool = False
     page: bool = True
     max_queue: int = Field(default=512, ge=1, le=512)
 

@@ -138,8 +138,8 @@ class ResponseFormat(Part):
 
 class ChatBody(GenerationBody):
     ignored = GenerationBody.ignored | {
-        *("metadata", "prediction", "safety_identifier", "service_tier", "store"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *("metadata", "prediction", "service_tier", "store"),
+        *("prompt_cache_options", "prompt_cache_retention"),
     }
     neutral = {"modalities": ["text"], "verbosity": "medium"}  # noqa: RUF012
 

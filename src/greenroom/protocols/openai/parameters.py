@@ -9,6 +9,9 @@ from pydantic_core import ErrorDetails
 from greenroom.pipeline.request import MAX_CHOICES, RequestOptions
 from greenroom.protocols.openai.errors import ApiError, Json
 
+# They change no answer, but the service keeps its caches apart by them.
+CALLER_NAMES = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
+
 _SHOWN_CHARS = 200  # of a name that the client made up
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -30,7 +33,7 @@ class Body(Part):
 
     model_config = ConfigDict(extra="forbid")
     # Parameters of no consequence, and others with the one value that asks for nothing.
-    ignored: ClassVar[frozenset[str]] = frozenset({"user"})
+    ignored: ClassVar[frozenset[str]] = frozenset(CALLER_NAMES)
     neutral: ClassVar[Mapping[str, object]] = {}
 
     model: str | None = None

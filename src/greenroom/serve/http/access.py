@@ -38,8 +38,7 @@ class Access:
             raise ApiError(403, message, code="origin_not_allowed")
 
     def check_key(self, headers: Headers) -> None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        given = key_in(headers)
         if self._key and not secrets.compare_digest(given, self._key):
             problem = "the API key is wrong" if given else "send an API key: Authorization: Bearer"
             raise ApiError(401, problem, code="invalid_api_key")
@@ -50,3 +49,8 @@ class Access:
         except ValueError:
             return False
         return is_loopback(name) or name in self._names
+
+
+def key_in(headers: Headers) -> bytes:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""

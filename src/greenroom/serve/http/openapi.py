@@ -6,7 +6,7 @@ from pydantic.json_schema import models_json_schema
 from greenroom.protocols.openai.chat_body import ChatBody
 from greenroom.protocols.openai.completions import CompletionBody
 from greenroom.protocols.openai.errors import Json
-from greenroom.protocols.openai.parameters import Body
+from greenroom.protocols.openai.parameters import CALLER_NAMES, Body
 from greenroom.protocols.openai.service import CHAT, COMPLETIONS, TRANSCRIPTIONS
 from greenroom.protocols.openai.transcriptions import TranscriptionBody
 from greenroom.serve.settings import HttpSettings
@@ -59,6 +59,7 @@ def _schemas(served_name: str) -> Json:
         properties = found["$defs"][body.__name__]["properties"]
         properties["model"] = {"const": served_name}
         properties |= {name: {"description": "Ignored."} for name in sorted(body.ignored)}
+        properties |= {name: {"description": "Keeps the caches apart."} for name in CALLER_NAMES}
     return {**found["$defs"], "Error": _ERROR}
 
 

@@ -10,13 +10,15 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from greenroom.actors.driver.driver import Driver
+from greenroom.actors.driver.trace import Trace
 from greenroom.protocols.openai.errors import ApiError
 from greenroom.protocols.openai.service import CHAT, COMPLETIONS, TRANSCRIPTIONS, Service
 from greenroom.serve.http.bodies import read_form, read_json
 from greenroom.serve.http.fetcher import Fetcher
 from greenroom.serve.http.gate import Gate, Observer
 from greenroom.serve.http.openapi import describe
-from greenroom.serve.http.replies import Reply, json_response, refusal
+from greenroom.serve.http.privacy import cache_salt
+from greenroom.serve.http.replies import Exchange, Reply, json_response, refusal
 from greenroom.serve.settings import HttpSettings
 
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
@@ -49,7 +51,8 @@ def create_app(
     """
     # FastAPI's pages about the API load their scripts from other hosts.
     app = FastAPI(title="greenroom", docs_url=None, redoc_url=None, redirect_slashes=False)
-    _add_openai(app, Service(driver, settings.served_name, Fetcher(settings.media_hosts).fetch))
+    service = Service(driver, settings.served_name, Fetcher(settings.media_hosts).fetch)
+    _add_openai(app, service, settings)
     if settings.page:
         _add_page(app)
 
@@ -84,8 +87,14 @@ def create_app(
     return app
 
 
-def _add_openai(app: FastAPI, service: Service) -> None:
+def _add_openai(app: FastAPI, service: Service, settings: HttpSettings) -> None:
     """The service checks the bodies, as it does for batches, so FastAPI does not see them."""
+
+    def reply(begin: Callable[[object, Trace], Exchange], request: Request, body: object) -> Reply:
+        trace = request.state.trace
+        if not settings.share_cache:
+            trace.cache_salt = cache_salt(request, body)
+        return Reply(begin(body, trace), trace)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -97,18 +106,16 @@ def _add_openai(app: FastAPI, service: Service) -> None:
 
     @app.post(CHAT)
     async def create_chat_completion(request: Request) -> Response:
-        trace = request.state.trace
-        return Reply(service.chat(await read_json(request), trace), trace)
+        return reply(service.chat, request, await read_json(request))
 
     @app.post(COMPLETIONS)
     async def create_completion(request: Request) -> Response:
-        trace = request.state.trace
-        return Reply(service.completion(await read_json(request), trace), trace)
+        return reply(service.completion, request, await read_json(request))
 
     @app.post(TRANSCRIPTIONS)
     async def create_transcription(request: Request) -> Response:
-        trace, form = request.state.trace, await read_form(request, ["timestamp_granularities"])
-        return Reply(service.transcription(form, trace), trace)
+        form = await read_form(request, ["timestamp_granularities"])
+        return reply(service.transcription, request, form)
 
 
 def _add_page(app: FastAPI) -> None:
