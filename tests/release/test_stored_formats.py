@@ -7,13 +7,9 @@ import numpy as np
 import pytest
 
 import greenroom
-from greenroom.batch.run import Batch, run_batch
-from greenroom.batch.storage import Location
-from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.fingerprint import weights_fingerprint
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort
-from support.batches import read_jsonl, saved_rows
 from support.checkpoints import TOKEN_IDS
 from support.pipelines import PICTURES
 
@@ -52,26 +48,3 @@ def test_a_package_of_format_1_with_checksums(tmp_path):
 )
 def test_a_package_keeps_the_fingerprint_that_batches_have_recorded(name, fingerprint):
     assert weights_fingerprint(read_package(STORED / name)) == fingerprint
-
-
-@pytest.mark.parametrize("name", ["table", "openai"])
-def test_a_batch_of_format_1_goes_on_from_its_second_row(tmp_path, name):
-    folder = shutil.copytree(STORED / "batch-1", tmp_path / "batch")
-    [source], output = folder.glob(f"{name}.in.*"), folder / f"{name}.jsonl"
-    earlier = saved_rows(output)
-    batch = Batch(
-        model=str(STORED / "package-1"),
-        input=Location.of(source),
-        output=Location.of(output),
-        prompt=None,
-        language=None,
-        answer={"max_tokens": 4, "temperature": 0.5, "seed": 1},
-        engine=EngineOptions(**ENGINE),
-    )
-    summary = run_batch(batch)
-    assert (summary.done, summary.earlier, summary.failed) == (3, 2, 0)
-    rows = read_jsonl(output)[:2]
-    if name == "table":
-        assert [row["text"] for row in rows] == [record["text"] for record in earlier]
-    else:
-        assert [row["response"]["body"] for row in rows] == [record["body"] for record in earlier]

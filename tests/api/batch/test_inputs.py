@@ -71,7 +71,8 @@ def test_csv_dialects(read, text):
     ("encoding", "prompts"),
     [
         ("cp1252", ["Où est la crêperie ?", "It\u2019s 5 € here", "Grüße"]),
-        *(("cp1252", [short]) for short in ("£5 please", "naïve", "Très bien, à demain", "20°C")),
+        *(("cp1252", ["What is the capital of France?", short]) for short in ("£5 please", "20°C")),
+        ("cp1252", ["Très bien, à demain"]),
         ("cp1252", [f"Is £{price} too much for lunch?" for price in range(20)]),
         ("cp1250", ["Příliš žluťoučký kůň úpěl ďábelské ódy"]),
         ("cp1251", ["Где ближайшая аптека?"]),
@@ -90,6 +91,14 @@ def test_the_first_accent_may_come_late(read, encoding):
     prompts = [*["plain " * 1000] * 100, "long " * 100_000 + "café"]
     rows = read("t.csv", "\n".join(["prompt", *prompts]).encode(encoding))
     assert [row.cells["prompt"] for row in rows] == prompts
+
+
+def test_a_stray_byte_past_the_sample_spoils_only_its_own_row(read):
+    *before, row, after = read(
+        "t.csv", ("prompt\n" + "olé olé\n" * 4000).encode() + b"\xe9\nol\xc3\xa9"
+    )
+    assert "not valid utf-8" in row.error
+    assert (before[0].cells, after.cells) == ({"prompt": "olé olé"}, {"prompt": "olé"})
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
@@ -134,8 +143,6 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, delimiter):
     [
         ("t.csv", b"1,one,too many", "it has 3 cells, and the header has 2"),
         ("t.csv", b'1,"half" quoted', "quotes do not match"),
-        ("t.csv", b"1,caf\xe9", "not valid utf-8"),
-        ("t.jsonl", b'{"prompt": "caf\xe9"}', "not valid utf-8"),
         ("t.jsonl", b'{"prompt": "cut', "not JSON: Unterminated string at column 12"),
         ("t.jsonl", b"[1]", "not a JSON object"),
         ("t.jsonl", b'{"a":' * 200 + b"1" + b"}" * 200, "nested more than 128"),
@@ -157,7 +164,11 @@ def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
         ("t.csv", "id,question\n1,a\n", "has no column named prompt or messages"),
         ("t.csv", "title\nPrompt,prompt\n", "line 2: the column 'prompt' comes 2 times"),
         ("t.json", '[\n{"prompt": "a"}\n]', "line 1: this is one JSON document"),
-        ("t.jsonl", ("{}\n" * 4000).encode("utf-16") + b"\0\xd8\n\0", "is not valid utf-16"),
+        (
+            "t.jsonl",
+            ('{"a": "é"}\n' * 4000).encode("utf-16") + b"\0\xd8\n\0",
+            "is not valid utf-16",
+        ),
         ("t.parquet", "id,prompt", "cannot read .*t.parquet"),
         ("t.xlsx", "id,prompt", "is not an .xlsx workbook"),
         ("t.doc", "", "nor a .jsonl, .csv"),

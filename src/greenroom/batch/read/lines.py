@@ -15,12 +15,10 @@ logger = logging.getLogger(__name__)
 
 MAX_LINE_CHARS = 128 << 20
 
-_SAMPLE_BYTES = 16 << 10
-_USUAL = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252"
-_OTHER_CODE_PAGES = (
-    "cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 cp932 gb18030 cp949 big5"
-)
-_TELLING_BYTES = 12  # beyond ASCII. Given fewer, chardet takes "£5" for Polish and "à" for Russian
+_SAMPLE_BYTES, _BLOCK_BYTES = 32 << 10, 1 << 10
+_UNICODE = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be"
+_CODE_PAGES = "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 cp932 gb18030 cp949 big5"
+_ENCODINGS = f"{_UNICODE} {_CODE_PAGES}".split()  # those that Windows and spreadsheets save in
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -31,7 +29,13 @@ class TextFile:
 
     @staticmethod
     def of(location: Location) -> "TextFile":
-        encoding = _encoding_of(_sample(location))
+        guess = chardet.detect(
+            _sample(location),
+            max_bytes=_SAMPLE_BYTES,
+            include_encodings=_ENCODINGS,
+            compat_names=False,
+        )
+        encoding = guess["encoding"] or "utf-8"  # None is for control characters
         if not encoding.startswith("utf"):
             advice = "if that garbles it, save it as UTF-8"
             logger.warning("%s is read as %s; %s", location, encoding, advice)
@@ -58,29 +62,11 @@ class TextFile:
         return f"it is not valid {self.encoding}; save the whole file as UTF-8"
 
 
-def _encoding_of(sample: bytes) -> str:
-    is_telling = len(sample) - len(sample.decode("ascii", "ignore")) >= _TELLING_BYTES
-    name = chardet.detect(
-        # A last line needs its end, and a byte past `max_bytes` says that the file goes on.
-        sample + b"\n\n",
-        max_bytes=len(sample) + 1,
-        include_encodings=_USUAL.split() + (_OTHER_CODE_PAGES.split() if is_telling else []),
-        compat_names=False,
-    )["encoding"]
-    return "utf-8" if name is None or name == "ascii" else name  # None is for control characters
-
-
 def _sample(location: Location) -> bytes:
-    """The first line, and the first that are more than plain ASCII, however late they come."""
+    """The file's start, and then the blocks that are more than ASCII, however late they come."""
     with location.reading() as file:
-        text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
-        lines, size = [text.readline(MAX_LINE_CHARS)], 0
-        while size < _SAMPLE_BYTES and (line := text.readline(MAX_LINE_CHARS)):
-            if not line.isascii() or "\0" in line:
-                lines.append(line)
-                size += len(line)
-    # One stray byte would make all of a UTF-8 file look like a code page, and garble every row.
-    sound = [line for line in lines if not _UNDECODED.search(line)]
-    if sum(not line.isascii() and "\0" not in line for line in sound) >= len(lines) - len(sound):
-        lines = sound
-    return "".join(lines).encode(errors="surrogateescape")
+        sample: bytes = file.read(_BLOCK_BYTES)
+        blocks = io.BufferedReader(file)
+        while len(sample) <= _SAMPLE_BYTES and (block := blocks.read(_BLOCK_BYTES)):
+            sample += b"" if block.isascii() else block
+    return sample
