@@ -8,8 +8,8 @@ from typing import Any, Unpack
 import ray
 
 from greenroom.actors.driver.driver import Driver, DriverSettings
-from greenroom.actors.driver.replica import actor_class
 from greenroom.actors.identity import fingerprint
+from greenroom.actors.kinds import actor_class
 from greenroom.actors.replicas.ray_replica import RayReplica
 from greenroom.cluster.package import SharedPackage
 from greenroom.cluster.placement import Node, Placement, place, with_counts, working_nodes

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from greenroom.actors import wire
-from greenroom.actors.component import ComponentActor
-from greenroom.actors.decoder import DecoderActor
-from greenroom.pipeline.package.spec import PipelineSpec, Tensors
+from greenroom.pipeline.package.spec import Tensors
 
 
 @dataclass(frozen=True)
@@ -46,10 +44,6 @@ class Replica(Protocol):
 
     async def release(self) -> None:
         """The driver has done with it."""
-
-
-def actor_class(spec: PipelineSpec, name: str) -> type[ComponentActor | DecoderActor]:
-    return DecoderActor if name == spec.decoder_name else ComponentActor
 
 
 def arguments(message: wire.Message, parcels: Sequence[Parcel]) -> list[Any]:

@@ -7,7 +7,8 @@ from typing import Any, Unpack
 
 from greenroom.actors import wire
 from greenroom.actors.driver.driver import Driver, DriverSettings
-from greenroom.actors.driver.replica import Parcel, actor_class, arguments
+from greenroom.actors.driver.replica import Parcel, arguments
+from greenroom.actors.kinds import actor_class
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 

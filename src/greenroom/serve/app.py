@@ -13,7 +13,7 @@ from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from greenroom.actors.driver.driver import Driver
-from greenroom.actors.driver.replica import actor_class
+from greenroom.actors.kinds import actor_class
 from greenroom.actors.relay import send_warnings
 from greenroom.actors.replicas.serve_deployment import Component, listen_only_where_ray_does
 from greenroom.actors.replicas.serve_replica import Roster
