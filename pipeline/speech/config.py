@@ -1,27 +1,14 @@
 """A speech model's `generation_config.json`, read as transformers reads it for Whisper."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from greenroom.pipeline.package.layouts.completion import read_as
-from greenroom.pipeline.package.layouts.manifest import Section
+from greenroom.pipeline.package.layouts.manifest import PlainDecoding, Section, Unsupported
 
 GENERATION_CONFIG = "generation_config.json"
-
-# The keys that would change the answer and that we do not follow, with the values that are off.
-# `do_sample` and `temperature` are not among them: transformers overrides both for Whisper.
-_UNSUPPORTED: Mapping[str, object] = {
-    **dict.fromkeys(("num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"), 1),
-    **dict.fromkeys(("min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
-    **dict.fromkeys(("condition_on_prev_tokens", "token_healing"), False),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "bad_words_ids")),
-    **dict.fromkeys(("sequence_bias", "force_words_ids", "constraints", "stop_strings", "top_h")),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
-}
 
 
 class _Forced(Section):
@@ -43,7 +30,9 @@ class _Forced(Section):
         return [token for _, token in pairs] if pairs and pairs[0][0] == 1 else []
 
 
-class SpeechConfig(_Forced):
+class SpeechConfig(_Forced, PlainDecoding):
+    """`do_sample` and `temperature` are not read: transformers overrides both for Whisper."""
+
     decoder_start_token_id: NonNegativeInt
     no_timestamps_token_id: PositiveInt
     lang_to_id: dict[str, NonNegativeInt] = Field(default={})  # none: it knows only English
@@ -52,6 +41,7 @@ class SpeechConfig(_Forced):
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None
     return_timestamps: bool = False
+    condition_on_prev_tokens: Unsupported = None
 
     suppress_tokens: list[NonNegativeInt] = Field(default=[])
     begin_suppress_tokens: list[NonNegativeInt] = Field(default=[])
@@ -76,14 +66,6 @@ class SpeechConfig(_Forced):
         if config.forced_decoder_ids is None:
             return config.model_copy(update=dict(read_as(_Forced, folder, "config.json")))
         return config
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, content: dict[str, Any]) -> dict[str, Any]:
-        for key, off in _UNSUPPORTED.items():
-            if content.get(key) not in (None, off, []):
-                raise ValueError(f"{key} is not supported in transcription; remove it")
-        return content
 
     @model_validator(mode="after")
     def _check_tasks(self) -> Self:

@@ -218,20 +218,8 @@ class Tokens(Section):
     eos_token_id: TokenIds = []
 
 
-class Generation(Section):
-    """A manifest's `generation`, transformers' generation_config.json, and GenAI's `search`."""
-
-    unread = "max_length"
-
-    do_sample: bool = False
-    temperature: float | None = Field(default=None, ge=0, le=100)
-    top_k: int | None = Field(default=None, lt=2**31)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    max_new_tokens: int | None = Field(default=None, ge=1, lt=2**31)
-    suppress_tokens: list[NonNegativeInt] | None = None
-    begin_suppress_tokens: list[NonNegativeInt] | None = None
+class PlainDecoding(Section):
+    """transformers' other ways to choose tokens. We apply none, so each must be off."""
 
     num_beams: Annotated[None, _neutral(1)] = None
     min_length: Annotated[None, _neutral(0, 1)] = None  # it counts the prompt
@@ -254,6 +242,24 @@ class Generation(Section):
     exponential_decay_length_penalty: Annotated[None, _neutral()] = None
     dola_layers: Annotated[None, _neutral()] = None
     watermarking_config: Annotated[None, _neutral()] = None
+    constraints: Annotated[None, _neutral([])] = None
+    token_healing: Annotated[None, _neutral(False)] = None
+
+
+class Generation(PlainDecoding):
+    """A manifest's `generation`, transformers' generation_config.json, and GenAI's `search`."""
+
+    unread = "max_length"
+
+    do_sample: bool = False
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_k: int | None = Field(default=None, lt=2**31)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    max_new_tokens: int | None = Field(default=None, ge=1, lt=2**31)
+    suppress_tokens: list[NonNegativeInt] | None = None
+    begin_suppress_tokens: list[NonNegativeInt] | None = None
 
     def stated(self) -> dict[str, Any]:
         """As a request's options, with nothing added. A batch's progress is keyed by these."""

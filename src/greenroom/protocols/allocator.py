@@ -22,7 +22,6 @@ def return_large_blocks() -> None:
 
 def trim_soon() -> None:
     """For small blocks, once their request has gone. One trim serves all who ask meanwhile."""
-
     if hasattr(_libc, "malloc_trim") and _trim_is_due.acquire(blocking=False):
         threading.Timer(_DELAY_SECONDS, _trim).start()
 
