@@ -58,15 +58,17 @@ class Picture:
             raise InputError(f"{name} is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
         return Picture(name, bytes(source), hashlib.sha256(source).digest())
 
-    def decode(self) -> Image.Image:
+    def decode(self, *, with_profile: bool = True) -> Image.Image:
+        """A colour profile takes longer than all the rest, and changes no size."""
         if isinstance(self.content, Image.Image):
             return self.content
         header = read_header(self.content, self.name)
         if header.format not in _ISOLATED_FORMATS:
-            return only_page(header, self.name)
+            return only_page(header, self.name, with_profile=with_profile)
         from greenroom.pipeline.prompt.media import isolation, rare_pictures
 
-        [image] = isolation.isolated(rare_pictures.decoded, io.BytesIO(self.content), self.name)
+        file = io.BytesIO(self.content)
+        [image] = isolation.isolated(rare_pictures.decoded, file, self.name, with_profile)
         return image
 
 
@@ -112,11 +114,13 @@ def _from_array(array: Array, name: str) -> Image.Image:
     return Image.fromarray(scaled.astype(np.uint8))
 
 
-def only_page(image: Image.Image, name: str) -> Image.Image:
+def only_page(image: Image.Image, name: str, *, with_profile: bool = True) -> Image.Image:
     try:
         pages = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
         if pages > 1:
             raise InputError(f"{name} has {pages} pages; pass each as an image of its own")
+        if not with_profile:
+            image.info.pop("icc_profile", None)
         return as_shown(image, name)
     except InputError:
         raise

@@ -10,5 +10,5 @@ from greenroom.pipeline.prompt.media.pictures import only_page, read_header, rea
 readable_formats()
 
 
-def decoded(file: IO[bytes], name: str) -> Iterator[Image.Image]:
-    yield only_page(read_header(file.read(), name), name)
+def decoded(file: IO[bytes], name: str, with_profile: bool) -> Iterator[Image.Image]:
+    yield only_page(read_header(file.read(), name), name, with_profile=with_profile)

@@ -85,7 +85,7 @@ class ImageProcessor(BaseModel):
         return self.markup.spell(1)
 
     def measure(self, picture: Picture) -> Size:
-        return picture.decode().size
+        return picture.decode(with_profile=False).size
 
     def prepare(self, picture: Picture, resolution: Resolution) -> Iterator[Tensors]:
         return self.feeds(picture.decode(), resolution)

@@ -113,7 +113,7 @@ class Conversation:
             if not Path(name).expanduser().exists():
                 [name] = shlex.split(name)
         picture = Picture.of(name, 1)
-        picture.decode()
+        picture.decode(with_profile=False)
         self._check(self._options | {"images": [picture.content]})
         # Its bytes, not its path: the conversation should not change when the file does.
         self._pictures.append({"type": "image", "image": picture.content})

@@ -123,6 +123,12 @@ def test_some_profiles_change_nothing(profile):
         assert (pixels == levels).all()
 
 
+def test_measuring_a_picture_leaves_its_colours_alone(monkeypatch):
+    monkeypatch.setattr(ImageCms.ImageCmsTransform, "apply", lambda *_: pytest.fail("it converted"))
+    content = sideways("JPEG", icc_profile=profiles.linear_bgr())
+    assert Idefics3Tiling().measure(Picture.of(content, 1)) == SHOWN.size
+
+
 def test_the_extension_does_not_matter(tmp_path):
     (path := tmp_path / "photo.jpg").write_bytes(saved(SHOWN, "PNG"))
     assert (np.asarray(Picture.of(path, 1).decode()) == UPRIGHT).all()
