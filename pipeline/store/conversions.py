@@ -66,7 +66,8 @@ def _may_have_been_misread(checkpoint: Path, package: Path, source: str) -> bool
         (is_tied and ("lm_head.weight" in tensors or "proj_out.weight" in tensors))
         or (is_file(checkpoint / SINGLE_FILE) and is_file(checkpoint / INDEX))
         or text.get("rope_scaling")
-        or _lacks_a_file(package, checkpoint)
+        or config.get("forced_decoder_ids")  # for these, the package needs that file
+        or _lacking(package, checkpoint) - {"config.json"}
     )
 
 
@@ -76,13 +77,13 @@ def _is_sound(package: Path, checkpoint: Path) -> bool:
         read_package(package)
     except ModelError:
         return False
-    return checksums.is_sealed(package) and not _lacks_a_file(package, checkpoint)
+    return checksums.is_sealed(package) and not _lacking(package, checkpoint)
 
 
-def _lacks_a_file(package: Path, checkpoint: Path) -> bool:
+def _lacking(package: Path, checkpoint: Path) -> set[str]:
     from greenroom.pipeline.convert import copied_files
 
-    return not all(is_file(package / name) for name in copied_files(checkpoint))
+    return {str(name) for name in copied_files(checkpoint) if not is_file(package / name)}
 
 
 def _convert_unless(

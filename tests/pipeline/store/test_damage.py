@@ -127,7 +127,9 @@ def test_a_package_without_checksums_that_dropped_a_head(
 
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_any_other_without_checksums_stays_until_a_pull(fake_hub, tmp_path, conversions, is_cached):
-    (locate("owner/toy") / CHECKSUMS).unlink()
+    package = locate("owner/toy")
+    for name in (CHECKSUMS, "config.json"):  # such a package has neither
+        (package / name).unlink()
     if not is_cached:
         shutil.rmtree(tmp_path / "cache")
     assert (read_package(locate("owner/toy")).context, len(conversions)) == (512, 1)
