@@ -25,9 +25,9 @@ from greenroom.pipeline.prompt.room import Room
 from greenroom.pipeline.prompt.text.framing import framing_tokens
 from greenroom.pipeline.prompt.text.template import ChatTemplate, ChatTemplates
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
+from greenroom.pipeline.prompt.tools.prompt import explain_tools
 
 _NO_TEMPLATE = ChatTemplate("{{ messages[0].content }}", {})
-_TOOLS_UNREAD = "the chat template has no place for tools, so the model is not told of them"
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,8 @@ class PromptBuilder:
         if template is None and (tools or not isinstance(prompt, str)):
             raise InputError("this model has no chat template, so it takes no messages or tools")
         messages, sources = normalize(prompt, {"image": images, "audio": audio}, tools)
+        if template and template.would_drop(messages, tools):
+            messages, tools = explain_tools(messages, tools or []), None
         intakes = {modality: self._intake(modality, tokenizer) for modality in sources}
         markers = {modality: intake.markup.marker for modality, intake in intakes.items()}
         encode = partial(tokenizer.encode_guarded, with_bos=template is None)
@@ -120,7 +122,7 @@ class PromptBuilder:
             return tokenizer.within(self.room, encode, expanded)
 
         attached = {name: intakes[name].attach(sources[name], resolution) for name in sources}
-        warnings = [_TOOLS_UNREAD] if tools and not template.reads_tools else []
+        warnings = []
         if pictures := attached.get("image"):
             smallest = [picture.within(1) for picture in pictures]
             self.room.check(least := len(ids_with(attached | {"image": smallest})))
@@ -149,10 +151,7 @@ class PromptBuilder:
 
     def check_placeholders(self, prompt: Prompt) -> None:
         """Placeholders with nothing to fill them would fail deep inside the embedding."""
-        present = {
-            *map(self._modality, prompt.tensors),
-            *(m.encoder.modality for m in prompt.media),
-        }
+        present = self._modalities(prompt)
         for modality, token in self._spec.placeholders.items():
             # A tensor of no known modality may be the features of any.
             if token in prompt.input_ids and present.isdisjoint({modality, None}):
@@ -160,6 +159,8 @@ class PromptBuilder:
 
     def positions(self, prompt: Prompt) -> Array | None:
         endpoint, placeholder = self._spec.io.grids, self._spec.placeholders.get("image")
+        if endpoint is None and self._spec.position_axes > 1:
+            self._refuse_pictures(prompt)
         if endpoint is None or placeholder is None:
             return None
         grids = prompt.tensors.get(endpoint, np.array([m.grid for m in prompt.media if m.grid]))
@@ -187,6 +188,17 @@ class PromptBuilder:
             yield Media(
                 intake.encoder, each.digest, slots[taken], layout.parts, each.feeds, layout.grid
             )
+
+    def _refuse_pictures(self, prompt: Prompt) -> None:
+        """With the positions of text, they would get an answer, and a wrong one."""
+        encoder = next((c for c in self._spec.order if c.modality == "image"), None)
+        if encoder and "image" in self._modalities(prompt):
+            axes = f"its positions have {self._spec.position_axes} axes"
+            cause = f"{axes}, and {encoder.name} has no [images, 3] input to tell a picture's grid"
+            raise InputError(f"this model takes no images: {cause}")
+
+    def _modalities(self, prompt: Prompt) -> set[str | None]:
+        return {*map(self._modality, prompt.tensors), *(m.encoder.modality for m in prompt.media)}
 
     def _modality(self, endpoint: str) -> str | None:
         """That of an encoder's input, or of an input that an encoder would feed."""

@@ -40,14 +40,10 @@ def normalize(
             media[modality] = sources
         if len(sources) > MAX_MEDIA:
             raise InputError(f"there are {len(sources)} {plural}, and the limit is {MAX_MEDIA}")
-    check_size(messages, tools)
-    return messages, media
-
-
-def check_size(messages: object, tools: Tools | None) -> None:
     size = _characters(messages, MAX_MESSAGE_DEPTH) + _characters(tools, MAX_MESSAGE_DEPTH)
     if size > MAX_PROMPT_CHARS:
         raise InputError(f"the prompt has {size:,} characters; the limit is {MAX_PROMPT_CHARS:,}")
+    return messages, media
 
 
 def _fill(messages: list[Message], modality: str, sources: Sequence[Any]) -> None:

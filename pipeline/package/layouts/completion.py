@@ -1,6 +1,5 @@
 """What every layout leaves unsaid, from the graphs and from the files that lie beside them."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.files import MAX_TOKENIZER_BYTES, is_file, read_mapping
+from greenroom.pipeline.files import is_file, read_mapping
 from greenroom.pipeline.package.graph import Graph, file_within
 from greenroom.pipeline.package.layouts.manifest import Tokens
 from greenroom.pipeline.package.layouts.tracing import (
@@ -18,8 +17,6 @@ from greenroom.pipeline.package.layouts.tracing import (
     rotary_switches,
 )
 from greenroom.pipeline.package.spec import MAX_CONTEXT, Component, PipelineSpec
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 4096
 
@@ -56,9 +53,11 @@ def complete(spec: PipelineSpec, graphs: Mapping[str, Graph]) -> PipelineSpec:
         for port, modality in _feature_lists(spec, component).items():
             token = placeholder_of(graphs[component.name], str(component.token_input), port)
             if token is None:
-                token = placeholders.get(modality, _named_token(spec, f"{modality}_token"))
+                token = placeholders.get(modality)
             elif len(component.inputs[port].shape or ()) == 2:
                 fills[port] = modality
+            if token is None:
+                token = _named_token(spec, f"{modality}_token")
             if token is not None:
                 placeholders[modality] = token
         components[component.name] = replace(component, fills=fills)
@@ -85,14 +84,12 @@ def _feature_lists(spec: PipelineSpec, component: Component) -> dict[str, str]:
 
 
 def _grids(spec: PipelineSpec) -> str | None:
-    encoders = [component for component in spec.order if component.modality == "image"]
-    if spec.position_axes == 1 or not encoders:
+    if spec.position_axes == 1:
         return None
-    for encoder in encoders:
+    for encoder in (component for component in spec.order if component.modality == "image"):
         for name, port in encoder.inputs.items():
             if port.dtype.kind == "i" and port.shape and port.shape[1:] == (3,):
                 return encoder.endpoint(name)
-    logger.warning("%s takes no [images, 3] grid, so pictures get text positions", encoders[0].name)
     return None
 
 
@@ -105,13 +102,12 @@ def _end_tokens(spec: PipelineSpec) -> tuple[int, ...]:
 
 
 def _named_token(spec: PipelineSpec, key: str) -> int | None:
-    """The id of a token that tokenizer_config.json gives as text."""
-    text = read_settings(spec.folder, "tokenizer_config.json").get(key)
-    text = text.get("content") if isinstance(text, dict) else text
-    if not isinstance(text, str) or spec.tokenizer is None:
+    """The id of a token that the tokenizer's config gives as text."""
+    from greenroom.pipeline.prompt.text import vocabulary  # most packages state their ids
+
+    text = vocabulary.named_tokens(vocabulary.read_config(spec.folder)).get(key)
+    if text is None or spec.tokenizer is None:
         return None
-    added = read_mapping(spec.tokenizer, limit=MAX_TOKENIZER_BYTES).get("added_tokens")
-    for entry in added if isinstance(added, list) else ():
-        if isinstance(entry, dict) and entry.get("content") == text:
-            return entry["id"] if entry.get("id") in range(spec.vocab_size) else None
-    return None
+    added = vocabulary.compile_tokenizer(spec.tokenizer).added_tokens
+    number = next((n for n, token in added.items() if token.content == text), None)
+    return number if number in range(spec.vocab_size) else None

@@ -21,6 +21,7 @@ from greenroom.pipeline.prompt.messages import Message, Tools
 from greenroom.pipeline.prompt.text.vocabulary import named_tokens, read_config
 
 _PROBE = "greenroom-probe"
+_QUESTION = {"role": "user", "content": "?"}
 _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _FILES = [
     ("default", "chat_template.jinja"),
@@ -78,12 +79,17 @@ class ChatTemplate:
 
     @cached_property
     def reads_tools(self) -> bool:
-        try:
-            return _PROBE in self.render(
-                [{"role": "user", "content": "?"}], tools=_one_tool(_PROBE)
-            )
-        except InputError:
+        return self._shows([_QUESTION], _one_tool(_PROBE))
+
+    def would_drop(self, messages: list[Message], tools: Tools | None) -> bool:
+        """Whether it has no place for these tools, or for the calls in these messages."""
+        has_calls = any(message.get("tool_calls") for message in messages)
+        if not (tools or has_calls) or self.reads_tools:
             return False
+        call = {"id": "1", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+        return bool(tools) or not self._shows(
+            [_QUESTION, {"role": "assistant", "tool_calls": [call]}]
+        )
 
     def frames(self) -> str:
         """What it writes around the turns of a chat, up to the last question."""
@@ -129,6 +135,12 @@ class ChatTemplate:
         if self._reads_parts and not self._reads_strings:
             return message | {"content": [{"type": "text", "text": content or ""}]}
         return message
+
+    def _shows(self, messages: list[Message], tools: Tools | None = None) -> bool:
+        try:
+            return _PROBE in self.render(messages, tools=tools)
+        except InputError:
+            return False
 
     def _probe(self, content: object) -> str:
         try:

@@ -1,9 +1,10 @@
 """Tools for a model whose chat template has no place for them, and would drop them in silence."""
 
 import json
-from typing import Any
+from collections.abc import Mapping
 
-from greenroom.pipeline.prompt.messages import Message, Tools, check_size
+from greenroom.pipeline.errors import InputError, one_line
+from greenroom.pipeline.prompt.messages import Message, Tools
 from greenroom.pipeline.prompt.tools.dialects import TAGGED
 
 _EXPLANATION = """You can call these functions:
@@ -17,11 +18,10 @@ between {opening} and {closing}.
 
 def explain_tools(messages: list[Message], tools: Tools) -> list[Message]:
     """The same conversation, with its tools, calls and results written out as plain text."""
-    check_size([message.get("tool_calls") for message in messages], tools)
     plain = [_plain(message) for message in messages]
     if not tools:
         return plain
-    functions = "\n".join(_dumps(tool["function"]) for tool in tools)
+    functions = "\n".join(map(_function, tools))
     explanation = _EXPLANATION.format(
         functions=functions, opening=TAGGED.opening, closing=TAGGED.closing
     )
@@ -32,8 +32,10 @@ def _plain(message: Message) -> Message:
     if message["role"] == "tool":
         return _around("<tool_response>\n", message, "\n</tool_response>") | {"role": "user"}
     if calls := message.get("tool_calls"):
-        written = "\n".join(_written(call["function"]) for call in calls)
-        return _around("", message, written) | {"tool_calls": None}
+        listed = calls if isinstance(calls, list | tuple) else [calls]
+        written = (f"{TAGGED.opening}\n{_function(call)}\n{TAGGED.closing}" for call in listed)
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return _around("", rest, "\n".join(written))
     return message
 
 
@@ -45,9 +47,10 @@ def _around(before: str, message: Message, after: str) -> Message:
     return message | {"content": [*first, *content, *last]}
 
 
-def _written(call: dict[str, Any]) -> str:
-    return f"{TAGGED.opening}\n{_dumps(call)}\n{TAGGED.closing}"
-
-
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _function(entry: object) -> str:
+    """A tool's or a call's. As in transformers, it may stand without OpenAI's wrapping."""
+    function = entry.get("function", entry) if isinstance(entry, Mapping) else entry
+    try:
+        return json.dumps(function, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"tools and their calls must be JSON: {one_line(error)}") from None

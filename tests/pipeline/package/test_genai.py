@@ -169,7 +169,8 @@ def test_a_config_may_not_be_a_link_out_of_the_package(tmp_path):
 
 def test_the_end_of_text_comes_from_the_files_beside_it(tmp_path):
     assert read_package(write(tmp_path)).eos_tokens == ()
-    save_json(tmp_path / "tokenizer.json", {"added_tokens": [{"id": 9, "content": "<end>"}]})
+    words = {"type": "WordLevel", "vocab": dict(zip("abcdefghi", range(9), strict=True))}
+    save_json(tmp_path / "tokenizer.json", {"model": words | {"unk_token": "a"}})
     save_json(tmp_path / "tokenizer_config.json", {"eos_token": {"content": "<end>"}})
     assert read_package(tmp_path).eos_tokens == (9,)
     save_json(tmp_path / "generation_config.json", {"eos_token_id": [7, 8]})

@@ -12,7 +12,9 @@ from PIL import Image
 import greenroom
 from greenroom import InputError, ModelError
 from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import PromptBuilder
+from greenroom.pipeline.prompt.messages import normalize
 from greenroom.pipeline.request import build_request
 from support import media
 from support.media import AUDIO, IMAGE, picture, sound
@@ -121,6 +123,15 @@ def test_grids_that_do_not_fit_are_refused(packages, ids, tensors, cause):
         prompt_for(packages["qwen"], input_ids=ids, tensors=tensors)
 
 
+def test_pictures_are_refused_where_their_positions_cannot_be_known(packages, monkeypatch):
+    monkeypatch.setattr(PipelineSpec, "position_axes", 3)
+    folder = packages["gemma4"]  # whose encoder takes no grid
+    assert prompt_for(folder, "text", audio=[sound(900)]).positions is None
+    for pictures in ({"images": [picture(9, 9)]}, {"input_ids": [IMAGE], "tensors": PICTURED}):
+        with pytest.raises(InputError, match=r"takes no images: .* 3 axes, .*vision_encoder"):
+            prompt_for(folder, **pictures)
+
+
 PICTURED = {"embedding.image_features": np.ones((1, 64))}
 
 
@@ -151,9 +162,12 @@ def test_a_model_without_vision_says_so(tiny_llama):
 @pytest.mark.parametrize("case", REFERENCE["histories"], ids=["tools", "strings"])
 def test_a_history_with_tools_is_rendered_as_transformers_renders_it(tiny_vlm, tmp_path, case):
     folder = write_package(tiny_vlm, tmp_path / "package", "qwen", case["template"])
+    builder = PromptBuilder(read_package(folder))
+    template, (messages, _) = builder.templates.default, normalize(media.TOOL_HISTORY, {}, None)
+    assert template.render(messages, tools=media.TOOLS) == case["text"]
     ids = prompt_for(folder, media.TOOL_HISTORY, tools=media.TOOLS).input_ids
-    tokenizer = PromptBuilder(read_package(folder)).tokenizer
-    assert tokenizer.compiled.decode(ids, skip_special_tokens=False) == case["text"]
+    sent = builder.tokenizer.compiled.decode(ids, skip_special_tokens=False)
+    assert (sent == case["text"]) == ("tools" in case["template"])  # or else they are explained
 
 
 def test_a_template_outside_the_package_is_not_read(tiny_vlm, tmp_path):

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import yaml
 
 from greenroom import InputError
 from greenroom.pipeline.decode.sampling.grammar import Constraints
@@ -31,6 +32,11 @@ def configure(folder, **settings):
 def ids(folder, prompt, **options):
     spec = read_package(folder)
     return build_request(spec, PromptBuilder(spec), prompt, options).prompt.input_ids
+
+
+def text(folder, prompt, **options):
+    tokenizer = PromptBuilder(read_package(folder)).tokenizer
+    return b"".join(map(tokenizer.spelling, ids(folder, prompt, **options))).decode()
 
 
 def list_tokens(folder, where):
@@ -64,6 +70,17 @@ def test_a_listed_token_is_one_in_the_prompt_the_answer_and_a_grammar(folder, wh
     assert np.flatnonzero(logits == 0).tolist() == [END]
 
 
+@pytest.mark.parametrize("where", ["added_tokens_decoder", "added_tokens.json"])
+def test_a_listed_token_can_end_the_text(folder, where):
+    list_tokens(folder, where)
+    configure(folder, eos_token="<think>")
+    for name in ("config.json", "generation_config.json"):
+        (folder / name).unlink(missing_ok=True)
+    manifest = folder / "inference_metadata.yaml"
+    manifest.write_text(yaml.safe_dump(yaml.safe_load(manifest.read_text()) | {"tokens": {}}))
+    assert read_package(folder).eos_tokens == (THINK,)
+
+
 def name_templates(folder, where):
     if where == "config":
         named = {"rag": "?", "tool_use": TOOL_USE, "default": DEFAULT}
@@ -81,10 +98,30 @@ def test_a_chat_with_tools_takes_the_template_for_them(folder, where):
     assert prompts == [b"a", b":a", b"f:a"]
 
 
-def test_tools_that_the_template_leaves_out_are_warned_of(folder):
-    spec = read_package(folder)
-    [warning] = build_request(spec, PromptBuilder(spec), "a", {"tools": TOOLS}).prompt.warnings
-    assert "no place for tools" in warning
+EVERY_TURN = "{% for turn in messages %}{{ turn.role }}={{ turn.content }};{% endfor %}"
+CALLED = [
+    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"x": "é"}}}]},
+    {"role": "tool", "content": "7"},
+]
+
+
+@pytest.mark.parametrize("tools", [TOOLS, [{"name": "f"}]], ids=["wrapped", "bare"])
+def test_tools_that_the_template_leaves_out_are_explained(folder, tools):
+    configure(folder, chat_template=EVERY_TURN)
+    prompt = text(folder, "a", tools=tools)
+    assert prompt.startswith('user=You can call these functions:\n{"name": "f"}\n')
+    assert prompt.endswith("\n\na;")
+    with pytest.raises(InputError, match="must be JSON"):
+        ids(folder, "a", tools=[{"name": {"f"}}])
+
+
+def test_calls_are_written_out_only_if_the_template_leaves_them_out(folder):
+    configure(folder, chat_template=EVERY_TURN)
+    call = '<tool_call>\n{"name": "f", "arguments": {"x": "é"}}\n</tool_call>'
+    assert text(folder, CALLED) == f"assistant={call};user=<tool_response>\n7\n</tool_response>;"
+    names = "{% for call in turn.tool_calls %}{{ call.function.name }}{% endfor %};"
+    configure(folder, chat_template=EVERY_TURN.replace(";", names))
+    assert text(folder, CALLED) == "assistant=f;tool=7;"
 
 
 def test_without_a_default_template_a_prompt_is_not_sent_bare(folder):

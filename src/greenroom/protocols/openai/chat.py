@@ -52,12 +52,11 @@ class Chat(Generation):
 
     def _request(self, messages: list[Message]) -> Request:
         body, driver = self._body, self._context.driver
-        messages, tools = self._tools.prompt(messages)
         options = body.options() | {
             "max_tokens": body.max_completion_tokens or body.max_tokens,
             "logprobs": body.top_logprobs if body.logprobs else None,
             "max_pixels": body.max_pixels,
-            "tools": tools,
+            "tools": self._tools.offered(),
             **self._tools.constraint(),
         }
         request = build_request(driver.spec, driver.builder, messages, options)

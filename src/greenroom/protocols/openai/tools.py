@@ -4,13 +4,11 @@ import json
 import secrets
 from collections.abc import Callable
 
-from greenroom.pipeline.prompt.messages import Message
 from greenroom.pipeline.prompt.text.template import ChatTemplates
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.prompt.tools.calls import CallReader
 from greenroom.pipeline.prompt.tools.dialects import BARE, TAGGED, ToolCall, dialect_of
 from greenroom.pipeline.prompt.tools.grammar import arguments_schema, calls_only, calls_or_answer
-from greenroom.pipeline.prompt.tools.prompt import explain_tools
 from greenroom.pipeline.schemas.schema import Schema
 from greenroom.protocols.openai.chat_body import AllowedToolsChoice, ChatBody, Function, NamedTool
 from greenroom.protocols.openai.errors import Json
@@ -26,8 +24,7 @@ class ToolUse:
         self._functions, self._is_required = _callable(body)
         self._schemas = {f.name: f.parameters or _NO_ARGUMENTS for f in self._functions}
         template = templates.chosen(has_tools=bool(self._functions))
-        self._is_native = template is not None and template.reads_tools
-        self._dialect = dialect_of(template.source) if template and self._is_native else TAGGED
+        self._dialect = dialect_of(template.source) if template and template.reads_tools else TAGGED
         self._is_parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
         if self._functions and (body.regex, body.grammar) != (None, None):
             raise invalid("tools", "they cannot be called under a regex or a grammar")
@@ -37,13 +34,11 @@ class ToolUse:
         added = self._tokenizer.added
         return [added[m] for m in self._dialect.markers if m in added and self._functions]
 
-    def prompt(self, messages: list[Message]) -> tuple[list[Message], list[Json] | None]:
+    def offered(self) -> list[Json] | None:
         """With `tool_choice: none` the model is not told of the tools, lest it call one."""
-        offered = self._body.tools if self._functions else []
-        tools = [tool.model_dump(exclude_none=True) for tool in offered]
-        if self._is_native:
-            return messages, tools or None
-        return explain_tools(messages, tools), None
+        if not self._functions:
+            return None
+        return [tool.model_dump(exclude_none=True) for tool in self._body.tools]
 
     def constraint(self) -> Json:
         """The option that holds an answer to its format, and calls to their schemas."""
