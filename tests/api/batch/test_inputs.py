@@ -86,6 +86,11 @@ def test_a_code_page_gives_the_text_and_is_named(read, caplog, encoding, prompts
     assert "t.csv is read as" in caplog.text
 
 
+def test_plain_ascii_draws_no_warning(read, caplog):
+    assert [row.cells["prompt"] for row in read("t.csv", b"prompt\nSay hi\n")] == ["Say hi"]
+    assert not caplog.text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_first_accent_may_come_late(read, encoding):
     prompts = [*["plain " * 1000] * 100, "long " * 100_000 + "café"]

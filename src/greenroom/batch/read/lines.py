@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 MAX_LINE_CHARS = 128 << 20
 
 _SAMPLE_BYTES, _BLOCK_BYTES = 32 << 10, 1 << 10
-_UNICODE = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be"
+_UNICODE = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be"
 _CODE_PAGES = "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 cp932 gb18030 cp949 big5"
 _ENCODINGS = f"{_UNICODE} {_CODE_PAGES}".split()  # those that Windows and spreadsheets save in
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -36,7 +36,7 @@ class TextFile:
             compat_names=False,
         )
         encoding = guess["encoding"] or "utf-8"  # None is for control characters
-        if not encoding.startswith("utf"):
+        if encoding not in _UNICODE.split():
             advice = "if that garbles it, save it as UTF-8"
             logger.warning("%s is read as %s; %s", location, encoding, advice)
         return TextFile(location, encoding)
