@@ -119,10 +119,7 @@ def _keep_edits(old: Path, new: Path) -> None:
     ours = (new / _MANIFEST).read_bytes()
     with suppress(ModelError, FileNotFoundError):
         theirs = (old / _MANIFEST).read_bytes()
-        may_be_edited = not checksums.is_sealed(old) or checksums.read(old).is_edited(
-            old, _MANIFEST
-        )
-        if theirs == ours or not may_be_edited:
+        if theirs == ours or not _may_be_edited(old, new):
             return
         aside = (new / _MANIFEST).rename(new / ".manifest")
         (new / _MANIFEST).write_bytes(theirs)
@@ -131,6 +128,15 @@ def _keep_edits(old: Path, new: Path) -> None:
             aside.unlink()
         except ModelError:
             aside.replace(new / _MANIFEST)
+
+
+def _may_be_edited(old: Path, new: Path) -> bool:
+    if checksums.is_sealed(old):
+        return checksums.read(old).is_edited(old, _MANIFEST)
+    theirs, ours = (read_mapping(folder / _MANIFEST) for folder in (old, new))
+    stated = theirs.get("generation")  # without checksums, it has fewer of the model's defaults
+    completed = ours["generation"] | stated if isinstance(stated, dict) else stated
+    return theirs | {"generation": completed} != ours
 
 
 def _flush(folder: Path) -> None:

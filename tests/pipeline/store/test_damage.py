@@ -134,3 +134,13 @@ def test_any_other_without_checksums_stays_until_a_pull(fake_hub, tmp_path, conv
         shutil.rmtree(tmp_path / "cache")
     assert (read_package(locate("owner/toy")).context, len(conversions)) == (512, 1)
     assert (locate("owner/toy", refresh=True) / CHECKSUMS).exists()
+
+
+@pytest.mark.parametrize(("context", "max_tokens"), [(512, 3), (256, None)])
+def test_a_pull_renews_a_manifest_without_checksums_unless_edited(checkpoint, context, max_tokens):
+    (checkpoint / "generation_config.json").write_text('{"max_new_tokens": 3}')
+    (package := locate(checkpoint)).joinpath(CHECKSUMS).unlink()
+    replace_in(package / MANIFEST, ", max_new_tokens: 3", "")  # such a manifest never has it
+    replace_in(package / MANIFEST, "max_sequence_length: 512", f"max_sequence_length: {context}")
+    spec = read_package(locate(checkpoint, refresh=True))
+    assert (spec.context, spec.generation.get("max_tokens")) == (context, max_tokens)
