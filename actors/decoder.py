@@ -14,7 +14,7 @@ from greenroom.pipeline.decode.loop import DecodeLoop, Job, Source, Update
 from greenroom.pipeline.decode.sampling.grammar import Constraints
 from greenroom.pipeline.decode.sampling.sampler import Sampler
 from greenroom.pipeline.decode.sampling.settings import Sampling
-from greenroom.pipeline.decode.scheduler import Sequence
+from greenroom.pipeline.decode.sequence import Sequence
 from greenroom.pipeline.decode.thread import LoopThread
 from greenroom.pipeline.errors import GreenroomError
 
@@ -89,7 +89,7 @@ class DecoderActor(Actor):
             "context": decoder.limits.context,
             "max_length": loop.scheduler.max_length,
             "routes_steps": options.route_steps and source is not None,
-            "shared_pages": decoder.page_count if loop.scheduler.policy.share_prefixes else 0,
+            "shared_pages": decoder.page_count if loop.scheduler.shares else 0,
         }
 
     def _open_source(self) -> Source | None:
@@ -111,7 +111,7 @@ class DecoderActor(Actor):
         spec, prompt, generated = self._spec, order["tokens"], order["generated"]
         settings = Sampling.model_construct(**order["sampling"])
         constraint = None if settings.grammar is None else self._constraints.start(settings.grammar)
-        sampler = Sampler(settings, prompt, list(spec.placeholders.values()), constraint)
+        sampler = Sampler(settings, len(prompt), spec.vocab_size, constraint)
         for token in generated:
             sampler.accept(token)
 
@@ -133,7 +133,7 @@ def _stats(loop: DecodeLoop) -> wire.Message:
         "running": len(scheduler.running),
         "waiting": len(scheduler.waiting),
         "preemptions": scheduler.preemptions,
-        "pages_free": len(scheduler.pool.free),
-        "pages_held": len(scheduler.pool.holders),
-        "pages_cached": len(scheduler.pool.idle),
+        "pages_free": sum(len(pool.free) for pool in scheduler.page_pools),
+        "pages_held": sum(len(pool.holders) for pool in scheduler.page_pools),
+        "pages_cached": sum(len(pool.idle) for pool in scheduler.page_pools),
     }

@@ -1,9 +1,11 @@
-"""Drawing a token by Gumbel-max, in NumPy: the definition that every target follows.
+"""From logits to a token, in NumPy: the definition that every target follows.
 
-The winner is the allowed token with the largest `logit + temperature * noise`. A token's noise is
-a hash of its id and a key, so a draw needs no generator state and no sum over the vocabulary.
+The logits are adjusted, and a token is drawn by Gumbel-max: the winner is the allowed token with
+the largest `logit + temperature * noise`. A token's noise is a hash of its id and a key, so a draw
+needs no generator state and no sum over the vocabulary.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,8 @@ import numpy as np
 from greenroom.kernels.arrays import Array
 
 NO_TOKEN = -1  # every logit was NaN or -inf
+MAX_ALTERNATIVES = 20
+PICK_WIDTH = 2 + 2 * MAX_ALTERNATIVES
 _MASK_64 = 2**64 - 1
 
 
@@ -20,6 +24,86 @@ class Draw(NamedTuple):
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
     min_p: float = 0.0
+
+
+class Penalties(NamedTuple):
+    repetition: float = 1.0  # for every token so far
+    presence: float = 0.0  # these two, for those from `answer_start` on
+    frequency: float = 0.0
+    answer_start: int = 0
+
+
+class Want(NamedTuple):
+    """What is to be made of one row's logits."""
+
+    draw: Draw = Draw()
+    penalties: Penalties = Penalties()
+    bias: Array | None = None  # for every token. While it is the same array, it is sent once
+    allowed: Array | None = None  # a bit for each token, in uint32 words
+    # The tokens from here on compete as one: if they outweigh each earlier token, one of them wins.
+    rivals_from: int = 0
+    alternatives: int = -1  # how many of the likeliest tokens to score; -1 scores nothing at all
+    scored: int = NO_TOKEN  # the token to score, if not the drawn one
+    scores_adjusted: bool = False  # the adjusted logits, and not the model's own
+
+    @property
+    def is_penalised(self) -> bool:
+        return self.penalties[:3] != (1, 0, 0)
+
+    @property
+    def is_adjusted(self) -> bool:
+        is_masked = self.allowed is not None or self.rivals_from > 0
+        return is_masked or self.is_penalised or self.bias is not None or self.scores_adjusted
+
+
+def mask_of(is_allowed: Array) -> Array:
+    """As `Want.allowed` has it."""
+    padded = np.pad(is_allowed, (0, -len(is_allowed) % 32))
+    return np.packbits(padded, bitorder="little").view(np.uint32)
+
+
+def adjusted(logits: Array, want: Want, history: Sequence[int], banned: Sequence[int]) -> Array:
+    """`history` is the sequence's tokens, up to the row's own."""
+    logits, (repetition, presence, frequency, answer_start) = logits.copy(), want.penalties
+    if want.is_penalised:
+        tokens = np.asarray(history, np.intp)
+        seen, factor = logits[tokens], np.float32(repetition)
+        logits[tokens] = np.where(seen > 0, seen / factor, seen * factor)
+        logits[tokens[answer_start:]] -= np.float32(presence)
+        np.subtract.at(logits, tokens[answer_start:], np.float32(frequency))
+    if want.bias is not None:
+        logits += want.bias
+    if want.allowed is not None:
+        bits = np.unpackbits(want.allowed.view(np.uint8), count=len(logits), bitorder="little")
+        logits = np.where(bits, logits, np.float32(-np.inf))
+    logits[list(banned)] = -np.inf
+    if first := want.rivals_from:
+        numbers = np.fmax(logits, -np.inf)
+        if np.logaddexp.reduce(numbers[first:]) > numbers[:first].max():
+            logits[:first] = -np.inf
+    return logits
+
+
+def pick_of(logits: Array, want: Want, drawn: int) -> Array:
+    """The drawn token, the scored one's log-probability, the likeliest tokens, and theirs.
+
+    Unused places hold 0, or NO_TOKEN where too few tokens are possible.
+    """
+    pick = np.zeros(PICK_WIDTH, np.float32)
+    pick[0], scored = drawn, drawn if want.scored == NO_TOKEN else want.scored
+    if want.alternatives < 0 or scored == NO_TOKEN:
+        return pick
+    logits = np.fmax(logits, -np.inf)
+    with np.errstate(invalid="ignore"):
+        shifted = logits - logits.max()
+        logprobs = shifted - np.log(np.exp(shifted).sum())
+    count = min(want.alternatives, len(logits))
+    tied = np.flatnonzero((logits >= np.partition(logits, -count)[-count]) & (logits > -np.inf))
+    best = tied[np.argsort(-logits[tied], kind="stable")[:count]] if count else tied[:0]
+    tokens, their_logprobs = pick[2:].reshape(2, -1)
+    pick[1], tokens[: want.alternatives] = logprobs[scored], NO_TOKEN
+    tokens[: len(best)], their_logprobs[: len(best)] = best, logprobs[best]
+    return pick
 
 
 def draw_key(seed: int, position: int) -> int:

@@ -1,4 +1,4 @@
-"""Drawing from logits that are on the host: in C, or in NumPy where C was not compiled."""
+"""Choosing from logits that are on the host: in C, or in NumPy where C was not compiled."""
 
 from collections.abc import Sequence
 
@@ -6,16 +6,18 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu.library import best_library
-from greenroom.kernels.draw import Draw, draw
+from greenroom.kernels.draw import Want, adjusted, draw, pick_of
 
 
-def draw_on_host(logits: Array, settings: Draw, banned: Sequence[int] = ()) -> int:
-    if settings.temperature == 0:  # NumPy's argmax is done before a foreign call is set up
+def pick_on_host(
+    logits: Array, want: Want, history: Sequence[int], banned: Sequence[int] = ()
+) -> Array:
+    """What a plan's Sample and Score make of one row."""
+    if not (want.draw.temperature or want.is_adjusted):  # done before a foreign call is set up
         best = int(logits.argmax())
         if logits[best] > -np.inf and best not in banned:
-            return best
-    if banned:
-        logits = logits.copy()
-        logits[list(banned)] = -np.inf
+            return pick_of(logits, want, best)
     library = best_library()
-    return library.draw(logits, settings) if library else draw(logits, settings)
+    changed = adjusted(logits, want, history, banned)
+    drawn = (library.draw if library else draw)(changed, want.draw)
+    return pick_of(changed if want.scores_adjusted else logits, want, drawn)

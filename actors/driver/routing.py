@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Protocol, TypeVar
 
 from greenroom.kernels.plan import PAGE_TOKENS
-from greenroom.pipeline.decode import scheduler
+from greenroom.pipeline.decode import sequence
 
 # Much busier means more than this many times the least load, plus this many sequences.
 _BUSIER_BY_FACTOR, _BUSIER_BY_SEQUENCES = 1.25, 4
@@ -14,8 +14,8 @@ _BUSIER_BY_FACTOR, _BUSIER_BY_SEQUENCES = 1.25, 4
 
 def page_keys(tokens: list[int], content_hashes: list[tuple[int, bytes]]) -> list[bytes]:
     """Those under which a decoder keeps the pages of these tokens, the last being uncomputed."""
-    sequence = scheduler.Sequence(0, tokens, len(tokens), content_hashes)
-    return [sequence.key(page) for page in range((len(tokens) - 1) // PAGE_TOKENS)]
+    whole = sequence.Sequence(0, tokens, len(tokens), content_hashes)
+    return [whole.key(page) for page in range((len(tokens) - 1) // PAGE_TOKENS)]
 
 
 class Prefixes:

@@ -14,11 +14,13 @@ View = _struct("rows_view", data=c_void_p, stride=c_int64, width=c_int32)
 Norm = _struct(
     "row_norm", weight=c_void_p, bias=c_void_p, epsilon=c_float, size=c_int32, centered=c_int32
 )
-Instruction = _struct("instruction", kernel=c_void_p, args=c_void_p)
+Instruction = _struct("instruction", kernel=c_void_p, args=c_void_p, is_in_head=c_int32)
+Table = _struct("int_table", data=c_void_p, width=c_int64)
 Cache = _struct(
     "kv_cache",
     keys=c_void_p,
     values=c_void_p,
+    tables=Table,
     pages=c_int32,
     heads=c_int32,
     head_size=c_int32,
@@ -80,7 +82,17 @@ Gather = _struct(
     format=c_int32,
 )
 CumSum = _struct("cumsum_args", x=View, out=View)
-Sample = _struct("sample_args", logits=View, out=View, banned=c_void_p, banned_count=c_int32)
+Feed = _struct("feed_args", out=View, history=Table)
+Sample = _struct(
+    "sample_args",
+    logits=View,
+    out=View,
+    history=Table,
+    masks=Table,
+    **dict.fromkeys(("biases", "adjusted", "banned"), c_void_p),
+    banned_count=c_int32,
+)
+Score = _struct("score_args", logits=View, drawn=View, out=View, adjusted=c_void_p)
 Rotate = _struct(
     "rotate_args",
     x=View,

@@ -36,6 +36,6 @@ def _best_time(
     program = ctypes.pointer(abi.Instruction(library.kernel(kernel), ctypes.addressof(args)))
 
     def run() -> None:
-        library.dll.gr_run(pool.handle, program, 1, None, 0, 0, False)
+        library.dll.gr_run(pool.handle, program, 1, None, 0, 0, 0, 0, False)
 
     return min(timeit.repeat(run, number=1, repeat=5))

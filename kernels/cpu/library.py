@@ -24,7 +24,7 @@ class Library:
         self.dll.gr_instruction_sets.restype = c_char_p
         self.dll.gr_pool_open.restype = c_void_p
         self.dll.gr_pool_close.argtypes = [c_void_p]
-        self.dll.gr_run.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_int64, c_int, c_bool]
+        self.dll.gr_run.argtypes = [*[c_void_p] * 2, c_int, c_void_p, c_int64, *[c_int] * 3, c_bool]
         self.dll.gr_draw.argtypes = [c_void_p, c_int, c_float, c_uint64, c_int, c_float, c_float]
         self.tile_rows = c_int.in_dll(self.dll, "gr_tile_rows").value
         self.has_bf16_dot = name.endswith("bf16")

@@ -2,12 +2,12 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, assert_never
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
@@ -17,34 +17,41 @@ from greenroom.kernels.cpu.library import Library, ThreadPool
 from greenroom.kernels.cpu.packing import Packer
 from greenroom.kernels.cpu.panels import PANEL, round_up
 from greenroom.kernels.cpu.trials import FasterWay
-from greenroom.kernels.executor import (
-    Capacity,
-    Executor,
-    Launch,
-    Replay,
-    as_words,
-    footprint,
-    record_dtype,
-)
+from greenroom.kernels.executor import Executor, Replay, as_words
 from greenroom.kernels.plan import (
     ACTIVATIONS,
     MAP_ARITY,
     PAGE_TOKENS,
+    RECURRENT,
+    CacheGroup,
     Constant,
     Op,
     Ops,
     Plan,
     Rows,
 )
+from greenroom.kernels.step import Extent, record_dtype
+from greenroom.kernels.storage import Capacity, footprint
 
 _NO_WINDOW = 2**31 - 1
 _WIDEST_STRIP = 64  # DeltaRule pads its values to whole strips (see recurrent.c)
+
+
+def _kv_widths(cache: ops.Cache) -> tuple[int, int]:
+    return cache.head_size, round_up(cache.head_size, PANEL)
+
+
+def _state_numbers(op: ops.Recurrent) -> int:
+    if isinstance(op, ops.Convolve):
+        return op.state_size
+    return op.key_size * op.heads * round_up(op.value_size, _WIDEST_STRIP)
 
 
 class CpuTarget:
     """`exact` keeps KV and all arithmetic in float32. `packed_folder` caches packed weights."""
 
     device = "cpu"
+    runs_ahead = False  # the calling thread is one of those that compute
 
     def __init__(
         self, library: Library, *, threads: int, exact: bool, packed_folder: Path | None = None
@@ -56,11 +63,13 @@ class CpuTarget:
         self.packer = Packer(library, exact=exact, folder=packed_folder)
         self.description = f"{library.name}, {threads} thread{'s' * (threads > 1)}"
 
-    def page_bytes(self, plan: Plan) -> int:
-        columns = sum(
-            c.heads * (c.head_size + round_up(c.head_size, PANEL)) for c in plan.paged_caches
-        )
-        return PAGE_TOKENS * columns * self.kv_dtype.itemsize
+    def block_bytes(self, plan: Plan, group: CacheGroup) -> int:
+        def own_bytes(member: ops.Cache | ops.Recurrent) -> int:
+            if not isinstance(member, ops.Cache):
+                return 4 * _state_numbers(member)
+            return PAGE_TOKENS * member.heads * sum(_kv_widths(member)) * self.kv_dtype.itemsize
+
+        return sum(map(own_bytes, plan.members(group)))
 
     def footprint(self, plan: Plan, capacity: Capacity) -> int:
         return footprint(plan, capacity)
@@ -75,44 +84,34 @@ class CpuExecutor(Executor):
     def __init__(
         self, target: CpuTarget, plan: Plan, capacity: Capacity, panels: dict[ops.Linear, Array]
     ) -> None:
-        records = memory.untouched_zeros((capacity.rows,), record_dtype(plan, capacity))
+        records = memory.untouched_zeros((capacity.rows,), record_dtype(plan))
         super().__init__(plan, capacity, records, as_words(records))
         self._target = target
         self._panels = panels
         self._borrowed: list[object] = []  # all that C holds a bare pointer to
         self._encoded: dict[Op, list[ctypes.Structure]] = {}
+        self._programs: dict[Op, Replay] = {}
         self._floats: dict[Constant, Array] = {}
 
         depth = round_up(max((op.x.width for op in panels), default=0), PANEL)
         self._staged = self._zeros((round_up(capacity.rows, target.library.tile_rows), depth))
         self.pools = {cache: self._new_pool(cache) for cache in plan.caches}
-        self.states = {op: self._new_state(op) for op in plan.recurrent}
+        self.states = {
+            op: self._zeros((capacity.blocks[RECURRENT], _state_numbers(op)))
+            for op in plan.recurrent
+        }
         self._scratch: dict[tuple[int, ...], list[int]] = {}
 
-    def capture(self, ops: Ops, rows: int) -> Replay:
-        return partial(self._link(ops), rows)
+    def run(self, ops: Ops, extent: Extent) -> None:
+        for op in ops:
+            if op not in self._programs:
+                self._programs[op] = self.capture((op,), extent)
+            self._programs[op](extent)
 
-    def _zeros(self, shape: tuple[int, int]) -> Array:
-        return memory.untouched_zeros(shape, np.float32)
-
-    def _new_pool(self, cache: ops.Cache) -> list[Array]:
-        pages = (cache.heads, self.capacity.pages_of(cache), PAGE_TOKENS)
-        widths = (cache.head_size, round_up(cache.head_size, PANEL))
-        return [memory.untouched_zeros((*pages, width), self._target.kv_dtype) for width in widths]
-
-    def _new_state(self, op: ops.Recurrent) -> Array:
-        if isinstance(op, ops.Convolve):
-            return self._zeros((self.capacity.slots, op.state_size))
-        columns = op.heads * round_up(op.value_size, _WIDEST_STRIP)
-        return self._zeros((self.capacity.slots, op.key_size * columns))
-
-    def _bind(self, op: Op) -> Launch:
-        return self._link([op])
-
-    def _link(self, operations: Sequence[Op]) -> Launch:
-        """One C call that runs all of `operations`."""
+    def capture(self, ops: Ops, bucket: Extent) -> Replay:
+        """One C call that runs all of `ops`, on a step of any size."""
         target = self._target
-        instructions = [instruction for op in operations for instruction in self._instructions(op)]
+        instructions = [instruction for op in ops for instruction in self._instructions(op)]
         program = (abi.Instruction * len(instructions))(*instructions)
         records = (self.records.ctypes.data, self.records.itemsize)
         run = partial(
@@ -120,16 +119,25 @@ class CpuExecutor(Executor):
         )
 
         # Whether streams help a step that waits for memory differs between processors.
-        short_steps = lru_cache(lambda rows: FasterWay(partial(run, rows)))
+        short_steps = lru_cache(lambda *sizes: FasterWay(partial(run, *sizes)))
 
-        def launch(rows: int) -> None:
+        def replay(extent: Extent) -> None:
+            sizes = extent.rows, extent.segments, extent.wanted
             with target.pool_lock:
-                if rows <= target.library.tile_rows:
-                    short_steps(rows)()
+                if extent.rows <= target.library.tile_rows:
+                    short_steps(*sizes)()
                 else:
-                    run(rows, False)
+                    run(*sizes, False)
 
-        return launch
+        return replay
+
+    def _zeros(self, shape: tuple[int, int], dtype: DTypeLike = np.float32) -> Array:
+        return memory.untouched_zeros(shape, dtype)
+
+    def _new_pool(self, cache: ops.Cache) -> list[Array]:
+        pages = (cache.heads, self.capacity.blocks[self.plan.groups[cache]], PAGE_TOKENS)
+        dtype = self._target.kv_dtype
+        return [memory.untouched_zeros((*pages, width), dtype) for width in _kv_widths(cache)]
 
     def _instructions(self, op: Op) -> list[ctypes.Structure]:
         """Encoded once, since that may copy a table, and shared by the steps of every size."""
@@ -137,7 +145,8 @@ class CpuExecutor(Executor):
             names, args = self._encode(op)
             self._borrowed.append(args)
             kernels = map(self._target.library.kernel, names)
-            self._encoded[op] = [abi.Instruction(k, ctypes.addressof(args)) for k in kernels]
+            address, is_in_head = ctypes.addressof(args), op in self.head
+            self._encoded[op] = [abi.Instruction(k, address, is_in_head) for k in kernels]
         return self._encoded[op]
 
     def _encode(self, op: Op) -> tuple[list[str], ctypes.Structure]:
@@ -173,7 +182,7 @@ class CpuExecutor(Executor):
                 function = list(MAP_ARITY).index(op.function)
                 return ["map"], abi.Map(*map(view, op.args), out=out, function=function)
             case ops.Gather():
-                storage = (*self._table(op.table), op.shape[0], abi.FORMATS.index(op.format))
+                storage = (*self._entries(op.table), op.shape[0], abi.FORMATS.index(op.format))
                 return ["gather"], abi.Gather(view(op.index), out, *storage)
             case ops.Select():
                 columns = self._address(np.array(op.columns, np.int32))
@@ -199,16 +208,31 @@ class CpuExecutor(Executor):
                 return ["delta_rule"], self._delta_rule(op)
             case ops.CumSum():
                 return ["cumsum"], abi.CumSum(view(op.x), out)
+            case ops.Feed():
+                return ["feed"], abi.Feed(out, _table(self.history))
+            case ops.Take():
+                return ["take"], abi.Unary(view(op.x), out)
             case ops.Sample():
-                banned = self._address(np.array(op.banned, np.int32))
-                return ["sample"], abi.Sample(view(op.logits), out, banned, len(op.banned))
+                return ["sample"], self._sample(op)
+            case ops.Score():
+                return ["score"], abi.Score(
+                    view(op.logits), view(op.drawn), out, self._address(self.adjusted)
+                )
         assert_never(op)
 
     @cached_property
     def _attention_parts(self) -> tuple[int, int]:
-        """Only what is used costs memory. A step that needs more does not share its segments."""
+        """Only what is used costs memory. A step that needs more does not share its stretches."""
         parts = memory.untouched_zeros((16 << 20,), np.uint8)
         return self._address(parts), parts.nbytes
+
+    def _sample(self, op: ops.Sample) -> ctypes.Structure:
+        return abi.Sample(
+            *map(self._view, (op.logits, op.out)),
+            *map(_table, (self.history, self.masks)),
+            *map(self._address, (self.biases, self.adjusted, np.array(op.banned, np.int32))),
+            len(op.banned),
+        )
 
     def _delta_rule(self, op: ops.DeltaRule) -> ctypes.Structure:
         gates = (op.gates.bias, op.gates.scale) if op.gates else (None, None)
@@ -249,7 +273,7 @@ class CpuExecutor(Executor):
         self._borrowed.append(array)
         return array.ctypes.data
 
-    def _table(self, table: ops.Weight) -> tuple[int | None, ...]:
+    def _entries(self, table: ops.Weight) -> tuple[int | None, ...]:
         if not isinstance(table, Quantized):
             return self._address(table.array), None, None, *table.array.strides
         codes, scales, zeros = table.load()
@@ -285,6 +309,11 @@ class CpuExecutor(Executor):
 
     def _cache(self, cache: ops.Cache) -> ctypes.Structure:
         keys, values = (half.ctypes.data for half in self.pools[cache])
-        sizes = self.capacity.pages_of(cache), cache.heads, cache.head_size
+        group = self.plan.groups[cache]
+        sizes = self.capacity.blocks[group], cache.heads, cache.head_size
         kv_format = abi.FORMATS.index(self._target.kv_dtype.name)
-        return abi.Cache(keys, values, *sizes, kv_format, cache.length or 0)
+        return abi.Cache(keys, values, _table(self.tables[group]), *sizes, kv_format, group.length)
+
+
+def _table(array: Array) -> ctypes.Structure:
+    return abi.Table(array.ctypes.data, array.shape[1])

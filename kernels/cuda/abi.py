@@ -22,7 +22,8 @@ class Struct:
         return value
 
 
-Step = Struct(records=Pointer, record_bytes=Int, rows=Int)
+Step = Struct(records=Pointer, record_bytes=Int, rows=Int, segments=Int, is_in_head=Int)
+Table = Struct(data=Pointer, width=Int)
 View = Struct(data=Pointer, stride=Int, width=Int)
 Norm = Struct(weight=Pointer, bias=Pointer, epsilon=np.float32, size=Int, centered=Int)
 Matrix = Struct(data=Pointer, line_bytes=Int, lines=Int, strips=Int)
@@ -44,7 +45,12 @@ DeltaRule = Struct(
     **dict.fromkeys(("gate_bias", "gate_scale", "states"), Pointer),
     scale=np.float32,
 )
-Cache = Struct(keys=Pointer, values=Pointer, heads=Int, length=Int)
+Cache = Struct(keys=Pointer, values=Pointer, tables=Table, heads=Int, length=Int)
 Rotary = Struct(cos=Pointer, sin=Pointer, pairs=Int, interleaved=Int)
 Projections = Struct(q=View, k=View, v=View, q_norm=Norm, k_norm=Norm, rotary=Rotary)
 Attention = Struct(out=View, scale=np.float32, softcap=np.float32, window=Int, sinks=Int)
+Sampling = Struct(
+    **dict.fromkeys(("logits", "adjusted", "biases", "out"), View),
+    **dict.fromkeys(("history", "masks"), Table),
+    **dict.fromkeys(("banned", "summaries", "best_bids", "tickets"), Pointer),
+)

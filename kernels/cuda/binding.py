@@ -1,8 +1,8 @@
-"""From an operation to the launch that carries it out."""
+"""From an operation to the launches that carry it out."""
 
+import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from enum import Enum, auto
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any, assert_never
 
@@ -12,23 +12,17 @@ from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cuda import abi, tiling
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
-from greenroom.kernels.cuda.packing import ceil_div, in_octets
+from greenroom.kernels.cuda.packing import in_octets
 from greenroom.kernels.cuda.tiling import Tiling
 from greenroom.kernels.cuda.weights import Weights
-from greenroom.kernels.executor import Capacity
-from greenroom.kernels.plan import PAGE_TOKENS, Constant, Op, Plan, Rows, reads
+from greenroom.kernels.draw import mask_of
+from greenroom.kernels.executor import Executor
+from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, Constant, Op, Plan, Rows, reads
+from greenroom.kernels.step import Extent
 
 _NO_WINDOW = 2**31 - 1
 
 Bound = tuple[Tiling, tuple[Any, ...]]  # with the arguments that follow the Step
-
-
-class Layout(Enum):
-    """How a step's rows fall into sequences."""
-
-    DECODE = auto()  # each row is of another sequence
-    PROMPT = auto()  # consecutive positions of one sequence
-    MIXED = auto()
 
 
 def kv_dtype(*, exact: bool) -> np.dtype[Any]:
@@ -40,36 +34,47 @@ def page_numbers(cache: ops.Cache) -> int:
     return cache.heads * PAGE_TOKENS * in_octets(cache.head_size)
 
 
+def _table(matrix: DeviceMatrix) -> Array:
+    return abi.Table(data=matrix.address, width=matrix.shape[1])
+
+
+def _whole(matrix: DeviceMatrix) -> Array:
+    return abi.View(data=matrix.address, stride=matrix.shape[1], width=matrix.shape[1])
+
+
 class Binder:
-    """Holds all that a bound launch points at, apart from the rows that `view` finds."""
+    """Holds all that a bound launch points at, apart from what every executor has."""
 
     def __init__(
-        self,
-        plan: Plan,
-        view: Callable[[Rows], DeviceMatrix],
-        device: Device,
-        weights: Weights,
-        capacity: Capacity,
-        *,
-        exact: bool,
+        self, executor: Executor, device: Device, weights: Weights, *, exact: bool
     ) -> None:
-        self._rows = view
+        plan, blocks = executor.plan, executor.capacity.blocks
+        self._executor: Executor = weakref.proxy(executor)  # which holds this
         self._device = device
         self._weights = weights
-        self._capacity = capacity
+        self._capacity = executor.capacity
         self._exact = exact
         self._kv_dtype = kv_dtype(exact=exact)
         self._scratch: dict[Hashable, DeviceMatrix] = {}
         self._absorbed = self._find_absorbed_appends(plan)
-        shapes = {cache: (capacity.pages_of(cache), page_numbers(cache)) for cache in plan.caches}
+        shapes = {cache: (blocks[plan.groups[cache]], page_numbers(cache)) for cache in plan.caches}
         self.pools = {c: [device.empty(s, self._kv_dtype) for _ in "kv"] for c, s in shapes.items()}
         self.states = {
-            op: device.empty((capacity.slots, tiling.state_numbers(op)), np.float32)
+            op: device.empty((blocks[RECURRENT], tiling.state_numbers(op)), np.float32)
             for op in plan.recurrent
         }
 
-    def bind(self, op: Op, rows: int, layout: Layout) -> Bound | None:
-        """None if another operation's launch does the work."""
+    def bind(self, op: Op, bucket: Extent) -> list[Bound]:
+        """No launch at all, if another operation's launch does the work."""
+        if isinstance(op, ops.Attend):
+            return self._attend(op, bucket)
+        if bucket.longest == 1 and op in self._absorbed.values():
+            return []
+        rows = bucket.wanted if op in self._executor.head else bucket.rows
+        return [self._bind_one(op, rows, bucket.segments)] if rows else []
+
+    def _bind_one(self, op: Op, rows: int, segments: int) -> Bound:
+        assert not isinstance(op, ops.Attend)
         view, out = self._view, self._view(op.out)
         match op:
             case ops.Linear():
@@ -79,14 +84,10 @@ class Binder:
             case ops.Convolve():
                 return self._convolve(op, rows)
             case ops.DeltaRule():
-                return self._delta_rule(op, rows, layout)
+                return self._delta_rule(op, segments)
             case ops.AppendKV():
-                if layout is Layout.DECODE and op in self._absorbed.values():
-                    return None
                 args = (self._projections(op), self._cache(op.cache), out)
                 return tiling.append_kv(op, rows, self._kv_dtype), args
-            case ops.Attend():
-                return self._attend(op, rows, layout)
             case ops.Normalize():
                 return tiling.normalize(op, rows), (view(op.x), self._norm(op.norm), out)
             case ops.Map():
@@ -109,15 +110,20 @@ class Binder:
                 return tiling.by_row("softmax", rows), (view(op.x), out)
             case ops.CumSum():
                 return tiling.by_row("cumsum", rows), (view(op.x), out)
+            case ops.Feed():
+                return tiling.feed(rows), (_table(self._executor.history), out)
+            case ops.Take():
+                return tiling.by_column("take", op, rows), (view(op.x), out)
             case ops.Sample():
-                most = self._capacity.rows
-                bids, tickets = self._zeros("bids", 2 * most), self._zeros("tickets", most)
-                logits, banned = view(op.logits), self._banned(op)
-                return tiling.sample(op, rows), (logits, banned, out, bids, tickets)
+                return tiling.over_logits("sample", op.logits, rows), (self._sampling(op),)
+            case ops.Score():
+                logits = view(op.logits), _whole(self._executor.adjusted)
+                scoring = *logits, view(op.drawn), out, *self._summaries(op.logits)
+                return tiling.over_logits("score", op.logits, rows), scoring
         assert_never(op)
 
     def _find_absorbed_appends(self, plan: Plan) -> dict[ops.Attend, ops.AppendKV]:
-        """In a decode step, Attend can do the AppendKV before it: one launch fewer a layer."""
+        """Where each segment is one row, Attend can do the AppendKV before it, to save a launch."""
         uses = Counter(rows.buffer for op in plan.ops for rows in reads(op))
         uses.update(rows.buffer for rows in plan.outputs.values())
         return {
@@ -170,7 +176,7 @@ class Binder:
         x, bias, out = map(self._view, (op.x, op.bias, op.out))
         return tiling.convolve(op, rows), (x, taps, bias, activation, states, out)
 
-    def _delta_rule(self, op: ops.DeltaRule, rows: int, layout: Layout) -> Bound:
+    def _delta_rule(self, op: ops.DeltaRule, segments: int) -> Bound:
         views = ("q", "k", "v", "decay", "beta", "out_gate", "out")
         args = abi.DeltaRule(
             **{name: self._view(getattr(op, name)) for name in views},
@@ -180,24 +186,50 @@ class Binder:
             states=self.states[op].address,
             scale=op.scale,
         )
-        tickets = self._zeros("tickets", self._capacity.rows * op.heads)
-        return tiling.delta_rule(op, 1 if layout is Layout.PROMPT else rows), (args, tickets)
+        tickets = self._zeros("tickets", self._capacity.lanes * op.heads)
+        return tiling.delta_rule(op, segments), (args, tickets)
 
-    def _attend(self, op: ops.Attend, rows: int, layout: Layout) -> Bound:
+    def _attend(self, op: ops.Attend, bucket: Extent) -> list[Bound]:
         cache, window = self._cache(op.cache), min(op.window or _NO_WINDOW, _NO_WINDOW)
         scores = {"scale": op.scale, "softcap": op.softcap}
         args = abi.Attention(out=self._view(op.out), **scores, window=window, sinks=op.sinks)
         fits_tensor_cores = not self._exact and op.cache.head_size <= tiling.MAX_PROMPT_HEAD
-        if layout is Layout.PROMPT and fits_tensor_cores:
-            return tiling.attend_prompt(op, rows, self._kv_dtype), (self._view(op.q), cache, args)
+        is_shared_out = bucket.longest > 1 and fits_tensor_cores
 
-        append = self._absorbed.get(op) if layout is Layout.DECODE else None
+        append = self._absorbed.get(op) if bucket.longest == 1 else None
         source = self._projections(append) if append else abi.Projections(q=self._view(op.q))
         blocks = tiling.most_split_blocks(self._device.processors)
         block_words = tiling.sharing_heads(op) * (2 + in_octets(op.cache.head_size))
         scratch = self._zeros("parts", blocks * block_words), self._zeros("tickets", blocks)
+        rows = bucket.segments if is_shared_out else bucket.rows
         tiles = tiling.attend(op, rows, self._kv_dtype, self._device.processors)
-        return tiles, (source, cache, args, *scratch)
+        by_row = tiles, (source, cache, args, abi.Int(is_shared_out), *scratch)
+        if not is_shared_out:
+            return [by_row]
+        by_tile = tiling.attend_prompt(op, bucket, self._kv_dtype), (self._view(op.q), cache, args)
+        return [by_tile, by_row] if bucket.segments > 1 else [by_tile]
+
+    def _sampling(self, op: ops.Sample) -> Array:
+        executor, wanted, width = self._executor, self._capacity.wanted, op.logits.width
+        summaries, tickets = self._summaries(op.logits)
+        return abi.Sampling(
+            logits=self._view(op.logits),
+            adjusted=_whole(executor.adjusted),
+            biases=_whole(executor.biases),
+            out=self._view(op.out),
+            history=_table(executor.history),
+            masks=_table(executor.masks),
+            banned=self._table_for(op, mask_of(np.isin(np.arange(width), op.banned))),
+            summaries=summaries,
+            best_bids=self._zeros("bids", 2 * wanted),
+            tickets=tickets,
+        )
+
+    def _summaries(self, logits: Rows) -> tuple[np.uint64, np.uint64]:
+        """With a ticket for each row."""
+        wanted = self._capacity.wanted
+        summaries = self._zeros("summaries", wanted * tiling.summary_numbers(logits))
+        return summaries, self._zeros("tickets", wanted)
 
     def _projections(self, op: ops.AppendKV) -> Array:
         rotary = abi.Rotary()
@@ -208,6 +240,10 @@ class Binder:
         q, k, v = map(self._view, (op.q, op.k, op.v))
         q_norm, k_norm = map(self._norm, (op.q_norm, op.k_norm))
         return abi.Projections(q=q, k=k, v=v, q_norm=q_norm, k_norm=k_norm, rotary=rotary)
+
+    def _rows(self, rows: Rows) -> DeviceMatrix:
+        matrix: DeviceMatrix = self._executor.view(rows)
+        return matrix
 
     def _view(self, operand: Rows | Constant | None) -> Array:
         if operand is None:
@@ -227,12 +263,11 @@ class Binder:
 
     def _cache(self, cache: ops.Cache) -> Array:
         keys, values = (pool.address for pool in self.pools[cache])
-        return abi.Cache(keys=keys, values=values, heads=cache.heads, length=cache.length or 0)
-
-    def _banned(self, op: ops.Sample) -> np.uint64:
-        is_banned = np.zeros(ceil_div(op.logits.width, 32) * 32, bool)
-        is_banned[list(op.banned)] = True
-        return self._table_for(op, np.packbits(is_banned, bitorder="little"))
+        group = self._executor.plan.groups[cache]
+        sizes = {"heads": cache.heads, "length": group.length}
+        return abi.Cache(
+            keys=keys, values=values, tables=_table(self._executor.tables[group]), **sizes
+        )
 
     def _table_for(self, op: Op, table: Array) -> np.uint64:
         if op not in self._scratch:

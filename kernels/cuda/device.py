@@ -62,7 +62,6 @@ class Device:
         self.description = probe.describe_gpus()[0]
         self.processors: int = self._runtime.getDeviceProperties(0)["multiProcessorCount"]
         self._stream = self._cuda.Stream(non_blocking=True)
-        self._marker = self._cuda.Event(disable_timing=True)
         self._functions: dict[Kernel, Any] = {}
 
     def free_and_total_bytes(self) -> tuple[int, int]:
@@ -115,12 +114,12 @@ class Device:
     def wait(self) -> None:
         self._stream.synchronize()
 
-    def mark(self) -> None:
-        self._marker.record(self._stream)
-
-    def wait_for_mark(self) -> None:
-        """Wait for the work that was queued before `mark`, and for no later work."""
-        self._marker.synchronize()
+    def mark(self) -> Callable[[], None]:
+        """What waits for the work that is queued by now, and for no later work."""
+        event = self._cuda.Event(disable_timing=True)
+        event.record(self._stream)
+        wait: Callable[[], None] = event.synchronize
+        return wait
 
     def function(self, kernel: Kernel) -> Any:
         """The compiled kernel, to call within `launching`. CuPy keeps its binary on disk."""

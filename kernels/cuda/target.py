@@ -1,34 +1,32 @@
 """A plan on a GPU: one upload, then kernels or one graph launch, then one download."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.cuda import abi
-from greenroom.kernels.cuda.binding import Binder, Layout, kv_dtype, page_numbers
+from greenroom.kernels.cuda import abi, tiling
+from greenroom.kernels.cuda.binding import Binder, kv_dtype, page_numbers
 from greenroom.kernels.cuda.device import Device, DeviceMatrix, Tally
-from greenroom.kernels.cuda.tiling import bucket_of
 from greenroom.kernels.cuda.weights import Weights
-from greenroom.kernels.executor import (
-    PADDING,
-    Capacity,
-    Executor,
-    Launch,
-    Replay,
-    as_words,
-    record_dtype,
-)
-from greenroom.kernels.plan import Op, Ops, Plan, Rows
+from greenroom.kernels.executor import Executor, Replay, as_words
+from greenroom.kernels.plan import Cache, CacheGroup, Op, Ops, Plan, Rows
+from greenroom.kernels.step import PADDING, Extent, Segment, record_dtype
+from greenroom.kernels.storage import Capacity
+
+MOST_CAPTURED_ROWS = 64  # in a larger step, the kernels take far longer than their launches
 
 
 class CudaTarget:
     """`exact` keeps KV and all arithmetic in float32, and so leaves the tensor cores idle."""
 
     device = "cuda"
+    runs_ahead = True
 
     def __init__(self, *, exact: bool) -> None:
         self.gpu = Device()
@@ -36,8 +34,14 @@ class CudaTarget:
         self.description = self.gpu.description
         self.named_weights: dict[Hashable, DeviceMatrix] = {}
 
-    def page_bytes(self, plan: Plan) -> int:
-        return 2 * sum(map(page_numbers, plan.paged_caches)) * kv_dtype(exact=self.exact).itemsize
+    def block_bytes(self, plan: Plan, group: CacheGroup) -> int:
+        kv_bytes = 2 * kv_dtype(exact=self.exact).itemsize
+        return sum(
+            kv_bytes * page_numbers(own)
+            if isinstance(own, Cache)
+            else 4 * tiling.state_numbers(own)
+            for own in plan.members(group)
+        )
 
     def footprint(self, plan: Plan, capacity: Capacity) -> int:
         """The bytes of device memory that `load` and its steps would take, found by a dry run."""
@@ -56,6 +60,13 @@ class _Call(NamedTuple):
     args: tuple[Any, ...]
 
 
+class Observer(Protocol):
+    def begin(self, segments: Sequence[Segment]) -> None: ...
+
+    def follow(self, op: Op, extent: Extent) -> None:
+        """An eager step has just run `op`."""
+
+
 class CudaExecutor(Executor):
     def __init__(
         self,
@@ -67,106 +78,109 @@ class CudaExecutor(Executor):
         exact: bool,
     ) -> None:
         self._gpu = gpu
-        records = gpu.pinned_zeros((capacity.rows,), record_dtype(plan, capacity))
+        records = gpu.pinned_zeros((capacity.rows,), record_dtype(plan))
         self._host_words = as_words(records)
         self._device_words = self._zeros(self._host_words.shape)
         super().__init__(plan, capacity, records, self._device_words)
 
-        weights = Weights(gpu, named_weights)
-        self._binder = Binder(plan, self.view, gpu, weights, capacity, exact=exact)
+        self._binder = Binder(self, gpu, Weights(gpu, named_weights), exact=exact)
         self.pools, self.states = self._binder.pools, self._binder.states
-        self._calls: dict[tuple[Op, int, Layout], _Call | None] = {}
-        self._mirrors = {
-            rows: gpu.pinned_zeros(self.view(rows).shape, np.float32)
-            for rows in plan.outputs.values()
-        }
-        # What the next launches are for. A launch takes a copy of its arguments.
-        self._step = abi.Step(records=self._device_words.address, record_bytes=records.itemsize)
-        self._layout = Layout.DECODE
-        self._observer: Callable[[Op, int], None] | None = None
+        self._calls: dict[tuple[Op, Extent], list[_Call]] = {}
+        # What the next launches are for, in the body and in the head. Each takes a copy.
+        place = {"records": self._device_words.address, "record_bytes": records.itemsize}
+        self._steps = abi.Step(**place), abi.Step(**place, is_in_head=True)
+        self._mirrors: dict[Rows, deque[Array]] = {}
+        self._wait_for_upload: Callable[[], None] = lambda: None
+        self._observer: Observer | None = None
 
     def allocate(self) -> None:
         """Take now the weights and scratch that steps would take as they come to need them."""
         for op in self.plan.ops:
-            self._binder.bind(op, 1, Layout.MIXED)
+            self._binder.bind(op, Extent(2, 2, 1, 2))
 
     @contextmanager
-    def observed_by(self, observer: Callable[[Op, int], None]) -> Iterator[None]:
-        """Call it after each operation, with its count of rows. Steps must be eager."""
+    def observed_by(self, observer: Observer) -> Iterator[None]:
         self._observer = observer
         try:
             yield
         finally:
             self._observer = None
 
-    def upload(self, rows: int) -> None:
+    def begin(self, segments: Sequence[Segment]) -> Extent:
+        self._wait_for_upload()  # of the records that are about to be overwritten
+        extent, records = super().begin(segments), self.records
+        rows = min(tiling.bucket_of(extent.rows), self.capacity.rows)
+        records["row"]["position"][extent.rows : rows] = PADDING
+        records["segment"]["count"][extent.segments : rows] = 0
+        records["want"]["row"][extent.wanted : rows] = PADDING
         self._gpu.copy(self._device_words[:rows], self._host_words[:rows])
-        self._gpu.mark()
+        self._wait_for_upload = self._gpu.mark()
+        if self._observer:
+            self._observer.begin(segments)
+        return extent
 
-    def run(self, ops: Ops, rows: int) -> None:
-        with self._gpu.launching():
-            self._launch_all(ops, rows, self._layout_of(rows))
-        self._gpu.wait_for_mark()  # the caller is now free to overwrite the records
+    def run(self, ops: Ops, extent: Extent) -> None:
+        if self._observer is None:
+            with self._gpu.launching():
+                self._launch(ops, extent)
+            return
+        for op in ops:
+            with self._gpu.launching():
+                self._launch((op,), extent)
+            self._observer.follow(op, extent)
 
-    def capture(self, ops: Ops, rows: int) -> Replay:
+    def bucket(self, extent: Extent) -> Extent | None:
+        most = self.capacity.rows, self.capacity.lanes, self.capacity.wanted, 2
+        bucket = Extent(*map(min, tiling.in_buckets(extent), most))
+        return bucket if bucket.rows <= MOST_CAPTURED_ROWS else None
+
+    def capture(self, ops: Ops, bucket: Extent) -> Replay:
         for op in ops:  # compile and allocate now: a capture may do neither
-            self._call(op, bucket_of(rows), Layout.DECODE)
-        launch_graph = self._gpu.capture(partial(self._launch_all, ops, rows, Layout.DECODE))
+            self._calls_for(op, tiling.in_buckets(bucket))
+        launch_graph = self._gpu.capture(partial(self._launch, ops, bucket))
+        return lambda _: launch_graph()
 
-        def replay() -> None:
-            launch_graph()
-            self._gpu.wait_for_mark()
-
-        return replay
-
-    def write(self, rows: Rows, values: Array) -> None:
-        """CUDA has read pageable memory by the time that the copy is queued."""
-        self._gpu.copy(self.view(rows)[: len(values)], np.ascontiguousarray(values, np.float32))
-
-    def read(self, rows: Rows, first: int, count: int) -> Array:
-        source, pinned = self.view(rows)[first : first + count], self._mirrors.get(rows)
-        mirror = np.empty(source.shape, np.float32) if pinned is None else pinned[first:][:count]
-        self._gpu.copy(mirror, source)
+    def read(self, rows: Rows, count: int) -> Array:
+        array = np.empty((count, rows.width), np.float32)
+        self._gpu.copy(array, self.view(rows)[:count])
         self._gpu.wait()
-        return mirror
+        return array
 
-    def move_to_front(self, rows: Rows, first: int, count: int) -> None:
-        matrix = self.view(rows)
-        self._gpu.copy(matrix[:count], matrix[first : first + count])
+    def fetch(self, rows: Rows, count: int) -> Callable[[], Array]:
+        if rows not in self._mirrors:  # one for each step that can be under way
+            shape = self.view(rows).shape
+            self._mirrors[rows] = deque(self._gpu.pinned_zeros(shape, np.float32) for _ in range(2))
+        self._mirrors[rows].rotate()
+        mirror = self._mirrors[rows][0][:count]
+        self._gpu.copy(mirror, self.view(rows)[:count])
+        wait = self._gpu.mark()
 
-    def bucket(self, rows: int) -> int:
-        return min(bucket_of(rows), self.capacity.head_rows or self.capacity.rows)
+        def result() -> Array:
+            wait()
+            return mirror.copy()
 
-    def _zeros(self, shape: tuple[int, int]) -> DeviceMatrix:
-        return self._gpu.zeros(shape, np.float32)
+        return result
 
-    def _layout_of(self, rows: int) -> Layout:
-        owners, positions = self.records["owner"][:rows], self.records["position"][:rows]
-        numbers = np.arange(rows)
-        if ((owners == numbers) | (positions == PADDING)).all():
-            return Layout.DECODE
-        is_one_run = not owners.any() and (positions - numbers == max(positions[0], 0)).all()
-        return Layout.PROMPT if is_one_run else Layout.MIXED
+    def _copy(self, destination: DeviceMatrix, source: Array) -> None:
+        """CUDA has read pageable memory by the time that the copy is queued."""
+        self._gpu.copy(destination, np.ascontiguousarray(source, destination.dtype))
 
-    def _launch_all(self, ops: Ops, rows: int, layout: Layout) -> None:
-        self._step["rows"], self._layout = rows, layout
-        super().run(ops, rows)
+    def _zeros(self, shape: tuple[int, int], dtype: DTypeLike = np.float32) -> DeviceMatrix:
+        return self._gpu.zeros(shape, dtype)
 
-    def _bind(self, op: Op) -> Launch:
-        def launch(rows: int) -> None:
-            if call := self._call(op, bucket_of(rows), self._layout):
-                call.function(call.grid, call.block, call.args)
-            if self._observer:
-                self._observer(op, rows)
+    def _launch(self, ops: Ops, extent: Extent) -> None:
+        for step, rows in zip(self._steps, (extent.rows, extent.wanted), strict=True):
+            step["rows"], step["segments"] = rows, extent.segments
+        bucket = tiling.in_buckets(extent)
+        for op in ops:
+            for function, grid, block, args in self._calls_for(op, bucket):
+                function(grid, block, args)
 
-        return launch
-
-    def _call(self, op: Op, bucket: int, layout: Layout) -> _Call | None:
-        key = op, bucket, layout
-        if key not in self._calls:
-            call = None
-            if bound := self._binder.bind(*key):
-                (kernel, grid, block), args = bound
-                call = _Call(self._gpu.function(kernel), grid, block, (self._step, *args))
-            self._calls[key] = call
-        return self._calls[key]
+    def _calls_for(self, op: Op, bucket: Extent) -> list[_Call]:
+        if (op, bucket) not in self._calls:
+            step = self._steps[op in self.head]
+            self._calls[op, bucket] = [
+                _Call(self._gpu.function(kernel), grid, block, (step, *args))
+                for (kernel, grid, block), args in self._binder.bind(op, bucket)
+            ]
+        return self._calls[op, bucket]

@@ -11,6 +11,7 @@ from greenroom.kernels import plan as ops
 from greenroom.kernels.cuda.packing import Line, ceil_div, line_of
 from greenroom.kernels.cuda.source import Kernel
 from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS
+from greenroom.kernels.step import Extent
 
 WARP = 32
 MAX_PROMPT_HEAD = 128  # a wider head does not fit attend_prompt's registers
@@ -18,7 +19,7 @@ _GEMV_STRIPS = {"float32": 2, "float16": 4, "bfloat16": 4, "int8": 1, "int4": 1}
 _EXPERTS_RUN = 2048
 _DELTA_COLUMNS, _DELTA_KEYS = 16, 32  # of a block, and of a team's load
 _MAX_SPLITS = 32
-_SAMPLE_BLOCK_TOKENS = 2048
+_LOGITS_PART, _LOGITS_RUN = 2048, 256  # of a block, and of a warp
 
 
 class Tiling(NamedTuple):
@@ -29,6 +30,14 @@ class Tiling(NamedTuple):
 
 def bucket_of(rows: int) -> int:
     return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, 32) * 32
+
+
+def in_buckets(extent: Extent) -> Extent:
+    """Of the longest segment, the kernels need to know only whether it is more than one row."""
+    rows, segments, wanted, longest = extent
+    return Extent(
+        bucket_of(rows), bucket_of(segments), wanted and bucket_of(wanted), min(longest, 2)
+    )
 
 
 def pairs_of(op: ops.Linear) -> int:
@@ -113,9 +122,10 @@ def attend(op: ops.Attend, rows: int, kv_dtype: np.dtype[Any], processors: int) 
     return Tiling(kernel, (splits, sets, rows), (4 * WARP,))
 
 
-def attend_prompt(op: ops.Attend, rows: int, kv_dtype: np.dtype[Any]) -> Tiling:
+def attend_prompt(op: ops.Attend, bucket: Extent, kv_dtype: np.dtype[Any]) -> Tiling:
     kernel = Kernel.of("attend_prompt", **_attention_constants(op, kv_dtype))
-    return Tiling(kernel, (ceil_div(rows * op.group, 16), op.cache.heads), (4 * WARP,))
+    tiles = bucket.rows * op.group // 16 + bucket.segments
+    return Tiling(kernel, (tiles, op.cache.heads), (4 * WARP,))
 
 
 def _attention_constants(op: ops.Attend, kv_dtype: np.dtype[Any]) -> dict[str, Any]:
@@ -136,23 +146,30 @@ def convolve(op: ops.Convolve, rows: int) -> Tiling:
     return Tiling(Kernel.of("convolve", TAPS=op.taps), (ceil_div(op.x.width, 128), rows), (128,))
 
 
-def delta_rule(op: ops.DeltaRule, rows: int) -> Tiling:
-    """`rows` need only reach the first row of the last sequence."""
+def delta_rule(op: ops.DeltaRule, segments: int) -> Tiling:
     kernel = Kernel.of("delta_rule", KEY=op.key_size, VALUE=op.value_size)
-    return Tiling(kernel, (ceil_div(op.value_size, _DELTA_COLUMNS), op.heads, rows), (128,))
+    return Tiling(kernel, (ceil_div(op.value_size, _DELTA_COLUMNS), op.heads, segments), (128,))
 
 
 def state_numbers(op: ops.Recurrent) -> int:
-    """In one slot."""
+    """In one block."""
     if isinstance(op, ops.Convolve):
         return op.state_size
     tiles = ceil_div(op.key_size, _DELTA_KEYS) * ceil_div(op.value_size, _DELTA_COLUMNS)
     return op.heads * tiles * _DELTA_KEYS * _DELTA_COLUMNS
 
 
-def sample(op: ops.Sample, rows: int) -> Tiling:
-    grid = (ceil_div(op.logits.width, _SAMPLE_BLOCK_TOKENS), rows)
-    return Tiling(Kernel.of("sample"), grid, (256,))
+def feed(rows: int) -> Tiling:
+    return Tiling(Kernel.of("feed"), (ceil_div(rows, WARP),), (WARP,))
+
+
+def over_logits(name: str, logits: ops.Rows, rows: int) -> Tiling:
+    return Tiling(Kernel.of(name), (ceil_div(logits.width, _LOGITS_PART), rows), (256,))
+
+
+def summary_numbers(logits: ops.Rows) -> int:
+    """For one row."""
+    return 2 * ceil_div(logits.width, _LOGITS_PART) * _LOGITS_PART // _LOGITS_RUN
 
 
 def elementwise(op: ops.Map, rows: int) -> Tiling:

@@ -8,13 +8,13 @@ Each operation checks its shapes when it is built, so a target can trust them.
 
 from greenroom.kernels.plan.attention import (
     MAX_HEAD_SIZE,
-    PAGE_TOKENS,
     AppendKV,
     Attend,
     Cache,
     Rotary,
     Rotate,
 )
+from greenroom.kernels.plan.groups import FULL, PAGE_TOKENS, RECURRENT, CacheGroup, pages_for
 from greenroom.kernels.plan.operands import (
     WEIGHT_DTYPES,
     Buffer,
@@ -39,24 +39,28 @@ from greenroom.kernels.plan.rowwise import (
     Softmax,
     TopK,
 )
-from greenroom.kernels.plan.sampling import Sample
+from greenroom.kernels.plan.sampling import Feed, Sample, Score, Take
 from greenroom.kernels.plan.stages import Op, Ops, Plan, RowByRow, reads, redirect
 
 __all__ = [
     "ACTIVATIONS",
+    "FULL",
     "MAP_ARITY",
     "MAX_HEAD_SIZE",
     "PAGE_TOKENS",
+    "RECURRENT",
     "WEIGHT_DTYPES",
     "AppendKV",
     "Attend",
     "Buffer",
     "Cache",
+    "CacheGroup",
     "Constant",
     "Convolve",
     "CumSum",
     "DeltaRule",
     "Experts",
+    "Feed",
     "Gates",
     "Gather",
     "Linear",
@@ -74,11 +78,14 @@ __all__ = [
     "RowByRow",
     "Rows",
     "Sample",
+    "Score",
     "Select",
     "Softmax",
+    "Take",
     "TopK",
     "Weight",
     "format_of",
+    "pages_for",
     "reads",
     "redirect",
     "require",

@@ -10,7 +10,6 @@ from greenroom.kernels.plan.operands import (
     require,
 )
 
-PAGE_TOKENS = 32
 MAX_HEAD_SIZE = 512
 
 
@@ -39,8 +38,7 @@ class Rotary:
 class Cache:
     """One layer's keys and values, in pages. The layout inside a page is the target's own.
 
-    With a `length` it takes no pages from the pool: each slot has room for that many positions,
-    and a query sees them all. That serves encoders and cross attention.
+    With a `length` it holds that many of an encoder's frames, and every query sees them all.
     """
 
     heads: int
@@ -101,9 +99,9 @@ class AppendKV:
 
 @dataclass(frozen=True, eq=False)
 class Attend:
-    """Causal attention over the row's pages.
+    """Attention over the row's range of keys.
 
-    With a window, position p sees the first `sinks` positions and p - window + 1 to p.
+    With a window, position p sees of them only the first `sinks` and those after p - window.
     With a `softcap` c, a scaled score s becomes c * tanh(s / c).
     """
 

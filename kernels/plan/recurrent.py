@@ -1,4 +1,8 @@
-"""Operations that carry a state of fixed size from row to row."""
+"""Operations that carry a state of fixed size from row to row.
+
+A segment starts from one block of state, or from zeros, and leaves that block as it was. Its rows
+name the blocks that the state after them goes to.
+"""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +22,7 @@ from greenroom.kernels.plan.operands import (
 class Convolve:
     """Each column's causal convolution over its sequence, with a [taps, columns] weight.
 
-    The last tap meets the row itself. The slot keeps earlier rows; those before position 0 are 0.
+    The last tap meets the row itself. The state is the rows before it.
     """
 
     x: Rows
@@ -51,7 +55,7 @@ class Gates:
 
 @dataclass(frozen=True, eq=False)
 class DeltaRule:
-    """Gated linear attention. The slot keeps a matrix S for each head, which is 0 at position 0.
+    """Gated linear attention. The state is a matrix S for each head.
 
         S *= exp(decay);  S += outer(k, beta * (v - k @ S));  out = scale * q @ S
 
@@ -101,4 +105,4 @@ class DeltaRule:
         return self.key_size * self.v.width
 
 
-Recurrent = Convolve | DeltaRule  # these keep state in the row's slot
+Recurrent = Convolve | DeltaRule

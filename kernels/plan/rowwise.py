@@ -87,7 +87,7 @@ class Select:
 
 @dataclass(frozen=True, eq=False)
 class CumSum:
-    """The running total over each sequence's rows in this step."""
+    """The running total over each segment's rows."""
 
     x: Rows
     out: Rows

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 from greenroom.kernels.plan.attention import AppendKV, Attend, Cache, Rotate
+from greenroom.kernels.plan.groups import RECURRENT, CacheGroup
 from greenroom.kernels.plan.operands import Buffer, Rows
 from greenroom.kernels.plan.products import Experts, Linear
 from greenroom.kernels.plan.recurrent import Recurrent
@@ -18,10 +20,10 @@ from greenroom.kernels.plan.rowwise import (
     Softmax,
     TopK,
 )
-from greenroom.kernels.plan.sampling import Sample
+from greenroom.kernels.plan.sampling import Feed, Sample, Score, Take
 
 RowByRow = Linear | Experts | Normalize | Rotate | Select | Map | Gather | TopK | Softmax | Mix
-Op = RowByRow | Recurrent | CumSum | AppendKV | Attend | Sample
+Op = RowByRow | Recurrent | CumSum | AppendKV | Attend | Feed | Take | Sample | Score
 Ops = tuple[Op, ...]
 
 
@@ -48,9 +50,9 @@ def redirect(op: Op, moved: Mapping[Buffer, Rows]) -> Op:
 class Plan:
     """Four stages over shared buffers.
 
-    `prime` runs once for a sequence, on an encoder's `frames`, and fills the slot's caches.
-    `embed` computes inputs from token ids, and is skipped when those inputs are supplied.
-    `body` runs on every row. `head` runs only on the rows whose logits are wanted.
+    `prime` runs once for a sequence, on an encoder's `frames`, and fills its cross KV. A step runs
+    the other three: `embed` makes the rows from token ids or supplied inputs, `body` runs on every
+    row, and `head` only on those whose logits are wanted.
     """
 
     inputs: Mapping[str, Rows]
@@ -63,7 +65,11 @@ class Plan:
 
     @property
     def ops(self) -> Ops:
-        return self.prime + self.embed + self.body + self.head
+        return self.prime + self.step
+
+    @property
+    def step(self) -> Ops:
+        return self.embed + self.body + self.head
 
     @property
     def products(self) -> list[Linear]:
@@ -79,13 +85,27 @@ class Plan:
     def caches(self) -> list[Cache]:
         return list(dict.fromkeys(op.cache for op in self.ops if isinstance(op, AppendKV)))
 
-    @property
-    def paged_caches(self) -> list[Cache]:
-        return [cache for cache in self.caches if cache.length is None]
+    @cached_property
+    def groups(self) -> dict[Cache | Recurrent, CacheGroup]:
+        """Where each layer keeps its state."""
+        readers: dict[Cache, list[Attend]] = {cache: [] for cache in self.caches}
+        for op in self.ops:
+            if isinstance(op, Attend):
+                readers[op.cache].append(op)
+
+        def group_of(cache: Cache) -> CacheGroup:
+            if cache.length:
+                return CacheGroup("cross", length=cache.length)
+            sinks = max((op.sinks for op in readers[cache]), default=0)
+            return CacheGroup.seen_through((op.window for op in readers[cache]), sinks)
+
+        groups: dict[Cache | Recurrent, CacheGroup] = {cache: group_of(cache) for cache in readers}
+        return groups | dict.fromkeys(self.recurrent, RECURRENT)
+
+    def members(self, group: CacheGroup) -> list[Cache | Recurrent]:
+        return [member for member, own in self.groups.items() if own == group]
 
     @property
-    def head_inputs(self) -> list[Rows]:
-        """What the head reads of the earlier stages."""
-        own = {op.out.buffer for op in self.head}
-        buffers = dict.fromkeys(rows.buffer for op in self.head for rows in reads(op))
-        return [Rows(buffer, 0, buffer.width) for buffer in buffers if buffer not in own]
+    def vocabulary(self) -> int:
+        """0 for a plan that draws no token."""
+        return max((op.logits.width for op in self.ops if isinstance(op, Sample)), default=0)

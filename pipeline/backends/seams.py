@@ -1,13 +1,13 @@
 """What the rest of greenroom knows about a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.draw import Draw
+from greenroom.kernels.draw import Want
+from greenroom.kernels.plan import CacheGroup
 from greenroom.pipeline.package.spec import Tensors
 
 MAX_BATCH = 64
@@ -39,82 +39,80 @@ class ComponentSession(Protocol):
     def run(self, feeds: Tensors) -> Tensors: ...
 
 
-class Logits(Enum):
-    NONE = auto()
-    LAST = auto()
-    ALL = auto()
-
-
 @dataclass(slots=True)
 class Chunk:
-    """The next tokens of one sequence.
+    """Positions `start` to `end` of the sequence that has this lane.
 
+    `tokens` are the sequence's, from its first. On a decoder that `runs_ahead` they may lack the
+    chunk's last, which the step before is drawing.
+    `pages` cover the chunk too. They only grow while a sequence has its lane, but one that has slid
+    out of its window may become -1.
+    `states` are blocks by how many tokens each has seen: that of `start` is read, later ones made.
     `extras` holds routed tensors as [1, tokens, ...] and the request's fixed ones, by port.
-    `pages` covers the chunk too; a page that has slid out of every window is -1.
-    `draw` is the temperature and key for drawing where the logits are.
     """
 
-    sequence: int
-    input_tokens: Sequence[int]
-    past_len: int
-    pages: Sequence[int]
+    lane: int
+    tokens: Sequence[int]
+    start: int
+    end: int
+    pages: Mapping[CacheGroup, Sequence[int]]
+    states: Mapping[int, int] = field(default_factory=dict)
     extras: Tensors = field(default_factory=dict)
-    logits: Logits = Logits.LAST
-    draw: Draw = Draw()  # noqa: RUF009  (a tuple)
+    wants: Sequence[Want] = ()  # of its last rows
 
 
-# Picks from one row of logits on the host, for what a plain draw cannot express.
-Picker = Callable[[Array], int]
+class Outcome(NamedTuple):
+    """A step that may still be under way."""
+
+    was_captured: bool
+    # Waits, and gives a row for each want, as `draw.pick_of` has it. One more step may come first.
+    picks: Callable[[], Array]
 
 
 @dataclass(frozen=True)
 class Limits:
     context: int  # tokens in a sequence
-    chunk: int  # tokens in a chunk
-    pages: int | None = None  # None: as many as suit `memory`
-    memory: int | None = None  # bytes for weights, buffers and pages; None: a share of the host's
+    chunk: int  # rows of prompts in a step
+    pages: int | None = None  # in each group; None: as many as suit `memory`
+    memory: int | None = None  # bytes for weights, buffers and blocks; None: a share of the host's
     batch: int = MAX_BATCH
+
+    @property
+    def rows(self) -> int:
+        return self.chunk + self.batch
+
+    @property
+    def wanted(self) -> int:
+        """Rows of a step that get logits, each as wide as the vocabulary."""
+        return min(self.rows, max(self.batch, MAX_BATCH))
 
 
 class PipelineDecoderComponent(ABC):
-    """Stateful: its KV never leaves it."""
+    """Stateful: its blocks never leave it. The caller says what goes into which.
+
+    A step changes no block that it reads, so it can be run again.
+    """
 
     engine: Engine
     limits: Limits
-    page_count: int
-    use_kv: bool  # if not, every chunk must start at the sequence's first token
-    # Pages hold all of a sequence's state, so it can start from, or go back to, any position.
-    resumes_from_pages = True
-    # A step that fails can be repeated for each of its sequences alone.
-    repeats_safely = True
-    sliding_window: int | None  # the widest of the layers'; None if any layer sees everything
-    sink_tokens: int
+    blocks: Mapping[CacheGroup, int]  # how many each group has
+    use_kv = True  # if not, every chunk must start at the sequence's first token
+    runs_ahead = False  # a step goes on after `step` has returned
     # It holds the every-step components, so generated tokens need no `extras`.
     embeds_tokens = False
     why_eager: str | None = None
 
-    @abstractmethod
-    def step(self, chunks: Sequence[Chunk]) -> bool:
-        """Advance each sequence by its chunk, and tell whether that was a captured step."""
+    @property
+    def page_count(self) -> int:
+        return max((count for group, count in self.blocks.items() if group.grows), default=0)
 
     @abstractmethod
-    def next_token_logits(self) -> Array:
-        """The rows that the step's chunks asked for, in order, as float32 on the host."""
+    def step(self, chunks: Sequence[Chunk]) -> Outcome: ...
 
     @abstractmethod
-    def sample(self, settings: Sequence[Picker | None]) -> list[int]:
-        """A token for each chunk that asked for logits: by its picker, or else by its `draw`."""
-
-    def mirror_last_present_kv(self) -> None:  # noqa: B027  (pages written in place need nothing)
-        """Copy the step's new KV into its pages."""
+    def logits(self) -> Array:
+        """The last step's, for each of its wants, as float32 on the host."""
 
     @abstractmethod
-    def retained_kv_len(self, sequence: int) -> int:
-        """How many of the sequence's positions it has been advanced through."""
-
-    @abstractmethod
-    def rewind(self, sequence: int, length: int) -> None:
-        """Forget the positions from `length` on."""
-
-    def reset(self, sequence: int) -> None:
-        self.rewind(sequence, 0)
+    def release(self, lane: int) -> None:
+        """The lane's next chunk will be of another sequence."""

@@ -10,7 +10,7 @@ from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.cuda import probe
 from greenroom.kernels.cuda.device import Device
-from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
 from greenroom.pipeline.backends.native.compile.precision import BITS, at_precision
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder, cuda_session

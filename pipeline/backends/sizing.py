@@ -1,15 +1,17 @@
-"""How many pages and slots there are, and which pages a model's layers can see."""
+"""How many blocks each cache group gets, and how many sequences can run at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
 import psutil
 
-from greenroom.kernels.plan import PAGE_TOKENS
+from greenroom.kernels.plan import FULL, RECURRENT, CacheGroup, pages_for
 from greenroom.pipeline.backends.seams import Limits
 from greenroom.pipeline.errors import InputError
 
 GIB = 1 << 30
 _LEAST_POOL_TOKENS = 32768
+_STATES_EACH = 3  # one is committed, and two steps may be under way
 _DEFAULT_GPU_SHARE = 0.75  # the rest is for an encoder on the same card
 _USABLE = 0.9  # of a share: the CUDA context, kernels and graphs take memory too
 
@@ -20,32 +22,52 @@ def gpu_budget(free: int, total: int, *, memory: int | None, share: float | None
     return int(min(wanted, _USABLE * free))
 
 
-def count_pages(limits: Limits, page_bytes: int, other_bytes: int = 0) -> int:
-    """Under a budget, as many as a full batch can use and as fit beside `other_bytes`.
+def count_blocks(
+    limits: Limits, block_bytes: Mapping[CacheGroup, int], other_bytes: int = 0
+) -> tuple[Limits, dict[CacheGroup, int]]:
+    """The limits with the batch that fits, and each group's blocks.
 
-    Without one: four full sequences, within a quarter of the host's memory.
+    Groups that cost every sequence the same get half of what a budget leaves, and those that grow
+    get the rest. Without a budget, each kind gets a quarter of the host's memory.
     """
+    growing = {group: size for group, size in block_bytes.items() if group.grows}
+    each = {g: pages_for(g.length) or _STATES_EACH for g in block_bytes if not g.grows}
+    quarter = psutil.virtual_memory().total // 4
+    room = quarter if limits.memory is None else (limits.memory - other_bytes) // 2
+    if cost := sum(count * block_bytes[group] for group, count in each.items()):
+        limits = replace(limits, batch=max(1, min(limits.batch, room // cost)))
+    blocks = {group: count * limits.batch for group, count in each.items()}
+    if RECURRENT in blocks and limits.memory is not None:  # up to as many again, for snapshots
+        spare = (room - cost * limits.batch) // block_bytes[RECURRENT]
+        blocks[RECURRENT] += max(0, min(blocks[RECURRENT], spare))
+
     if limits.memory is None:
-        sequences, room = 4, psutil.virtual_memory().total // 4
-    else:
-        sequences, room = limits.batch, limits.memory - other_bytes
-        if room < (least := (limits.pages or 1) * page_bytes):
-            raise InputError(
-                f"the decoder needs {other_bytes / GIB:.3g} GiB, and {least / GIB:.3g} GiB for its "
-                f"KV pages, but its budget is {limits.memory / GIB:.3g} GiB (see memory_gib)"
-            )
-    wanted = max(sequences * -(-limits.context // PAGE_TOKENS), _LEAST_POOL_TOKENS // PAGE_TOKENS)
-    return limits.pages or max(1, min(wanted, room // max(page_bytes, 1)))
+        return limits, _count_pages(limits, growing, quarter, sequences=4) | blocks
+    other_bytes += sum(count * block_bytes[group] for group, count in blocks.items())
+    if limits.memory - other_bytes < (least := (limits.pages or 1) * sum(growing.values())):
+        raise InputError(
+            f"the decoder needs {other_bytes / GIB:.3g} GiB, and {least / GIB:.3g} GiB for its "
+            f"KV pages, but its budget is {limits.memory / GIB:.3g} GiB (see memory_gib)"
+        )
+    return limits, _count_pages(limits, growing, limits.memory - other_bytes, limits.batch) | blocks
 
 
-def count_slots(limits: Limits, slot_bytes: int, other_bytes: int) -> int:
-    """A full batch, if it fits in half of what a budget leaves, or else a quarter of the host."""
-    if limits.memory is None:
-        room = psutil.virtual_memory().total // 4
-    else:
-        room = (limits.memory - other_bytes) // 2
-    return max(1, min(limits.batch, room // slot_bytes)) if slot_bytes else limits.batch
-
-
-def widest_window(windows: Sequence[int | None]) -> int | None:
-    return max(filter(None, windows)) if windows and all(windows) else None
+def _count_pages(
+    limits: Limits, page_bytes: Mapping[CacheGroup, int], room: int, sequences: int
+) -> dict[CacheGroup, int]:
+    """Enough for so many full contexts, if they fit."""
+    if limits.pages:
+        return dict.fromkeys(page_bytes, limits.pages)
+    wanted = max(sequences * pages_for(limits.context), pages_for(_LEAST_POOL_TOKENS))
+    most = dict.fromkeys(page_bytes, wanted)
+    for group in page_bytes if FULL in page_bytes else ():
+        if group.window:  # a batch's own, and as many again for the prefix cache
+            batch = limits.batch * group.most_pages(limits.context, limits.chunk)
+            most[group] = min(wanted, 2 * batch)
+    # The groups grow evenly, and what one cannot use is left to the others.
+    counts: dict[CacheGroup, int] = {}
+    for group in sorted(most, key=most.__getitem__):
+        sharing = sum(size for other, size in page_bytes.items() if other not in counts)
+        counts[group] = max(1, min(most[group], room // max(sharing, 1)))
+        room -= counts[group] * page_bytes[group]
+    return counts

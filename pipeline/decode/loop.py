@@ -1,18 +1,21 @@
-"""The decode loop. A turn is one decode step for all who can take it, then one chunk of prefill."""
+"""The decode loop. A turn schedules a step and submits it, then commits the one before."""
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.draw import NO_TOKEN
-from greenroom.pipeline.backends.seams import Chunk, Logits, Picker, PipelineDecoderComponent
-from greenroom.pipeline.decode.cache.pages import PagePool
+from greenroom.pipeline.backends.seams import Chunk, Outcome, PipelineDecoderComponent
 from greenroom.pipeline.decode.inputs import SequenceInputs
 from greenroom.pipeline.decode.sampling.sampler import Sampler, TokenLogprob, token_logprob
-from greenroom.pipeline.decode.scheduler import Policy, Scheduler, Sequence
+from greenroom.pipeline.decode.scheduler import Policy, Scheduler
+from greenroom.pipeline.decode.sequence import Part, Sequence
 from greenroom.pipeline.errors import FaultError, GreenroomError, one_line
 from greenroom.pipeline.package.spec import Tensors
 
@@ -51,6 +54,16 @@ class Job:
     flush_at: float = 0  # so the first token goes at once
 
 
+class _Flight(NamedTuple):
+    """A step that is submitted and not yet committed."""
+
+    parts: list[Part]
+    outcome: Outcome | Exception
+
+
+_NO_STEP = Outcome(was_captured=False, picks=lambda: np.empty(0))
+
+
 class DecodeLoop:
     """Not thread-safe. `source` is None where generated tokens need nothing but their ids."""
 
@@ -60,23 +73,18 @@ class DecodeLoop:
         self.decoder = decoder
         self.jobs: dict[int, Job] = {}
         self._source = source
+        self._flights: deque[_Flight] = deque()
         limits = decoder.limits
-        policy = Policy(
-            limits.context,
-            limits.batch,
-            limits.chunk,
-            share_prefixes=share_prefixes and decoder.resumes_from_pages,
-            resumes=decoder.resumes_from_pages,
-            window=decoder.sliding_window,
-            sinks=decoder.sink_tokens,
-        )
-        self.scheduler = Scheduler(PagePool(decoder.page_count), policy, decoder.rewind)
+        policy = Policy(limits.context, limits.batch, limits.chunk, limits.wanted, share_prefixes)
+        self.scheduler = Scheduler(decoder.blocks, policy, decoder.release)
 
     def add(self, job: Job) -> None:
         """It may come with tokens that another decoder generated, and goes on from them."""
-        sequence, inputs = job.sequence, job.inputs
+        sequence, inputs, settings = job.sequence, job.inputs, job.sampler.settings
         generated = sequence.tokens[sequence.prompt_len :]
-        if job.sampler.settings.prompt_logprobs is not None and not generated:
+        if settings.max_tokens:
+            sequence.limit = sequence.prompt_len + settings.max_tokens
+        if settings.prompt_logprobs is not None and not generated:
             sequence.unscored = range(sequence.prompt_len - 1)
         try:
             if self._source and not inputs.generated:
@@ -98,95 +106,93 @@ class DecodeLoop:
 
     def turn(self) -> bool:
         """False if there is nothing to do until the next add, cancel or supply."""
-        running_before = len(self.scheduler.running)
-        if batch := [(self.jobs[sequence.id], 1) for sequence in self.scheduler.next_decode()]:
-            for work in [batch] if self.decoder.repeats_safely else ([one] for one in batch):
-                self._step(work, is_decode=True)
-        if prefill := self.scheduler.next_prefill():
-            self._step([(self.jobs[prefill[0].id], prefill[1])], is_decode=False)
-        return bool(batch or prefill) or len(self.scheduler.running) != running_before
+        running_before, was_busy = len(self.scheduler.running), bool(self._flights)
+        stays_in_flight = False
+        if parts := self.scheduler.schedule():
+            self._flights.append(flight := self._submit(parts))
+            stays_in_flight = self._may_run_ahead_of(flight)
+        while len(self._flights) > stays_in_flight:
+            self._land(self._flights.popleft())
+        return was_busy or bool(parts) or len(self.scheduler.running) != running_before
 
-    def _step(self, work: list[tuple[Job, int]], *, is_decode: bool) -> None:
-        chunks = [self._chunk(job, count) for job, count in work]
+    def _may_run_ahead_of(self, flight: _Flight) -> bool:
+        """Not if the host needs one of its tokens to prepare the next step."""
+        if not self.decoder.runs_ahead or self._source or isinstance(flight.outcome, Exception):
+            return False
+        return not any(self.jobs[part.sequence.id].sampler.follows_tokens for part in flight.parts)
+
+    def _submit(self, parts: list[Part]) -> _Flight:
+        chunks = []
+        for part in parts:
+            job = self.jobs[part.sequence.id]
+            try:
+                chunks.append(self._chunk(job, part))
+            except Exception as error:
+                self._fail(job, error)
+        parts = [part for part in parts if not part.is_void]
         try:
-            captured = self.decoder.step(chunks)
+            return _Flight(parts, self.decoder.step(chunks) if chunks else _NO_STEP)
         except Exception as error:
-            if len(work) == 1:
-                self._fail(work[0][0], error)
-            else:  # nothing is committed yet, so each can try alone, and only the culprit fails
-                for one in work:
-                    self._step([one], is_decode=is_decode)
+            return _Flight(parts, error)
+
+    def _chunk(self, job: Job, part: Part) -> Chunk:
+        sequence, sampler = job.sequence, job.sampler
+        start, tokens = part.start if self.decoder.use_kv else 0, sequence.tokens
+        wants = [sampler.want_score_of(tokens[position + 1]) for position in part.scored]
+        if part.draws:
+            wants.append(sampler.want(part.end))
+        extras = job.inputs.extras(start, part.end)
+        held = sequence.pages, sequence.states
+        return Chunk(sequence.lane, tokens, start, part.end, *held, extras, wants)
+
+    def _land(self, flight: _Flight, *, is_retry: bool = False) -> None:
+        try:
+            if isinstance(flight.outcome, Exception):
+                raise flight.outcome
+            picks = flight.outcome.picks()
+        except Exception as error:
+            if is_retry:
+                self._fail(self.jobs[flight.parts[0].sequence.id], error)
+            else:
+                self._retry(flight)
             return
+        end = 0
+        for part in flight.parts:
+            first, end = end, end + len(part.scored) + part.draws
+            if not part.is_void:
+                job = self.jobs[part.sequence.id]
+                try:
+                    self._commit(job, part, picks[first:end], flight.outcome.was_captured)
+                except Exception as error:
+                    self._fail(job, error)
 
-        for job, count in work:
-            self.scheduler.commit(job.sequence, count)
-        self.decoder.mirror_last_present_kv()
-        for job, _ in work:
-            self.scheduler.slide(job.sequence)
-            job.unsent.captured_steps += is_decode and captured
+    def _retry(self, failed: _Flight) -> None:
+        """No step changes what it reads, so each part can run again, alone to find a culprit."""
+        parts = [part for flight in (failed, *self._flights) for part in flight.parts]
+        self._flights.clear()
+        for part in parts:
+            if not part.is_void:
+                self._land(self._submit([part]), is_retry=True)
 
-        if chunks[0].logits is Logits.ALL:  # only in prefill, which takes one chunk a step
-            self._score(work[0][0])
+    def _commit(self, job: Job, part: Part, picks: Array, was_captured: bool) -> None:
+        sequence, settings, update = job.sequence, job.sampler.settings, job.unsent
+        self.scheduler.commit(part)
+        for position, pick in zip(part.scored, picks, strict=False):
+            token, alternatives = sequence.tokens[position + 1], settings.prompt_logprobs or 0
+            update.prompt_logprobs.append(token_logprob(pick, token, alternatives))
+        if part.draws:
+            update.captured_steps += was_captured and part.end > sequence.prompt_len
+            self._accept(job, picks[-1])
 
-        ready = [job for job, _ in work if job.sequence.computed == len(job.sequence.tokens)]
-        if not ready:
-            return
-        tokens = self.decoder.sample([self._picker(job) for job in ready])
-        for job, token in zip(ready, tokens, strict=True):
-            try:
-                if job.sequence.id in self.jobs:
-                    self._accept(job, token)
-            except Exception as error:
-                self._fail(job, error)
-
-    def _chunk(self, job: Job, count: int) -> Chunk:
-        sequence = job.sequence
-        start, end = sequence.computed if self.decoder.use_kv else 0, sequence.computed + count
-        logits = Logits.LAST if end == len(sequence.tokens) else Logits.NONE
-        return Chunk(
-            sequence=sequence.id,
-            input_tokens=sequence.tokens[start:end],
-            past_len=start,
-            pages=sequence.pages,
-            extras=job.inputs.extras(start, end),
-            logits=Logits.ALL if sequence.unscored else logits,
-            draw=job.sampler.draw,
-        )
-
-    def _score(self, job: Job) -> None:
-        """Each of the step's rows tells how likely the prompt's next token was."""
-        sequence, alternatives = job.sequence, job.sampler.settings.prompt_logprobs or 0
-        rows = self.decoder.next_token_logits()
-        scored = range(sequence.unscored.start, min(sequence.unscored.stop, sequence.computed))
-        job.unsent.prompt_logprobs += [
-            token_logprob(rows[at - sequence.computed], sequence.tokens[at + 1], alternatives)
-            for at in scored
-        ]
-        sequence.unscored = sequence.unscored[len(scored) :]
-
-    def _picker(self, job: Job) -> Picker | None:
-        pick = job.sampler.picker
-        if pick is None:
-            return None
-
-        def pick_or_fail(logits: Array) -> int:
-            try:
-                return pick(logits)
-            except Exception as error:
-                self._fail(job, error)
-                return NO_TOKEN
-
-        return pick_or_fail
-
-    def _accept(self, job: Job, token: int) -> None:
-        if token == NO_TOKEN:
+    def _accept(self, job: Job, pick: Array) -> None:
+        if (token := int(pick[0])) == NO_TOKEN:
             raise GreenroomError("no token can follow: every logit is NaN or ruled out")
         sequence, sampler, update = job.sequence, job.sampler, job.unsent
         sequence.tokens.append(token)
         sampler.accept(token)
         update.tokens.append(token)
-        if sampler.last_logprob:
-            update.logprobs.append(sampler.last_logprob)
+        if sampler.settings.logprobs is not None:
+            update.logprobs.append(token_logprob(pick, token, sampler.settings.logprobs))
 
         update.finish_reason = self._finish_reason(job, token)
         if update.finish_reason:
@@ -209,19 +215,11 @@ class DecodeLoop:
         return FLUSH_SECONDS * min(max(stretch, 1), _MOST_STRETCH)
 
     def _finish_reason(self, job: Job, token: int) -> FinishReason | None:
-        settings, constraint, length = (
-            job.sampler.settings,
-            job.sampler.constraint,
-            len(job.sequence.tokens),
-        )
-        if token in settings.stop_tokens or (constraint and constraint.is_complete):
+        sampler, sequence = job.sampler, job.sequence
+        is_complete = sampler.constraint and sampler.constraint.is_complete
+        if token in sampler.settings.stop_tokens or is_complete:
             return "stop"
-        if (
-            length - job.sequence.prompt_len == settings.max_tokens
-            or length >= self.scheduler.max_length
-        ):
-            return "length"
-        return None
+        return "length" if len(sequence.tokens) >= sequence.limit else None
 
     def _fail(self, job: Job, error: Exception) -> None:
         self.cancel(job.sequence.id)

@@ -114,6 +114,7 @@ class SpeechModel:
             min_p=config.min_p,
             repetition_penalty=config.repetition_penalty,
             logprobs=0,
+            scores_adjusted=True,
             stop_tokens=self.stop_tokens,
             suppressed_tokens=config.suppress_tokens,
             suppressed_openings=config.begin_suppress_tokens,

@@ -7,15 +7,14 @@ from itertools import pairwise
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.plan import PAGE_TOKENS
 from greenroom.pipeline.backends.ort.session import OrtSession
 from greenroom.pipeline.backends.seams import (
-    Chunk,
     ComponentSession,
     Engine,
     PipelineDecoderComponent,
 )
 from greenroom.pipeline.backends.select import open_decoder, open_session
+from greenroom.pipeline.backends.track import Track, longest_track
 from greenroom.pipeline.decode.inputs import (
     LocalSource,
     SequenceInputs,
@@ -23,11 +22,11 @@ from greenroom.pipeline.decode.inputs import (
     join_parts,
     routed_outputs,
 )
-from greenroom.pipeline.decode.scheduler import check_length, pages_for
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import Prompt
+from greenroom.pipeline.prompt.room import Room
 from greenroom.pipeline.verify.plain import PlainDecoder
 
 Sessions = Mapping[str, ComponentSession]
@@ -51,8 +50,8 @@ class Comparison:
 def compare(spec: PipelineSpec, options: EngineOptions, prompt: Prompt, steps: int) -> Comparison:
     others = [component for component in spec.order if component is not spec.decoder]
     decoder = open_decoder(spec, options).component
-    room = min(decoder.limits.context, decoder.page_count * PAGE_TOKENS)
-    check_length(len(prompt.input_ids), decoder.limits.context, room)
+    room = longest_track(decoder)
+    Room(decoder.limits.context, room).check(len(prompt.input_ids))
     steps = min(steps, room - len(prompt.input_ids))
 
     plain = {c.name: OrtSession(Graph(c.path), threads=options.thread_count) for c in spec.order}
@@ -129,16 +128,14 @@ def _follow(
 ) -> tuple[Array, int]:
     """The logits before each token of the answer, and how many steps were captured."""
     tokens = prompt + answer
-    pages = range(pages_for(len(tokens) - 1))
+    track = Track(decoder, 0, len(tokens) - 1)
     cuts = [*range(0, len(prompt), decoder.limits.chunk), *range(len(prompt), len(tokens))]
     logits, captured = [], 0
     for start, end in pairwise(cuts):
-        was_captured = decoder.step(
-            [Chunk(0, tokens[start:end], start, pages, inputs.extras(start, end))]
-        )
-        decoder.mirror_last_present_kv()
-        captured += was_captured and start >= len(prompt)
-        logits.append(decoder.next_token_logits()[-1])
+        first = start if decoder.use_kv else 0
+        outcome = decoder.step([track.chunk(tokens, first, end, inputs.extras(first, end))])
+        captured += outcome.was_captured and start >= len(prompt)
+        logits.append(decoder.logits()[-1])
     return np.stack(logits[-len(answer) :]), captured
 
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import greenroom
-from greenroom.pipeline.backends.seams import Chunk, Logits
 from greenroom.pipeline.backends.select import open_decoder
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
 from support import toy_graphs
 from support.pipelines import stats, together
 from support.plain_ort import open_session
+from support.seam import Sequence, step
 from support.toy_graphs import PLACEHOLDER, answer
 
 
@@ -38,6 +38,7 @@ async def test_each_request_keeps_its_own_state_and_position_offset(tmp_path, op
             results = await together(pipe, requests)
             assert [result.tokens for result in results] == list(expected)
         assert bool(stats(pipe)["preemptions"]) == ("kv_pages" in options)
+        assert results[0].cached_tokens == 32 or "kv_pages" in options
 
 
 def test_a_pictures_tokens_have_their_row_and_column(tmp_path):
@@ -52,12 +53,12 @@ def test_the_seam_gives_a_plain_loops_bits_with_state_and_axes(tmp_path):
     decoder = open_decoder(read_package(folder), EngineOptions(device="cpu")).component
     session, start = open_session(folder / "decoder.onnx"), 0
     past, state = np.zeros((1, 1, 0, 1), "f4"), np.zeros((1, 1), "i8")
+    sequence = Sequence(decoder, lambda tokens: {"ids": np.array([tokens])})
     for tokens in ([1, 2, 3], [6], [15]):
         ids, positions = np.array([tokens]), np.tile(start + np.arange(len(tokens)), (3, 1, 1))
         feeds = {"ids": ids, "position_ids": positions, "past": past, "state": state}
         logits, past, state = session.run(None, feeds)
-        decoder.step([Chunk(0, tokens, start, [0], {"ids": ids}, Logits.ALL)])
-        assert decoder.next_token_logits().tobytes() == logits.tobytes()
+        assert step(decoder, sequence.chunk(tokens)).tobytes() == logits.tobytes()
         start += len(tokens)
 
 

@@ -1,12 +1,14 @@
 """Hybrid, mixture-of-experts and Whisper decoders on this machine, through the actors.
 
-`hybrid` and `experts` export their packages once, which takes about 8 GB in --packages. They need a
-Python that has torch, transformers and onnxruntime-genai.
+`hybrid`, `turns` and `experts` export their packages once, which takes about 8 GB in --packages.
+They need a Python that has torch, transformers and onnxruntime-genai.
 """
 
 import argparse
 import os
 import subprocess
+import sys
+import tempfile
 import time
 import wave
 from contextlib import ExitStack
@@ -15,11 +17,15 @@ from pathlib import Path
 import numpy as np
 from speed import in_turns, load, table
 
+from greenroom.bench.memory import actors, status_bytes
 from greenroom.cluster.connection import connected
 from greenroom.kernels.cpu.library import best_library
 from greenroom.pipeline.options import usable_cores
 
 HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parent))
+from support.checkpoints import write_qwen  # noqa: E402
+
 RATE = 16_000
 EXPORTS = ["fp32", "int4", "full-fp32"]  # see export_qwen35.py
 
@@ -66,6 +72,55 @@ def hybrid(arguments):
         table(f"Qwen3.5-0.8B's shape, {precision}", rows)
 
 
+def turns(arguments):
+    """A conversation of 2,000 tokens goes on: as it was, and with its prompt's end respelt."""
+
+    def ids(count):
+        return rng.integers(1, 4096, count).tolist()
+
+    def ask(pipe, tokens, answer=8):
+        return pipe.generate(
+            input_ids=tokens, max_tokens=answer, ignore_eos=True, temperature=2, seed=0
+        )
+
+    folder, rows = exported(arguments, arguments.exports[0]), {}
+    with load(folder) as cached, load(folder, cache=False) as uncached:
+        ask(uncached, ids(8))
+        prompt = ids(1924)  # its last 7 tokens straddle a page's end, which is the worst case
+        answer = ask(cached, prompt, 48).tokens
+        openings = {"as it was": prompt, "respelt": prompt[:-7] + ids(3)}
+        for name, opening in openings.items():
+            turn = [*opening, *answer, *ids(2000 - len(opening) - len(answer))]
+            soon, late = ask(cached, turn), ask(uncached, turn)
+            assert soon.tokens == late.tokens
+            seconds = f"{late.first_token_s:.1f} / {soon.first_token_s:.2f} s"
+            ratio = late.first_token_s / soon.first_token_s
+            rows[f"{name}: {soon.cached_tokens} cached"] = f"{seconds} = {ratio:.0f}"
+    table("Qwen3.5-0.8B's shape, a second turn's first token, uncached / cached", rows)
+
+
+def windows(arguments):
+    """Gemma 3n's pattern of four windowed layers and a full one, at eight times the window."""
+    sizes = {"num_hidden_layers": 10, "head_dim": 256, "max_position_embeddings": 8192}
+    sliding = {"use_sliding_window": True, "sliding_window": 512}
+    sliding["layer_types"] = (["sliding_attention"] * 4 + ["full_attention"]) * 2
+
+    def megabytes(**config):
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint = write_qwen(Path(folder) / "model", version=3, **sizes, **config)
+            with load(checkpoint) as pipe:
+                [decoder] = [process for name, process in actors() if name == "decoder"]
+                pipe.generate(input_ids=[1] * 256, max_tokens=1)  # touches the step's buffers
+                before = status_bytes(decoder, "RssAnon")
+                ids = rng.integers(0, 256, 7 * 512).tolist()
+                pipe.generate(input_ids=ids, max_tokens=512, ignore_eos=True)
+                return (status_bytes(decoder, "RssAnon") - before) / 1e6
+
+    windowed, full = megabytes(**sliding), megabytes()
+    rows = {"windowed / all full": f"{windowed:.0f} / {full:.0f} MB = {windowed / full:.2f}"}
+    table("The decoder's growth over 4,096 tokens, its prefix cache included", rows)
+
+
 def experts(arguments):
     for precision in arguments.exports:
         with ExitStack() as stack:
@@ -98,7 +153,7 @@ def whisper(arguments):
 
 
 if __name__ == "__main__":
-    suites = {suite.__name__: suite for suite in (hybrid, experts, whisper)}
+    suites = {suite.__name__: suite for suite in (hybrid, turns, windows, experts, whisper)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="|".join(suites))
     parser.add_argument("--python", default=".reference/bin/python", help="the exporter's")

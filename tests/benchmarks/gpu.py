@@ -1,6 +1,7 @@
 """Decode speed on a GPU, eager and captured, through the decoder's seam. `make gpu-check` runs it.
 
-A step is timed whole: filling its records, the upload, the kernels, and reading its tokens back.
+Steps are timed whole: filling their records, the upload, the kernels, and reading their tokens
+back, with each submitted before the last is read, as the decode loop does.
 Bandwidth counts what a step must move, against a copy on the same card: the weights once, the
 experts that even routing would reach, and each sequence's KV and state.
 """
@@ -18,7 +19,7 @@ from gpu_models import CONTEXT, HYBRID, MIXTURE, QWEN3, SMOLVLM
 from greenroom.kernels.cuda import probe
 from greenroom.kernels.cuda.device import Device
 from greenroom.kernels.cuda.target import CudaTarget
-from greenroom.kernels.plan import PAGE_TOKENS, Experts, Linear
+from greenroom.kernels.plan import FULL, PAGE_TOKENS, Experts, Linear
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder
 from greenroom.pipeline.backends.seams import Limits
 
@@ -59,18 +60,11 @@ def copy_bandwidth(size):
     return 2 * size / min(seconds(copy) for _ in range(10))
 
 
-def decode(generator, prompts, pages, steps, *, eagerly):
+def decode(generator, prompts, length, steps, *, eagerly):
     """The answers, the median prefill's seconds and the mean step's."""
-    requests = [
-        Request(prompt, list(range(number * pages, (number + 1) * pages)))
-        for number, prompt in enumerate(prompts)
-    ]
-    prefill = np.median([seconds(lambda r=r: generator.prefill(r)) for r in requests])
-    step = (
-        seconds(lambda: [generator.step(requests, eagerly=eagerly) for _ in range(steps)]) / steps
-    )
-    for request in requests:
-        generator.decoder.reset(request.pages[0])
+    requests = [Request(prompt, lane) for lane, prompt in enumerate(prompts)]
+    prefill = np.median([seconds(lambda r=r: generator.prefill(r, length)) for r in requests])
+    step = seconds(lambda: generator.step(requests, steps, eagerly=eagerly)) / steps
     return [request.answer for request in requests], prefill, step
 
 
@@ -82,7 +76,7 @@ def bytes_moved(plan, batch, length):
     for op in plan.ops:
         if isinstance(op, Experts):
             moved += size(op.products) * (1 - (1 - op.choices.width / len(op.products)) ** batch)
-    kv = CudaTarget(exact=False).page_bytes(plan) * length / PAGE_TOKENS
+    kv = CudaTarget(exact=False).block_bytes(plan, FULL) * length / PAGE_TOKENS
     state = 2 * 4 * sum(op.state_size for op in plan.recurrent)  # read and written
     return moved + batch * (kv + state)
 
@@ -99,7 +93,7 @@ def measure(shape, precision, workload, bandwidth):
     for batch in workload.batches:
         random = np.random.default_rng(batch)
         prompts = random.integers(0, shape.vocabulary, (batch, workload.prompt)).tolist()
-        run = (generator, prompts, pages, workload.steps)
+        run = (generator, prompts, pages * PAGE_TOKENS, workload.steps)
         eager_answers, _, eager = decode(*run, eagerly=True)
         answers, prefill, captured = decode(*run, eagerly=False)
         if answers != eager_answers:

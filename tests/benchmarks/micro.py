@@ -2,6 +2,7 @@
 
 import json
 import timeit
+from itertools import count
 from pydoc_data.topics import topics
 
 import ml_dtypes
@@ -10,13 +11,16 @@ import numpy as np
 import greenroom
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
-from greenroom.kernels.executor import Capacity
+from greenroom.kernels.host_draw import pick_on_host
 from greenroom.kernels.plan import Constant, Linear, Plan, Rows
 from greenroom.kernels.quantize import quantized
-from greenroom.pipeline.decode.cache.pages import PagePool, page_key
+from greenroom.kernels.step import Segment
+from greenroom.kernels.storage import Capacity
+from greenroom.pipeline.decode.cache.pool import BlockPool
 from greenroom.pipeline.decode.sampling.grammar import Constraints, compile_constraint
 from greenroom.pipeline.decode.sampling.sampler import Sampler
 from greenroom.pipeline.decode.sampling.settings import Sampling
+from greenroom.pipeline.decode.sequence import Sequence
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.schemas.schema import Schema
@@ -32,8 +36,8 @@ def best(work, number):
 
 
 def sampling(**settings):
-    sampler = Sampler(Sampling(**settings), range(512))
-    return best(lambda: sampler.pick(logits), 200)
+    sampler, history = Sampler(Sampling(**settings), 512, len(logits)), np.arange(512)
+    return best(lambda: pick_on_host(logits, sampler.want(512), history), 200)
 
 
 def grammar_masks():
@@ -47,7 +51,7 @@ def grammar_masks():
     def follow():
         constraint = constraints.start(grammar)
         for token in tokens:
-            constraint.mask(logits.copy())
+            constraint.allowed()
             constraint.accept(token)
 
     return best(follow, 5) / len(tokens)
@@ -59,13 +63,13 @@ def tokenising():
 
 
 def page_allocation():
-    pool, keys = PagePool(1024), [b""]
+    pool, firsts = BlockPool(1024), count()
 
     def sequence():
+        own = Sequence(0, [next(firsts), *[0] * 2047], 2048)
         pages = [pool.allocate() for _ in range(64)]
-        for page in pages:
-            keys[0] = page_key(keys[0], range(32), ())
-            pool.publish(page, keys[0])
+        for number, page in enumerate(pages):
+            pool.publish(page, own.key(number))
         pool.release(pages)
 
     return best(sequence, 100)
@@ -78,8 +82,10 @@ def matmul(rows, bits=None):
     op = Linear(Rows.new(1536), (weight,), Rows.new(1536))
     plan = Plan({"x": op.x}, {"y": op.out}, (op,))
     executor = CpuTarget(best_library(), threads=2, exact=False).load(plan, Capacity(rows))
-    executor.inputs["x"][:] = random.standard_normal((rows, 1536))
-    return best(lambda: executor.run(plan.body, rows), max(3, 200 // rows))
+    extent = executor.begin(
+        [Segment(0, 0, rows, inputs={"x": random.standard_normal((rows, 1536))})]
+    )
+    return best(lambda: executor.run(plan.body, extent), max(3, 200 // rows))
 
 
 def decode(precision):

@@ -22,6 +22,11 @@ import greenroom
 from greenroom.bench.memory import actors, status_bytes
 from greenroom.cluster.connection import connected
 from greenroom.kernels.cpu.library import best_library
+from greenroom.kernels.cpu.target import CpuTarget
+from greenroom.kernels.draw import PICK_WIDTH
+from greenroom.kernels.plan import Plan, Rows, Sample, Score
+from greenroom.kernels.step import Extent, Segment
+from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.decode.sampling.sampler import Sampler
 from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.options import usable_cores
@@ -125,6 +130,43 @@ def together():
     )
 
 
+def sharing():
+    def rate(requests, tokens):
+        """All of them at once: tokens a second."""
+
+        async def ask():
+            await asyncio.gather(*(pipe.agenerate(**request) for request in requests))
+
+        began = time.perf_counter()
+        asyncio.run(ask())
+        return tokens / (time.perf_counter() - began)
+
+    def eight(**options):
+        return rate([prompt(4, 128) | options for _ in range(8)], 8 * 128)
+
+    with load(SMOLLM) as pipe:
+        speed = in_turns(
+            {
+                "long": lambda: rate([prompt(768, 1)], 768),
+                "short": lambda: rate([prompt(24, 1) for _ in range(32)], 768),
+                "greedy": lambda: eight(temperature=0),
+                "filtered": lambda: eight(temperature=1, top_k=20, top_p=0.9),
+            },
+            rounds=7,
+        )
+    pairs = {
+        "prefill, 32 prompts of 24 / one of 768": ("short", "long"),
+        "eight streams, top-k 20 and top-p 0.9 / greedy": ("filtered", "greedy"),
+    }
+    table(
+        "SmolLM2, tokens/s in shared steps",
+        {
+            n: f"{speed[a]:.0f} / {speed[b]:.0f} = {speed[a] / speed[b]:.2f}"
+            for n, (a, b) in pairs.items()
+        },
+    )
+
+
 def sampling():
     logits = rng.normal(0, 3, 49_152).astype(np.float32)
     filters = {
@@ -137,16 +179,26 @@ def sampling():
     cases = {
         "greedy": {"temperature": 0},
         "temperature": {},
+        "20 logprobs": {"logprobs": 20},
         **filters,
         "all of them, with penalties and bias": chain,
     }
 
-    def microseconds(options):
-        sampler = Sampler(Sampling(**{"temperature": 0.8} | options), prompt(512, 1)["input_ids"])
-        return (
-            min(timeit.repeat(lambda: sampler.accept(sampler.pick(logits)), number=200)) / 200 * 1e6
-        )
+    x, drawn = Rows.new(len(logits)), Rows.new(1)
+    head = Sample(x, (), drawn), Score(x, drawn, Rows.new(PICK_WIDTH))
+    plan = Plan({"logits": x}, {"picks": head[-1].out}, (), head=head)
+    executor = CpuTarget(best_library(), threads=1, exact=True).load(plan, Capacity(1, 1, 1, 512))
 
+    def microseconds(options):
+        """In the step, after 512 tokens, and over many draws."""
+        sampler, times = Sampler(Sampling(**{"temperature": 0.8} | options), 256, len(logits)), []
+        known = {"inputs": {"logits": logits}, "prefix": prompt(511, 1)["input_ids"]}
+        for position in range(512, 612):
+            extent = executor.begin([Segment(0, 511, 1, wants=[sampler.want(position)], **known)])
+            times.append(min(timeit.repeat(partial(replay, extent), number=1)))
+        return statistics.mean(times) * 1e6
+
+    replay = executor.capture(head, Extent(1))
     table(
         "One token from 49,152 logits", {n: f"{microseconds(o):.0f} µs" for n, o in cases.items()}
     )
@@ -197,7 +249,8 @@ def start():
 
 if __name__ == "__main__":
     suites = {
-        suite.__name__: suite for suite in (precisions, ways, together, sampling, memory, start)
+        suite.__name__: suite
+        for suite in (precisions, ways, together, sharing, sampling, memory, start)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="|".join(suites))

@@ -6,13 +6,16 @@ def test_kernel(target, case):
 """
 
 import zlib
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from greenroom.kernels import plan as ops
 from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
+from greenroom.kernels.draw import PICK_WIDTH, Draw, Penalties, Want, draw_key, mask_of
 from greenroom.kernels.plan import MAP_ARITY, WEIGHT_DTYPES, Constant, Plan, Rows
+from greenroom.kernels.step import FED_BACK
 from support.kernel_runs import Case, Span
 
 F32, F16, BF16 = WEIGHT_DTYPES
@@ -124,19 +127,64 @@ def cumsum(lengths):
     return make.case(ops.CumSum(counts, Rows.new(1)))
 
 
-def sample(vocabulary, banned=()):
-    """Greedy and at two temperatures. The banned tokens would otherwise always win."""
-    make = _Maker(f"sample-{vocabulary}-{len(banned)}-banned", [12])
+def _random_want(random, vocabulary, bias):
+    def one_of(*values):
+        return values[random.integers(len(values))]
+
+    filters = one_of(0, 0, 1, 5, 40, 300), one_of(1, 1, 0.93, 0.47), one_of(0, 0, 0.05)
+    return Want(
+        Draw(one_of(0, 0.7, 1.4), draw_key(0, int(random.integers(2**31))), *filters),
+        Penalties(one_of(1, 1.5), one_of(0, 0.7), one_of(0, -0.4), answer_start=5),
+        one_of(None, bias),
+        one_of(None, None, mask_of(random.random(vocabulary) < one_of(0.01, 0.5))),
+        one_of(0, 0, int(random.integers(vocabulary))),
+        one_of(-1, -1, 0, 3, 20),
+        one_of(-1, int(random.integers(vocabulary))),
+        one_of(False, True),
+    )
+
+
+def sample(vocabulary, banned=(), length=16):
+    """Every way to choose and score a token, with the drawn ones fed back to the penalties.
+
+    The banned tokens would otherwise always win.
+    """
+    make = _Maker(f"sample-{vocabulary}-{len(banned)}-banned", [length, length])
+    random = make.random
+    favourites = random.integers(0, vocabulary, 6)
 
     def logits(shape):
-        values = make.random.standard_normal(shape)
+        values = 2 * random.standard_normal(shape)
+        values[:, favourites] += 5
         values[:, 1::7], values[:, 2::7] = np.nan, -np.inf
-        values[:, list(banned)] = 99
-        values[3] = values[3].round()  # a greedy tie goes to the lowest id
+        values[:, list(banned)] = 20
+        values[9], values[12] = values[9].round(), values[12].round()  # ties at every cut
         values[4], values[6] = np.nan, -np.inf
         return values
 
-    return make.case(ops.Sample(make.rows(vocabulary, logits), banned, Rows.new(1)))
+    x, taken, drawn = make.rows(vocabulary, logits), Rows.new(vocabulary), Rows.new(1)
+    head = (
+        ops.Take(x, taken),
+        ops.Sample(taken, banned, drawn),
+        ops.Score(taken, drawn, Rows.new(PICK_WIDTH)),
+    )
+    plan = Plan(make.inputs, {"out": head[-1].out}, (), embed=(ops.Feed(Rows.new(3)),), head=head)
+    tokens, biases = random.choice(favourites, (2, length)).tolist(), make.constant(2, vocabulary)
+    wants = [
+        [_random_want(random, vocabulary, bias) for _ in range(length)] for bias in biases.array
+    ]
+
+    def fields(span):
+        own, (sequence, start, end) = tokens[span.sequence], span
+        return {
+            "tokens": [FED_BACK] if end - start == 1 else own[start:end],
+            "prefix": own[:start] if start == 2 else (),
+            "wants": wants[sequence][max(start, 3) : end],
+        }
+
+    steps = [[Span(0, 0, 2)], [Span(1, 2, 8), Span(0, 2, 7)], [Span(0, 7, 8)]]
+    steps += [[Span(n, p, p + 1) for n in (0, 1)] for p in range(8, length)]
+    return Case(make.name, plan, make.sequences, steps, fields=fields)
 
 
 def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, features=()):
@@ -172,13 +220,28 @@ def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, f
 
 
 def full_attention(heads, group, size, length):
-    """Every row sees its whole sequence, which has a slot of its own."""
+    """Every row sees the whole of its cross KV."""
     make = _Maker(f"full-attention-{heads}x{group}x{size}-len{length}", [length, length])
     kv, width = ops.Cache(heads, size, length), heads * group * size
     qkv = (make.rows(columns) for columns in (width, kv.width, kv.width))
     append = ops.AppendKV(*qkv, kv, Rows.new(width))
     attend = ops.Attend(append.out, kv, 2 * size**-0.5, Rows.new(width))
     return make.case(append, attend, rounds=True)
+
+
+def packed_attention(heads, group, size, window=None):
+    """Runs of rows that see each other: some also all before them, and others nothing else."""
+    case = attention(heads, group, size, length=300, window=window)
+    runs = [(0, 9, 0), (9, 50, 0), (50, 51, 50), (51, 280, 51), (280, 297, 0)]
+
+    def keys(position):
+        seen = ((first, end - 1) for start, end, first in runs if start <= position < end)
+        return next(seen, (position // 2, position))
+
+    def fields(span):
+        return {} if span.sequence else {"keys": list(map(keys, range(span.start, span.end)))}
+
+    return replace(case, name=f"packed-{case.name}", fields=fields)
 
 
 def select(rows, width, count):
@@ -330,6 +393,7 @@ ATTENTION = [
     full_attention(2, 1, 64, 70),
     full_attention(1, 2, 24, 300),
 ]
+PACKED = [packed_attention(2, 3, 24), packed_attention(1, 1, 16, window=40)]
 ROWWISE = [
     *(normalize(*sizes) for sizes in [(1, 1, 1), (17, 67, 1), (5, 20, 3), (33, 576, 1)]),
     normalize(5, 21, 3, centered=True),
@@ -377,5 +441,5 @@ MIXTURE = [
     experts(1, 8, 8, 512, 64, "int4"),
     experts(2, 4, 2, 2048, 32, BF16, "silu"),
 ]
-SAMPLE = [sample(1), sample(37), sample(5003, banned=(0, 17, 5002))]
-CASES = [*LINEAR, *ATTENTION, *ROWWISE, *COLUMNS, *RECURRENT, *MIXTURE, *SAMPLE]
+SAMPLE = [sample(1), sample(37), sample(5003, banned=(0, 17, 5002)), sample(70_001, length=13)]
+CASES = [*LINEAR, *ATTENTION, *PACKED, *ROWWISE, *COLUMNS, *RECURRENT, *MIXTURE, *SAMPLE]

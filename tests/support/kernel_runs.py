@@ -1,18 +1,20 @@
 """Runs a kernel's case on any target, and checks it against the reference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from greenroom.kernels import plan as ops
-from greenroom.kernels.executor import PADDING, Capacity
-from greenroom.kernels.plan import PAGE_TOKENS, Plan
-from greenroom.kernels.reference import ReferenceTarget
+from greenroom.kernels.plan import RECURRENT, Plan, pages_for
+from greenroom.kernels.reference.target import ReferenceTarget
+from greenroom.kernels.step import Segment
+from greenroom.kernels.storage import Capacity
 
 EXACT = 2e-5  # tolerances, as shares of the largest expected value
 SIXTEEN_BIT = 2e-2
+LOGPROB = 1e-4  # this one is absolute, so tokens must be equal
 
 
 class Span(NamedTuple):
@@ -30,6 +32,7 @@ class Case:
     sequences: list[dict[str, np.ndarray]]  # each input's rows, by position
     steps: list[list[Span]]
     rounds: bool = False  # whether 16-bit arithmetic or KV may change the result
+    fields: Callable = lambda span: {}  # more of a span's Segment
 
     def __str__(self):
         return self.name
@@ -45,18 +48,28 @@ def run(target, case, steps=None, *, captured=False, prepare=None):
     `steps` replaces the case's own. `prepare` is given the executor before the first step.
     """
     steps = steps or case.steps
-    tables = _scattered_pages(case.lengths)
-    rows = max(sum(span.end - span.start for span in step) for step in steps)
-    pages, slots = sum(map(len, tables)), len(tables)
-    capacity = Capacity(max(rows, 64) if captured else rows, 0, pages, 1024, slots)
-    executor = target.load(case.plan, capacity)
+    plan, lanes = case.plan, len(case.lengths)
+    rows = max(64 if captured else 1, *(sum(s.end - s.start for s in step) for step in steps))
+    blocks = dict.fromkeys(plan.groups.values(), sum(map(pages_for, case.lengths)))
+    executor = target.load(plan, Capacity(rows, rows, lanes, 2048, blocks | {RECURRENT: 3 * lanes}))
     if prepare:
         prepare(executor)
-    out, results = case.plan.outputs["out"], {}
+    lanes, results = _Lanes(case), {}
     for step in steps:
-        places = _fill(executor, case, step, tables)
-        _launch(executor, case.plan.ops, len(places), captured)
-        results |= zip(places, executor.read(out, 0, len(places)).copy(), strict=True)
+        segments = list(map(lanes.segment, step))
+        extent = executor.begin(segments)
+        if captured and (bucket := executor.bucket(extent)):
+            executor.capture(plan.ops, bucket)(extent)
+        else:
+            executor.run(plan.ops, extent)
+        places = [
+            (span.sequence, position)
+            for span, segment in zip(step, segments, strict=True)
+            for position in range(
+                span.end - len(segment.wants) if plan.head else span.start, span.end
+            )
+        ]
+        results |= zip(places, executor.read(plan.outputs["out"], len(places)).copy(), strict=True)
     return np.array([results[place] for place in sorted(results)])
 
 
@@ -68,53 +81,32 @@ def expected(case):
 def check(target, case, tolerance=EXACT, **options):
     """`tolerance` loosens only the cases that 16-bit arithmetic touches."""
     wanted = expected(case)
-    is_token = isinstance(case.plan.ops[-1], ops.Sample)
-    share = 0 if is_token else tolerance if case.rounds else EXACT
+    share = tolerance if case.rounds else EXACT
     actual = run(target, case, **options)
-    np.testing.assert_allclose(actual, wanted, rtol=0, atol=share * np.nanmax(np.abs(wanted)))
+    slack = LOGPROB if case.plan.vocabulary else share * np.nanmax(np.abs(wanted))
+    np.testing.assert_allclose(actual, wanted, rtol=0, atol=slack)
 
 
-def _launch(executor, operations, rows, captured):
-    if not captured:
-        executor.upload(rows)
-        executor.run(operations, rows)
-        return
-    bucket = max(rows, executor.bucket(rows))
-    replay = executor.capture(operations, bucket)
-    executor.records["position"][rows:bucket] = PADDING
-    executor.upload(bucket)
-    replay()
+class _Lanes:
+    """Gives each sequence scattered blocks, and takes away the pages that it cannot see."""
 
+    def __init__(self, case):
+        counts = list(map(pages_for, case.lengths))
+        self.case, self.states = case, {}
+        self.tables = np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts))
 
-def _scattered_pages(lengths):
-    counts = [-(-length // PAGE_TOKENS) for length in lengths]
-    return np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
-
-
-def _fill(executor, case, step, tables):
-    """Write the step's records, and return each row's sequence and position."""
-    records, places = executor.records, []
-    for sequence, start, end in step:
-        first, positions = len(places), np.arange(start, end)
-        rows = slice(first, first + len(positions))
-        records["position"][rows], records["owner"][rows] = positions, first
-        records["key"][rows] = (positions + 1 + sequence).astype(np.uint64) * 0x9E3779B97F4A7C15
-        records["temperature"][rows] = positions % 3 * 0.7
-        records["slot"][rows] = len(tables) - 1 - sequence
-        records["pages"][rows] = -1
-        table = _without_freed_pages(case.plan, tables[sequence], start)
-        records["pages"][first, : len(table)] = table
-        for name, values in case.sequences[sequence].items():
-            executor.inputs[name][rows] = values[start:end]
-        places += [(sequence, position) for position in range(start, end)]
-    return places
-
-
-def _without_freed_pages(plan, table, position):
-    """The table once the pages that `position` cannot see have been given away."""
-    attend = plan.ops[-1]
-    if not isinstance(attend, ops.Attend) or not attend.window:
-        return table
-    starts = np.arange(len(table)) * PAGE_TOKENS
-    is_seen = (starts < attend.sinks) | (starts + PAGE_TOKENS > position - attend.window + 1)
-    return np.where(is_seen, table, -1)
+    def segment(self, span):
+        (sequence, start, end), case = span, self.case
+        lane, table = len(case.lengths) - 1 - sequence, self.tables[sequence]
+        pages = {
+            group: (0, [-1 if n in group.hidden_pages(start) else p for n, p in enumerate(table)])
+            for group in set(case.plan.groups.values()) - {RECURRENT}
+        }
+        # The state is also kept halfway, and the next span of the same start would read it.
+        states = {start: self.states[sequence, start]} if (sequence, start) in self.states else {}
+        unused = [block for block in range(3 * lane, 3 * lane + 3) if block not in states.values()]
+        states |= zip({end, (start + end + 1) // 2}, unused, strict=False)
+        self.states |= {(sequence, length): block for length, block in states.items()}
+        inputs = {name: values[start:end] for name, values in case.sequences[sequence].items()}
+        fields = {"inputs": inputs, "states": states, "new_pages": pages} | case.fields(span)
+        return Segment(lane, start, end - start, **fields)

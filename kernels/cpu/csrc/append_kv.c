@@ -31,7 +31,7 @@ INLINE void scatter(const float *x, int count, number_format format, void *panel
 static void append_row(const append_args *op, const step *step, int row, int head) {
     const kv_cache *cache = &op->cache;
     const int size = cache->head_size, group = op->q.width / op->k.width;
-    const int position = record_of(step, row)->position;
+    const int position = row_at(step, row)->position;
     const int page = page_of(cache, step, row, position / PAGE_TOKENS), token = position % PAGE_TOKENS;
 
     for (int column = head * group * size; column < (head + 1) * group * size; column += size)

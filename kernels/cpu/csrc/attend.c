@@ -1,11 +1,11 @@
 // Attend. The queries that share a KV head and a sequence go through the pages together, a tile at
-// a time. Each segment of pages gets a softmax of its own, and segments are merged in order. They sit
+// a time. Each stretch of pages gets a softmax of its own, and stretches are merged in order. They sit
 // at fixed positions, and a position that a query cannot see adds an exact zero, so a query's bits
-// depend neither on its companions nor on whether threads shared its segments.
+// depend neither on its companions nor on whether threads shared its stretches.
 #include "kv_cache.h"
 #include "vector_math.h"
 
-enum { SEGMENT_PAGES = 8, SEGMENT_TOKENS = SEGMENT_PAGES * PAGE_TOKENS, MAX_STRIPS = MAX_HEAD_SIZE / PANEL };
+enum { STRETCH_PAGES = 8, STRETCH_TOKENS = STRETCH_PAGES * PAGE_TOKENS, MAX_STRIPS = MAX_HEAD_SIZE / PANEL };
 
 typedef struct {
     rows_view q, out;
@@ -13,14 +13,20 @@ typedef struct {
     float scale;
     int32_t window, sinks;  // without a window, `window` is INT32_MAX
     float softcap;
-    char *parts;  // where threads leave their segments' sums for gr_merge_attention
+    char *parts;  // where threads leave their stretches' sums for gr_merge_attention
     int64_t parts_bytes;
 } attend_args;
 
-// Up to TILE_ROWS queries of one sequence, in order of position.
+// The keys from `first` to `last`, less those that lie between the sinks and `oldest`.
 typedef struct {
-    int count, head, position[TILE_ROWS];  // the last that each query sees
-    int row;                               // any of the sequence's
+    int first, oldest, last;
+} key_range;
+
+// Up to TILE_ROWS queries of one segment.
+typedef struct {
+    int count, head;
+    int row;                         // any of the segment's
+    key_range seen[TILE_ROWS], any;  // by each query, and by them all together
     float *out[TILE_ROWS];
     tile q[MAX_STRIPS];
 } queries;
@@ -31,21 +37,22 @@ typedef struct {
     tile weighted_values[MAX_STRIPS];
 } softmax_sums;
 
-static const float NO_SCORE = -0x1p127f;  // finite, so that a fully masked segment gives no NaN
+static const float NO_SCORE = -0x1p127f;  // finite, so that a fully masked stretch gives no NaN
 
 static int query_group(const attend_args *op) { return op->q.width / (op->cache.heads * op->cache.head_size); }
 
-static int last_seen(const attend_args *op, const step *step, int row) {
-    return op->cache.length ? op->cache.length - 1 : record_of(step, row)->position;
+static key_range keys_seen(const attend_args *op, const step *step, int row) {
+    if (op->cache.length) return (key_range){0, 0, op->cache.length - 1};
+    const row_record *own = row_at(step, row);
+    return (key_range){own->first_key, max(own->first_key, own->position - op->window + 1), own->last_key};
 }
 
-// Sets the scores of what a query at `position` cannot see to -inf, whatever the page held there.
-static void mask_page(const attend_args *op, int position, int first_token, float *scores) {
-    const int oldest = position - op->window + 1;
-    if (first_token >= oldest && first_token + PAGE_TOKENS - 1 <= position) return;
+// Sets the scores of what a query cannot see to -inf, whatever the page held there.
+static void mask_page(const attend_args *op, key_range range, int first_token, float *scores) {
+    if (first_token >= range.oldest && first_token + PAGE_TOKENS - 1 <= range.last) return;
     for (int i = 0; i < PAGE_TOKENS; i += LANES) {
         ivec token = lane_numbers() + (first_token + i);
-        ivec seen = (token <= position) & ((token >= oldest) | (token < op->sinks));
+        ivec seen = (token >= range.first) & (token <= range.last) & ((token >= range.oldest) | (token < op->sinks));
         store(scores + i, blend(seen, load(scores + i), splat(-INFINITY)));
     }
 }
@@ -83,14 +90,14 @@ static void clear_sums(const attend_args *op, int count, softmax_sums *sums) {
     }
 }
 
-static void attend_segment(const attend_args *op, const step *step, const queries *block, int segment,
+static void attend_stretch(const attend_args *op, const step *step, const queries *block, int stretch,
                            softmax_sums *sums) {
     const kv_cache *cache = &op->cache;
-    const int oldest = block->position[0] - op->window + 1, end = block->position[block->count - 1] + 1;
+    const int oldest = block->any.oldest, end = block->any.last + 1;
 
     // Pages that slid out of the window may have been given away: they must not be read.
-    int first_tokens[SEGMENT_PAGES], pages[SEGMENT_PAGES], page_count = 0;
-    for (int token = segment * SEGMENT_TOKENS; token < min((segment + 1) * SEGMENT_TOKENS, end); token += PAGE_TOKENS) {
+    int first_tokens[STRETCH_PAGES], pages[STRETCH_PAGES], page_count = 0;
+    for (int token = stretch * STRETCH_TOKENS; token < min((stretch + 1) * STRETCH_TOKENS, end); token += PAGE_TOKENS) {
         if (token + PAGE_TOKENS <= oldest && token >= op->sinks) continue;
         first_tokens[page_count] = token;
         pages[page_count++] = page_of(cache, step, block->row, token / PAGE_TOKENS);
@@ -100,20 +107,20 @@ static void attend_segment(const attend_args *op, const step *step, const querie
         return;
     }
 
-    tile scores[SEGMENT_PAGES];
+    tile scores[STRETCH_PAGES];
     for (int p = 0; p < page_count; p++) {
         const char *keys = key_panel(cache, block->head, pages[p]);
         multiply_tile(cache->format, block->count, block->q, keys, cache->head_size, false, bytes_ahead(step), &scores[p]);
         for (int query = 0; query < block->count; query++) {
             if (op->softcap) cap_scores(op->softcap, scores[p].at[query]);
-            mask_page(op, block->position[query], first_tokens[p], scores[p].at[query]);
+            mask_page(op, block->seen[query], first_tokens[p], scores[p].at[query]);
         }
     }
     for (int query = 0; query < block->count; query++) weigh(scores, page_count, query, sums);
 
     const int written = (page_count - 1) * PAGE_TOKENS + min(PAGE_TOKENS, end - first_tokens[page_count - 1]);
     for (int strip = 0; strip < value_strips(cache); strip++) {
-        const char *values[SEGMENT_PAGES];
+        const char *values[STRETCH_PAGES];
         for (int p = 0; p < page_count; p++) values[p] = value_panel(cache, block->head, pages[p], strip);
         multiply_stack(cache->format, block->count, scores, values, written, bytes_ahead(step), &sums->weighted_values[strip]);
     }
@@ -148,26 +155,26 @@ static void add_query(const attend_args *op, const step *step, queries *block, i
         store(&block->q[i / PANEL].at[query][i % PANEL], load_some(q + i, size - i) * op->scale);
     block->head = query_head / query_group(op);
     block->row = row;
-    block->position[query] = last_seen(op, step, row);
+    const key_range own = block->seen[query] = keys_seen(op, step, row), others = query ? block->any : own;
+    block->any = (key_range){min(own.first, others.first), min(own.oldest, others.oldest), max(own.last, others.last)};
     block->out[query] = row_of(op->out, row) + query_head * size;
 }
 
 static void answer_queries(const attend_args *op, const step *step, queries *block) {
     if (!block->count) return;
     softmax_sums sums, more;
-    attend_segment(op, step, block, 0, &sums);
-    for (int segment = 1; segment * SEGMENT_TOKENS <= block->position[block->count - 1]; segment++) {
-        attend_segment(op, step, block, segment, &more);
+    attend_stretch(op, step, block, 0, &sums);
+    for (int stretch = 1; stretch * STRETCH_TOKENS <= block->any.last; stretch++) {
+        attend_stretch(op, step, block, stretch, &more);
         merge_sums(op, block->count, &more, &sums);
     }
     for (int query = 0; query < block->count; query++) write_answer(op, &sums, query, block->out[query]);
     block->count = 0;
 }
 
-// In a decode step each row is its own sequence, and so its own task.
+// Where each row is a segment, it is also a task.
 static int rows_in_task(const attend_args *op, const step *step) {
-    const int last = step->rows - 1;
-    return record_of(step, last)->owner == last ? 1 : max(1, TILE_ROWS / query_group(op));
+    return step->rows == step->segments ? 1 : max(1, TILE_ROWS / query_group(op));
 }
 
 static void attend_rows(const attend_args *op, const step *step, int task) {
@@ -178,7 +185,7 @@ static void attend_rows(const attend_args *op, const step *step, int task) {
     queries block;
     block.count = 0;
     for (int row = first; row < min(first + rows, step->rows); row++) {
-        if (record_of(step, row)->owner == row) answer_queries(op, step, &block);
+        if (segment_of(step, row)->first_row == row) answer_queries(op, step, &block);
         for (int member = 0; member < group; member++) {
             if (block.count == TILE_ROWS) answer_queries(op, step, &block);
             add_query(op, step, &block, row, head * group + member);
@@ -187,21 +194,21 @@ static void attend_rows(const attend_args *op, const step *step, int task) {
     answer_queries(op, step, &block);
 }
 
-// A few rows have too few heads to keep the threads busy. Then each tile of a row's queries is cut by segment.
+// A few rows have too few heads to keep the threads busy. Then each tile of a row's queries is cut by stretch.
 
 static int tiles_in_head(const attend_args *op) { return ceil_div(query_group(op), TILE_ROWS); }
 static int query_tiles(const attend_args *op, const step *step) { return step->rows * op->cache.heads * tiles_in_head(op); }
 static size_t part_bytes(const attend_args *op) { return offsetof(softmax_sums, weighted_values) + value_strips(&op->cache) * sizeof(tile); }
 static softmax_sums *part_at(const attend_args *op, int part) { return (softmax_sums *)(op->parts + part * part_bytes(op)); }
 
-// Into how many segments each tile of queries is cut; 0 if it is not.
-static int shared_segments(const attend_args *op, const step *step) {
+// Into how many stretches each tile of queries is cut; 0 if it is not.
+static int shared_stretches(const attend_args *op, const step *step) {
     if (step->threads == 1 || query_tiles(op, step) >= 4 * step->threads) return 0;
     int last = 0;
-    for (int row = 0; row < step->rows; row++) last = max(last, last_seen(op, step, row));
-    const int segments = last / SEGMENT_TOKENS + 1;
-    const bool fits = (size_t)query_tiles(op, step) * segments * part_bytes(op) <= (size_t)op->parts_bytes;
-    return segments > 1 && fits ? segments : 0;
+    for (int row = 0; row < step->rows; row++) last = max(last, keys_seen(op, step, row).last);
+    const int stretches = last / STRETCH_TOKENS + 1;
+    const bool fits = (size_t)query_tiles(op, step) * stretches * part_bytes(op) <= (size_t)op->parts_bytes;
+    return stretches > 1 && fits ? stretches : 0;
 }
 
 static void fill_query_tile(const attend_args *op, const step *step, int number, queries *block) {
@@ -214,22 +221,22 @@ static void fill_query_tile(const attend_args *op, const step *step, int number,
 
 static int count_tasks(const void *args, const step *step) {
     const attend_args *op = args;
-    const int segments = shared_segments(op, step);
-    return segments ? query_tiles(op, step) * segments : ceil_div(step->rows, rows_in_task(op, step)) * op->cache.heads;
+    const int stretches = shared_stretches(op, step);
+    return stretches ? query_tiles(op, step) * stretches : ceil_div(step->rows, rows_in_task(op, step)) * op->cache.heads;
 }
 
 static void run_task(const void *args, const step *step, int task) {
     const attend_args *op = args;
-    if (shared_segments(op, step)) {
+    if (shared_stretches(op, step)) {
         queries block;
         fill_query_tile(op, step, task % query_tiles(op, step), &block);
-        attend_segment(op, step, &block, task / query_tiles(op, step), part_at(op, task));
+        attend_stretch(op, step, &block, task / query_tiles(op, step), part_at(op, task));
     } else {
         attend_rows(op, step, task);
     }
 }
 
-static int count_merges(const void *args, const step *step) { return shared_segments(args, step) > 0; }
+static int count_merges(const void *args, const step *step) { return shared_stretches(args, step) > 0; }
 
 static void merge_parts(const void *args, const step *step, int task) {
     const attend_args *op = args;
@@ -237,9 +244,9 @@ static void merge_parts(const void *args, const step *step, int task) {
     for (int number = 0; number < tiles; number++) {
         queries block;
         fill_query_tile(op, step, number, &block);
-        const int last = last_seen(op, step, number / (tiles / step->rows));
-        for (int segment = 1; segment * SEGMENT_TOKENS <= last; segment++)
-            merge_sums(op, block.count, part_at(op, segment * tiles + number), part_at(op, number));
+        const int last = keys_seen(op, step, number / (tiles / step->rows)).last;
+        for (int stretch = 1; stretch * STRETCH_TOKENS <= last; stretch++)
+            merge_sums(op, block.count, part_at(op, stretch * tiles + number), part_at(op, number));
         for (int query = 0; query < block.count; query++) write_answer(op, part_at(op, number), query, block.out[query]);
     }
 }

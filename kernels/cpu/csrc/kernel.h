@@ -32,24 +32,55 @@ typedef struct {
     int32_t size, centered;
 } row_norm;
 
-// The start of a row's record (see executor.py).
+// One row of integers for each lane, or for each wanted row.
 typedef struct {
-    int32_t position, owner;
-    uint64_t key;
+    int32_t *data;
+    int64_t width;
+} int_table;
+
+static inline int32_t *line_of(int_table table, int line) { return table.data + line * table.width; }
+
+// The records of a step, as step.py fills them.
+enum { FED_BACK = -1, NO_BLOCK = -1, NO_TOKEN = -1 };
+
+typedef struct {
+    int32_t position, token, segment, first_key, last_key, state;
+} row_record;
+
+typedef struct {
+    int32_t first_row, count, lane, state, is_supplied;
+} segment_record;
+
+typedef struct {
+    int32_t row;
     float temperature;
-    int32_t slot, pages[];
+    uint64_t key;
+    int32_t top_k;
+    float top_p, min_p, repetition, presence, frequency;
+    int32_t answer_start, has_bias, has_mask, rivals_from, alternatives, scored, scores_adjusted;
+} want_record;
+
+typedef struct {
+    row_record row;
+    segment_record segment;
+    want_record want;
 } record;
 
 typedef struct {
     const char *records;
     int64_t record_bytes;
-    int32_t rows, threads;
-    bool in_streams;  // fetch weights far ahead, from several panels at once; only if the rows fit one tile
+    int32_t rows, segments, threads;  // in the head, the rows are the wanted ones
+    bool in_streams;                  // fetch weights far ahead, from several panels at once; only if the rows fit one tile
 } step;
 
-static inline const record *record_of(const step *step, int row) {
-    return (const record *)(step->records + row * step->record_bytes);
+static inline const record *record_at(const step *step, int number) {
+    return (const record *)(step->records + number * step->record_bytes);
 }
+
+static inline const row_record *row_at(const step *step, int row) { return &record_at(step, row)->row; }
+static inline const want_record *want_at(const step *step, int number) { return &record_at(step, number)->want; }
+static inline const segment_record *segment_at(const step *step, int number) { return &record_at(step, number)->segment; }
+static inline const segment_record *segment_of(const step *step, int row) { return segment_at(step, row_at(step, row)->segment); }
 
 // A kernel cuts its work into tasks that any thread may run, in any order.
 typedef struct {
@@ -60,4 +91,5 @@ typedef struct {
 typedef struct {
     const kernel *kernel;
     const void *args;
+    int32_t is_in_head;
 } instruction;

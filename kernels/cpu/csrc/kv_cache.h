@@ -7,8 +7,9 @@
 
 typedef struct {
     char *keys, *values;
+    int_table tables;                         // each lane's pages
     int32_t pages, heads, head_size, format;  // F32 or F16
-    int32_t length;                           // 0: paged and causal; else each slot has this many positions
+    int32_t length;                           // of cross KV, which every row sees whole; else 0
 } kv_cache;
 
 static inline int value_strips(const kv_cache *cache) { return ceil_div(cache->head_size, PANEL); }
@@ -25,7 +26,5 @@ static inline char *value_panel(const kv_cache *cache, int head, int page, int s
 
 // Where the `index`th page of the row's sequence is.
 static inline int page_of(const kv_cache *cache, const step *step, int row, int index) {
-    const record *own = record_of(step, row);
-    if (cache->length) return own->slot * ceil_div(cache->length, PAGE_TOKENS) + index;
-    return record_of(step, own->owner)->pages[index];
+    return line_of(cache->tables, segment_of(step, row)->lane)[index];
 }

@@ -24,6 +24,7 @@ typedef struct {
     long long first_ticket;
     const instruction *current, *end;
     step step;
+    int rows, wanted;
 
     _Alignas(128) atomic_bool running, closing;
     atomic_int parked;
@@ -55,6 +56,8 @@ static long long now_ns(void) {
 // Offer the next instruction that is worth sharing; run those before it here.
 static void open_from(pool *pool, const instruction *next) {
     for (; next < pool->end; next++) {
+        if (next->is_in_head && !pool->wanted) continue;
+        pool->step.rows = next->is_in_head ? pool->wanted : pool->rows;
         int tasks = next->kernel->count_tasks(next->args, &pool->step);
         if (tasks > 1 && pool->workers) {
             pool->current = next;
@@ -145,8 +148,10 @@ EXPORT void gr_pool_close(pool *pool) {
 
 // One caller at a time.
 EXPORT void gr_run(pool *pool, const instruction *program, int length, const char *records, int64_t record_bytes,
-                   int rows, bool in_streams) {
-    pool->step = (step){records, record_bytes, rows, pool->workers + 1, in_streams};
+                   int rows, int segments, int wanted, bool in_streams) {
+    pool->step = (step){records, record_bytes, rows, segments, pool->workers + 1, in_streams};
+    pool->rows = rows;
+    pool->wanted = wanted;
     pool->end = program + length;
     atomic_store(&pool->running, true);
     wake_workers(pool);

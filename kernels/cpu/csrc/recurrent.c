@@ -1,4 +1,4 @@
-// Convolve and DeltaRule. Both take a sequence's rows one by one, so chunks change no bit.
+// Convolve and DeltaRule. Both take a segment's rows one by one, so chunks change no bit.
 #include "vector_math.h"
 
 enum { TASK_CHANNELS = 1024, STRIP_VECTORS = 4, STRIP = STRIP_VECTORS * LANES };
@@ -7,7 +7,7 @@ typedef struct {
     rows_view x, out;
     const float *weight;  // [taps][channels], oldest first
     const float *bias;    // may be null
-    float *state;         // [slots][taps - 1][channels]; position p is at p % (taps - 1)
+    float *state;         // [blocks][taps - 1][channels], oldest first
     int32_t taps, silu;
 } convolve_args;
 
@@ -15,23 +15,31 @@ static int count_channel_runs(const void *args, const step *step) {
     return ceil_div(((const convolve_args *)args)->x.width, TASK_CHANNELS);
 }
 
+// What a tap of `row` meets: a row of its segment, one of the state before that, or null for zeros.
+static const float *under_tap(const convolve_args *op, const step *step, int row, int tap) {
+    const segment_record *segment = segment_of(step, row);
+    const int kept = op->taps - 1, source = row - kept + tap, in_state = source - segment->first_row + kept;
+    if (source >= segment->first_row) return row_of(op->x, source);
+    return segment->state == NO_BLOCK ? NULL : op->state + ((size_t)segment->state * kept + in_state) * op->x.width;
+}
+
 static void convolve(const void *args, const step *step, int task) {
     const convolve_args *op = args;
-    const int width = op->x.width, kept = op->taps - 1, end = min(width, (task + 1) * TASK_CHANNELS);
+    const int width = op->x.width, kept = op->taps - 1, first = task * TASK_CHANNELS, end = min(width, first + TASK_CHANNELS);
     for (int row = 0; row < step->rows; row++) {
-        const record *record = record_of(step, row);
-        const int oldest = record->position % kept, missing = max(0, kept - record->position);
-        float *history = op->state + (size_t)record->slot * kept * width;
-        for (int i = task * TASK_CHANNELS; i < end; i += LANES) {
-            const int left = width - i;
-            vec x = load_some(row_of(op->x, row) + i, left), y = op->bias ? load_some(op->bias + i, left) : (vec){0};
-            for (int tap = missing; tap < kept; tap++) {
-                const int place = oldest + tap < kept ? oldest + tap : oldest + tap - kept;
-                y = fmadd(load_some(history + place * width + i, left), load_some(op->weight + tap * width + i, left), y);
+        const int block = row_at(step, row)->state;
+        float *out = row_of(op->out, row);
+        for (int tap = 0; tap <= kept; tap++) {
+            const float *x = under_tap(op, step, row, tap), *weight = op->weight + (size_t)tap * width;
+            const float *sum = tap ? out : op->bias;
+            float *state = tap && block != NO_BLOCK ? op->state + ((size_t)block * kept + tap - 1) * width : NULL;
+            for (int i = first; i < end; i += LANES) {
+                const int left = width - i;
+                const vec value = x ? load_some(x + i, left) : (vec){0};
+                const vec y = fmadd(value, load_some(weight + i, left), sum ? load_some(sum + i, left) : (vec){0});
+                store_some(out + i, tap == kept && op->silu ? silu(y) : y, left);
+                if (state) store_some(state + i, value, left);
             }
-            y = fmadd(x, load_some(op->weight + kept * width + i, left), y);
-            store_some(history + oldest * width + i, x, left);
-            store_some(row_of(op->out, row) + i, op->silu ? silu(y) : y, left);
         }
     }
 }
@@ -40,7 +48,7 @@ typedef struct {
     rows_view q, k, v, decay, beta, out_gate, out;  // out_gate.data may be null
     row_norm q_norm, k_norm, out_norm;
     const float *gate_bias, *gate_scale;  // null when decay and beta come ready
-    float *state;                         // [slots][heads][strips][key_size][STRIP]
+    float *state;                         // [blocks][heads][strips][key_size][STRIP]
     int32_t key_size;
     float scale;
 } delta_args;
@@ -68,8 +76,8 @@ static void prepare_token(const delta_args *op, int row, int head, delta_token *
     token->beta = beta[0];
 }
 
-// One pass over a strip reads it for both the key and the query; the next, from the cache, updates it.
-static void advance_strip(const delta_args *op, const delta_token *token, float *restrict strip, const float *v,
+// One pass over a strip reads it for both the key and the query; the next, from the cache, writes it anew.
+static void advance_strip(const delta_args *op, const delta_token *token, const float *strip, float *next, const float *v,
                           int columns, float *out) {
     const int size = op->key_size;
     const vec decay = splat(token->decay);
@@ -88,23 +96,21 @@ static void advance_strip(const delta_args *op, const delta_token *token, float 
     }
     for (int i = 0; i < size; i++) {
         UNROLLED for (int j = 0; j < STRIP_VECTORS; j++) {
-            float *state = strip + i * STRIP + j * LANES;
-            store(state, fmadd(splat(token->k[i]), change[j], decay * load(state)));
+            const int place = i * STRIP + j * LANES;
+            store(next + place, fmadd(splat(token->k[i]), change[j], decay * load(strip + place)));
         }
     }
 }
 
-static void advance_head(const delta_args *op, const step *step, int row, int head) {
-    const record *record = record_of(step, row);
-    const int heads = op->beta.width, size = op->v.width / heads;
-    const size_t floats = (size_t)ceil_div(size, STRIP) * STRIP * op->key_size;
-    float *state = op->state + ((size_t)record->slot * heads + head) * floats, *out = row_of(op->out, row) + head * size;
-    if (!record->position) memset(state, 0, floats * sizeof *state);
-
+static void advance_head(const delta_args *op, int row, int head, const float *state, float *next) {
+    const int size = op->v.width / op->beta.width;
+    float *out = row_of(op->out, row) + head * size;
     delta_token token;
     prepare_token(op, row, head, &token);
-    for (int i = 0; i < size; i += STRIP)
-        advance_strip(op, &token, state + i * op->key_size, row_of(op->v, row) + head * size + i, size - i, out + i);
+    for (int i = 0; i < size; i += STRIP) {
+        const int strip = i * op->key_size;
+        advance_strip(op, &token, state + strip, next + strip, row_of(op->v, row) + head * size + i, size - i, out + i);
+    }
     if (op->out_norm.weight) normalize_row(out, &op->out_norm, out);
     for (int i = 0; op->out_gate.data && i < size; i += LANES) {
         vec gate = silu(load_some(row_of(op->out_gate, row) + head * size + i, size - i));
@@ -112,10 +118,23 @@ static void advance_head(const delta_args *op, const step *step, int row, int he
     }
 }
 
-static int count_heads(const void *args, const step *step) { return ((const delta_args *)args)->beta.width; }
+static int count_heads(const void *args, const step *step) { return ((const delta_args *)args)->beta.width * step->segments; }
 
-static void delta_rule(const void *args, const step *step, int head) {
-    for (int row = 0; row < step->rows; row++) advance_head(args, step, row, head);
+// Rows work in the block of the next row that names one. A segment's last row always does.
+static void delta_rule(const void *args, const step *step, int task) {
+    const delta_args *op = args;
+    const int heads = op->beta.width, head = task % heads;
+    const segment_record *segment = segment_at(step, task / heads);
+    const size_t floats = (size_t)ceil_div(op->v.width / heads, STRIP) * STRIP * op->key_size;
+    float *const blocks = op->state + head * floats;
+    const float *state = segment->state == NO_BLOCK ? NULL : blocks + (size_t)segment->state * heads * floats;
+
+    for (int row = segment->first_row, keeper = row; row < segment->first_row + segment->count; row++) {
+        while (keeper < row || row_at(step, keeper)->state == NO_BLOCK) keeper++;
+        float *next = blocks + (size_t)row_at(step, keeper)->state * heads * floats;
+        advance_head(op, row, head, state ? state : memset(next, 0, floats * sizeof *next), next);
+        state = next;
+    }
 }
 
 EXPORT const kernel gr_convolve = {count_channel_runs, convolve};

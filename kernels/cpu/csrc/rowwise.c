@@ -149,7 +149,7 @@ static void cumsum(const void *args, const step *step, int task) {
     const cumsum_args *op = args;
     float total = 0;
     for (int row = 0; row < step->rows; row++) {
-        if (record_of(step, row)->owner == row) total = 0;
+        if (segment_of(step, row)->first_row == row) total = 0;
         total += *row_of(op->x, row);
         *row_of(op->out, row) = total;
     }

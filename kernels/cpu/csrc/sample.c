@@ -1,174 +1,129 @@
-// Gumbel-max sampling, as draw.py defines it, without sorting the vocabulary.
-#include <stdlib.h>
+// Feed, Take, Sample and Score: the way of a token into a step and out of it. See draw.py.
+#include "draw.h"
+#include "row_tasks.h"
 
-#include "kernel.h"
-#include "vector_math.h"
+enum { MAX_ALTERNATIVES = 20 };
 
-enum { NO_TOKEN = -1 };
+static int count_rows(const void *args, const step *step) { return step->rows; }
 
 typedef struct {
-    const float *logits;
-    int size;
-    float temperature;
-    uint64_t key;
-    const int32_t *banned;
-    int banned_count;
-} lottery;
+    rows_view out;
+    int_table history;
+} feed_args;
 
-INLINE vec logits_at(const lottery *draw, int token) {
-    return load_or(draw->logits + token, draw->size - token, -INFINITY);
-}
-
-INLINE uvec scramble(uvec bits) {
-    bits = (bits ^ bits >> 16) * 0x85ebca6b;
-    bits = (bits ^ bits >> 13) * 0xc2b2ae35;
-    return bits ^ bits >> 16;
-}
-
-// Uniform from 0 to 2^31, and never 0.
-INLINE vec uniform_noise(uvec tokens, uint64_t key) {
-    uvec bits = scramble(scramble(tokens ^ (uint32_t)key) + (uint32_t)(key >> 32));
-    return __builtin_convertvector((ivec)(bits >> 1), vec) + 0.5f;
-}
-
-// -log(-log(1 - u)). The quotient cancels the rounding of 1 - u, which matters for small u.
-INLINE vec gumbel(vec noise) {
-    vec u = smaller(noise * 0x1p-31f, splat(1 - 0x1p-24f)), rest = 1 - u;
-    return -logarithm(blend(rest == 1, u, logarithm(rest) * u / (rest - 1)));
-}
-
-// An upper bound on a score, from the noise's exponent alone: gumbel is below -log(u).
-INLINE vec score_bound(vec logits, vec noise, float temperature) {
-    return logits + 0.6932f * temperature * __builtin_convertvector(127 + 31 - ((ivec)noise >> 23), vec);
-}
-
-INLINE bool may_beat(const lottery *draw, int start, int end, float floor, float best) {
-    ivec allowed = {0}, ahead = {0};
-    for (int token = start; token < end; token += LANES) {
-        allowed |= load(draw->logits + token) >= floor;
-        ahead |= load(draw->logits + token) > best;
+static void feed(const void *args, const step *step, int task) {
+    const feed_args *op = args;
+    FOR_TASK_ROWS(row) {
+        const row_record *own = row_at(step, row);
+        const segment_record *segment = segment_of(step, row);
+        int32_t *token = line_of(op->history, segment->lane) + own->position;
+        *token = own->token == FED_BACK ? max(*token, 0) : own->token;
+        memcpy(row_of(op->out, row), (float[]){*token, own->position, segment->is_supplied}, 3 * sizeof(float));
     }
-    if (!any(allowed) || any(ahead) || draw->temperature == 0) return any(allowed) && any(ahead);
-    uvec tokens = (uvec)(lane_numbers() + start);
-    for (int token = start; token < end; token += LANES, tokens += LANES)
-        ahead |= score_bound(load(draw->logits + token), uniform_noise(tokens, draw->key), draw->temperature) > best;
-    return any(ahead);
 }
 
-static bool is_banned(const lottery *draw, int token) {
-    for (int i = 0; i < draw->banned_count; i++)
-        if (draw->banned[i] == token) return true;
-    return false;
-}
+typedef struct {
+    rows_view x, out;
+} take_args;
 
-// The winner among the tokens whose logit is at least `floor`.
-static int winner(const lottery *draw, float floor) {
-    enum { BLOCK = 256 };
-    const float temperature = draw->temperature;
-    int best_token = NO_TOKEN;
-    float best = -INFINITY;
-    for (int start = 0; start < draw->size; start += BLOCK) {
-        const int end = min(start + BLOCK, draw->size);
-        // Few blocks can hold a new leader, and a pass without branches or logarithms finds which.
-        if (end - start == BLOCK && !may_beat(draw, start, end, floor, best)) continue;
-        for (int token = start; token < end; token += LANES) {
-            vec scores = logits_at(draw, token);
-            if (!any(scores >= floor)) continue;
-            if (temperature > 0) {
-                vec noise = uniform_noise((uvec)(lane_numbers() + token), draw->key);
-                if (!any(score_bound(scores, noise, temperature) > best)) continue;
-                scores = blend(scores >= floor, scores + temperature * gumbel(noise), splat(-INFINITY));
-            }
-            if (!any(scores > best)) continue;
-            float lanes[LANES];
-            store(lanes, scores);
-            for (int lane = 0; lane < LANES; lane++) {
-                if (lanes[lane] > best && !is_banned(draw, token + lane)) {
-                    best = lanes[lane];
-                    best_token = token + lane;
-                }
-            }
-        }
-    }
-    return best_token;
-}
-
-static float top_logit(const lottery *draw) {
-    vec top = splat(-INFINITY);
-    for (int token = 0; token < draw->size; token += LANES) top = larger(logits_at(draw, token), top);
-    return lane_max(top);
-}
-
-static void replace_smallest(float *heap, int size, float value) {
-    int parent = 0;
-    for (int child = 1; child < size; parent = child, child = 2 * child + 1) {
-        child += child + 1 < size && heap[child + 1] < heap[child];
-        if (heap[child] >= value) break;
-        heap[parent] = heap[child];
-    }
-    heap[parent] = value;
-}
-
-// NaN if memory runs out, which allows no token.
-static float kth_largest(const lottery *draw, int k) {
-    float *heap = malloc(k * sizeof *heap);
-    if (!heap) return NAN;
-    for (int i = 0; i < k; i++) heap[i] = -INFINITY;
-    for (int token = 0; token < draw->size; token += LANES) {
-        if (!any(logits_at(draw, token) > heap[0])) continue;
-        for (int i = token; i < min(token + LANES, draw->size); i++)
-            if (draw->logits[i] > heap[0]) replace_smallest(heap, k, draw->logits[i]);
-    }
-    float kth = heap[0];
-    free(heap);
-    return kth;
-}
-
-// The unnormalised probability of the tokens whose logit is at least `floor`.
-static float mass_from(const lottery *draw, float floor, float top) {
-    const float sharpness = fminf(1 / draw->temperature, 0x1p127f);
-    vec mass = {0};
-    for (int token = 0; token < draw->size; token += LANES) {
-        vec logits = logits_at(draw, token);
-        if (any(logits >= floor)) mass += blend(logits >= floor, exponential((logits - top) * sharpness), splat(0));
-    }
-    return lane_sum(mass);
-}
-
-EXPORT int gr_draw(const float *logits, int size, float temperature, uint64_t key, int top_k, float top_p,
-                   float min_p) {
-    const lottery draw = {logits, size, temperature, key, NULL, 0};
-    if (temperature == 0) return winner(&draw, -INFINITY);
-
-    const float top = top_p < 1 || min_p > 0 ? top_logit(&draw) : 0;
-    float floor = top_k > 0 && top_k < size ? kth_largest(&draw, top_k) : -INFINITY;
-    const float nucleus = top_p < 1 ? top_p * mass_from(&draw, floor, top) : 0;
-    if (min_p > 0) floor = fmaxf(floor, top + temperature * logf(min_p));
-
-    // A winner that lies in the nucleus is the nucleus's winner. One that does not raises the floor.
-    for (;;) {
-        int token = winner(&draw, floor);
-        if (top_p >= 1 || token == NO_TOKEN || logits[token] == top) return token;
-        floor = nextafterf(logits[token], INFINITY);
-        if (mass_from(&draw, floor, top) < nucleus) return token;
-    }
+static void take(const void *args, const step *step, int task) {
+    const take_args *op = args;
+    FOR_TASK_ROWS(number) memcpy(row_of(op->out, number), row_of(op->x, want_at(step, number)->row), op->x.width * sizeof(float));
 }
 
 typedef struct {
     rows_view logits, out;
+    int_table history, masks;
+    const float *biases;  // [lanes][vocabulary]
+    float *adjusted;      // [wanted][vocabulary]
     const int32_t *banned;
     int32_t banned_count;
 } sample_args;
 
-static int count_rows(const void *args, const step *step) { return step->rows; }
+static bool is_penalised(const want_record *want) { return want->repetition != 1 || want->presence || want->frequency; }
 
-static void sample_row(const void *args, const step *step, int row) {
-    const sample_args *op = args;
-    const record *record = record_of(step, row);
-    const lottery draw = {
-        row_of(op->logits, row), op->logits.width, record->temperature, record->key, op->banned, op->banned_count,
-    };
-    *row_of(op->out, row) = winner(&draw, -INFINITY);
+// A token may come many times, so the penalties that count it once start from the model's own logit.
+static void penalise(const want_record *want, const int32_t *tokens, int count, const float *logits, int size, float *adjusted) {
+    for (int i = 0; i < count; i++) {
+        if (tokens[i] >= size) continue;
+        const float logit = logits[tokens[i]], scaled = logit > 0 ? logit / want->repetition : logit * want->repetition;
+        adjusted[tokens[i]] = i >= want->answer_start ? scaled - want->presence : scaled;
+    }
+    for (int i = want->answer_start; i < count; i++)
+        if (tokens[i] < size) adjusted[tokens[i]] -= want->frequency;
 }
 
-EXPORT const kernel gr_sample = {count_rows, sample_row};
+static void keep_allowed(const int32_t *mask, int size, float *logits) {
+    for (int token = 0; token < size; token += LANES) {
+        const uvec bits = ((uint32_t)mask[token / 32] >> token % 32) + (uvec){0};
+        const ivec is_allowed = (bits >> (uvec)lane_numbers() & 1) != 0;
+        store_some(logits + token, blend(is_allowed, load_some(logits + token, size - token), splat(-INFINITY)), size - token);
+    }
+}
+
+static const float *adjust(const sample_args *op, const step *step, int number) {
+    const want_record *want = want_at(step, number);
+    const int size = op->logits.width, lane = segment_of(step, want->row)->lane, first = want->rivals_from;
+    const float *logits = row_of(op->logits, number), *bias = op->biases + (size_t)lane * size;
+    if (!(is_penalised(want) || want->has_bias || want->has_mask || op->banned_count || first || want->scores_adjusted)) return logits;
+
+    float *adjusted = memcpy(op->adjusted + (size_t)number * size, logits, size * sizeof *logits);
+    if (is_penalised(want)) penalise(want, line_of(op->history, lane), row_at(step, want->row)->position + 1, logits, size, adjusted);
+    for (int i = 0; want->has_bias && i < size; i += LANES)
+        store_some(adjusted + i, load_some(adjusted + i, size - i) + load_some(bias + i, size - i), size - i);
+    if (want->has_mask) keep_allowed(line_of(op->masks, number), size, adjusted);
+    for (int i = 0; i < op->banned_count; i++) adjusted[op->banned[i]] = -INFINITY;
+    if (first && log_sum_exp(adjusted + first, size - first) > largest(adjusted, first))
+        for (int i = 0; i < first; i++) adjusted[i] = -INFINITY;
+    return adjusted;
+}
+
+static void sample(const void *args, const step *step, int number) {
+    const sample_args *op = args;
+    const want_record *want = want_at(step, number);
+    const segment_record *segment = segment_of(step, want->row);
+    const int token = gr_draw(adjust(op, step, number), op->logits.width, want->temperature, want->key, want->top_k, want->top_p, want->min_p);
+    *row_of(op->out, number) = token;
+    if (want->row == segment->first_row + segment->count - 1)
+        line_of(op->history, segment->lane)[row_at(step, want->row)->position + 1] = token;
+}
+
+typedef struct {
+    rows_view logits, drawn, out;
+    const float *adjusted;
+} score_args;
+
+// The `count` largest logits in falling order, and their tokens. A tie goes to the lower token.
+static void list_likeliest(const float *logits, int size, int count, float *tokens, float *values) {
+    for (int i = 0; i < count; i++) tokens[i] = NO_TOKEN, values[i] = -INFINITY;
+    for (int start = 0; count && start < size; start += LANES) {
+        if (!any(load_or(logits + start, size - start, -INFINITY) > values[count - 1])) continue;
+        for (int token = start; token < min(start + LANES, size); token++) {
+            if (!(logits[token] > values[count - 1])) continue;
+            int place = count - 1;
+            for (; place && logits[token] > values[place - 1]; place--) tokens[place] = tokens[place - 1], values[place] = values[place - 1];
+            tokens[place] = token, values[place] = logits[token];
+        }
+    }
+}
+
+static void score(const void *args, const step *step, int number) {
+    const score_args *op = args;
+    const want_record *want = want_at(step, number);
+    float *pick = memset(row_of(op->out, number), 0, op->out.width * sizeof *pick);
+    pick[0] = *row_of(op->drawn, number);
+    const int scored = want->scored == NO_TOKEN ? (int)pick[0] : want->scored;
+    if (want->alternatives < 0 || scored == NO_TOKEN) return;
+
+    const float *logits = want->scores_adjusted ? op->adjusted + (size_t)number * op->logits.width : row_of(op->logits, number);
+    const float total = log_sum_exp(logits, op->logits.width);
+    float *tokens = pick + 2, *logprobs = tokens + MAX_ALTERNATIVES;
+    pick[1] = fmaxf(logits[scored], -INFINITY) - total;
+    list_likeliest(logits, op->logits.width, want->alternatives, tokens, logprobs);
+    for (int i = 0; i < want->alternatives; i++) logprobs[i] = tokens[i] == NO_TOKEN ? 0 : logprobs[i] - total;
+}
+
+EXPORT const kernel gr_feed = {count_row_runs, feed};
+EXPORT const kernel gr_take = {count_row_runs, take};
+EXPORT const kernel gr_sample = {count_rows, sample};
+EXPORT const kernel gr_score = {count_rows, score};

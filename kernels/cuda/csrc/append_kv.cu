@@ -7,7 +7,7 @@ KERNEL(WARPS * WARP) append_kv(Step step, Projections from, Cache cache, View ou
     const int row = blockIdx.x, job = blockIdx.y * WARPS + threadIdx.x / WARP;
     if (is_idle(step, row) || job >= cache.heads * (2 + GROUP)) return;
     const Role role = Role(min(job / cache.heads, (int)QUERY));
-    const int head = job - role * cache.heads, position = record_of(step, row).position;
+    const int head = job - role * cache.heads, position = row_at(step, row).position;
     const HeadShare share = prepare_head(from, role, row, head, position);
     if (role == QUERY)
         store_head<HEAD>(row_of(out, row) + head * HEAD, share);

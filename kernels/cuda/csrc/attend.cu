@@ -1,7 +1,8 @@
 // Attend, row by row, in float32 arithmetic. It also does AppendKV when `from` has k and v, which is
-// right only if no two rows are of one sequence: a decode step.
+// right only if each segment is one row. With `lone_rows` it takes such segments alone, and leaves the
+// longer ones to attend_prompt.
 //
-// Grid (splits, KV heads x sets, rows). A block takes a run of one KV head's keys for a set of SHARE
+// Grid (splits, KV heads x sets, rows or segments). A block takes a run of one KV head's keys for a set of SHARE
 // query heads, which share every load. The grid is fixed and the length is not, so a short sequence
 // leaves most splits idle. The last block to finish merges the splits.
 #include "attention.cuh"
@@ -86,17 +87,17 @@ DEVICE void attend_to_run(const float (&queries)[SHARE][STRIDE], const Attention
     }
 }
 
-KERNEL(WARPS * WARP, 1) attend(Step step, Projections from, Cache cache, Attention op, Part *spilled, unsigned *tickets) {
+KERNEL(WARPS * WARP, 1) attend(Step step, Projections from, Cache cache, Attention op, int lone_rows, Part *spilled, unsigned *tickets) {
     __shared__ float queries[SHARE][STRIDE];
     __shared__ Part parts[WARPS][SHARE];
-    const int split = blockIdx.x, head = blockIdx.y / SETS, row = blockIdx.z, warp = threadIdx.x / WARP;
+    const int split = blockIdx.x, head = blockIdx.y / SETS, warp = threadIdx.x / WARP;
     const int first_member = blockIdx.y % SETS * SHARE, members = min(SHARE, GROUP - first_member);
     const int first_query = head * GROUP + first_member;
-    if (is_idle(step, row)) return;
+    if (lone_rows ? rows_in(step, blockIdx.z) != 1 : is_idle(step, blockIdx.z)) return;
 
-    const int position = record_of(step, row).position;
+    const int row = lone_rows ? segment_at(step, blockIdx.z).first_row : blockIdx.z, position = row_at(step, row).position;
     const Pages pages = pages_of(step, row, cache);
-    const Visible visible(op, position, last_key_for(position, cache));
+    const Visible visible(keys_seen(step, row, cache, op), op.sinks);
     const int run = max(MIN_RUN, ceil_div(visible.count, gridDim.x * PAGE_TOKENS) * PAGE_TOKENS);
     const int splits = ceil_div(visible.count, run);
     if (split >= splits) return;
@@ -117,7 +118,7 @@ KERNEL(WARPS * WARP, 1) attend(Step step, Projections from, Cache cache, Attenti
                   min(visible.count, (split + 1) * run), parts[warp]);
     __syncthreads();
 
-    const int task = row * gridDim.y + blockIdx.y;
+    const int task = blockIdx.z * gridDim.y + blockIdx.y;
     float *out = row_of(op.out, row) + first_query * HEAD;
     for (int item = threadIdx.x; item < members * HEAD; item += WARPS * WARP) {
         const int member = item / HEAD, column = item % HEAD;

@@ -1,4 +1,4 @@
-// Attend on tensor cores, for rows that are consecutive positions of one sequence. HEAD <= 128.
+// Attend on tensor cores, for the segments that have several rows. HEAD <= 128.
 //
 // Grid (query tiles, KV heads). A tile is 16 queries: a token's GROUP heads, then the next token's.
 // The warps take turns of 16 keys under a running softmax, so scores exist only in registers.
@@ -10,19 +10,34 @@ constexpr int KEY_TILES = 2;
 constexpr int KEY_OCTETS = ceil_div(STRIDE, 32);    // the four lanes t share a key
 constexpr int VALUE_OCTETS = ceil_div(STRIDE, 64);  // the eight lanes g share a value
 
+// A segment's tiles start here. One spare tile each keeps them apart, and spares a running sum.
+DEVICE int first_tile_of(Step step, int segment) { return segment_at(step, segment).first_row * GROUP / 16 + segment; }
+
+DEVICE int segment_of_tile(Step step, int tile) {
+    float found = -1;
+    for (int segment = threadIdx.x % WARP; segment < step.segments; segment += WARP)
+        if (rows_in(step, segment) && first_tile_of(step, segment) <= tile) found = segment;
+    return lane_max(found);
+}
+
 KERNEL(WARPS * WARP, 1) attend_prompt(Step step, View queries, Cache cache, Attention op) {
     __shared__ Part parts[WARPS][16];
     const int warp = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
-    const int head = blockIdx.y, first = blockIdx.x * 16, count = min(16, step.rows * GROUP - first);
-    if (count <= 0) return;
+    const int head = blockIdx.y, number = segment_of_tile(step, blockIdx.x);
+    const Segment &segment = segment_at(step, number);
+    const int done = (blockIdx.x - first_tile_of(step, number)) * 16, count = min(16, segment.count * GROUP - done);
+    if (count <= 0 || segment.count == 1) return;
 
-    const auto row_at = [&](int query) { return (first + min(query, count - 1)) / GROUP; };
+    const int first = segment.first_row * GROUP + done;
+    const auto row_of_query = [&](int query) { return (first + min(query, count - 1)) / GROUP; };
     const auto place_of = [&](View view, int query) {
-        return row_of(view, row_at(query)) + (head * GROUP + (first + min(query, count - 1)) % GROUP) * HEAD;
+        return row_of(view, row_of_query(query)) + (head * GROUP + (first + min(query, count - 1)) % GROUP) * HEAD;
     };
-    const int start_position = record_of(step, 0).position;
-    const Pages pages = pages_of(step, 0, cache);
-    const Visible visible(op, start_position + row_at(0), last_key_for(start_position + row_at(15), cache));
+    const Pages pages = line_of(cache.tables, segment.lane);
+    const KeyRange seen[2] = {keys_seen(step, row_of_query(g), cache, op), keys_seen(step, row_of_query(8 + g), cache, op)};
+    const auto least = [](int a, int b) { return (int)-lane_max<4>(-min(a, b)); };  // over the tile; exact below 2^24
+    const KeyRange any = {least(seen[0].first, seen[1].first), least(seen[0].oldest, seen[1].oldest), -least(-seen[0].last, -seen[1].last)};
+    const Visible visible(any, op.sinks);
     const auto offset_at = [&](int key) { return offset_of(cache, pages, head, visible.position(min(key, visible.count - 1))); };
 
     // A lane works on queries g and g + 8, its two halves.
@@ -52,12 +67,10 @@ KERNEL(WARPS * WARP, 1) attend_prompt(Step step, View queries, Cache cache, Atte
                     mma_tf32(scores[k], q[0][o][i], q[1][o][i], q[0][o][i + 1], q[1][o][i + 1], keys[k][o][i], keys[k][o][i + 1]);
 
         UNROLLED for (int half = 0; half < 2; half++) {
-            const int own = last_key_for(start_position + row_at(8 * half + g), cache);
             float highest = top[half];
             UNROLLED for (int k = 0; k < KEY_TILES; k++)
                 UNROLLED for (int j = 0; j < 2; j++) {
-                    const int position = visible.position(start + 8 * k + 2 * t + j);
-                    const bool is_seen = position <= own && (position < op.sinks || own - position < op.window);
+                    const bool is_seen = seen[half].holds(visible.position(start + 8 * k + 2 * t + j), op.sinks);
                     scores[k][2 * half + j] = is_seen ? capped(scores[k][2 * half + j], op) : minus_infinity();
                     highest = fmaxf(highest, scores[k][2 * half + j]);
                 }

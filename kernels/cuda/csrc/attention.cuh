@@ -19,16 +19,28 @@ DEVICE float capped(float score, const Attention &op) {
     return CAPPED ? cap * tanhf(score * (1 / cap)) : score;
 }
 
-DEVICE int last_key_for(int position, Cache cache) { return cache.length ? cache.length - 1 : position; }
+// The keys from `first` to `last`, less those that lie between the sinks and `oldest`.
+struct KeyRange {
+    int first, oldest, last;
 
-// The keys that the positions from `first` to `last` see between them, numbered without a gap.
+    METHOD bool holds(int key, int sinks) const { return key >= first && key <= last && (key >= oldest || key < sinks); }
+};
+
+DEVICE KeyRange keys_seen(Step step, int row, Cache cache, const Attention &op) {
+    if (cache.length) return {0, 0, cache.length - 1};
+    const Row &own = row_at(step, row);
+    return {own.first_key, max(own.first_key, own.position - op.window + 1), own.last_key};
+}
+
+// A range's keys, numbered without a gap.
 struct Visible {
-    int sinks, skipped, count;
+    int first, sinks, skipped, count;
 
-    __device__ Visible(const Attention &op, int first, int last)
-        : sinks(op.sinks), skipped(max(0, max(0, first + 1 - op.window) - op.sinks)), count(last + 1 - skipped) {}
+    __device__ Visible(KeyRange range, int all_sinks)
+        : first(range.first), sinks(max(0, all_sinks - first)), skipped(max(0, range.oldest - first - sinks)),
+          count(range.last + 1 - first - skipped) {}
 
-    __device__ int position(int index) const { return index < sinks ? index : index + skipped; }
+    __device__ int position(int index) const { return first + (index < sinks ? index : index + skipped); }
 };
 
 // One query's attention over some of its keys. `mass` and `sums` are relative to the score `top`.

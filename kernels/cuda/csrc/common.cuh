@@ -12,12 +12,15 @@
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
-constexpr int PADDING = -1;
+constexpr int PADDING = -1, FED_BACK = -1, NO_BLOCK = -1, NO_TOKEN = -1;
 
+// In the head, the rows are the wanted ones.
 struct Step {
     const char *records;
     int record_bytes;
     int rows;
+    int segments;
+    int is_in_head;
 };
 
 // Float32 rows. A stride of 0 repeats one row, and `data` is null for an operand that is absent.
@@ -27,21 +30,51 @@ struct View {
     int width;
 };
 
-// The start of executor.record_dtype. The page table runs on from `first_page`.
-struct Record {
-    int position;
-    int owner;
-    unsigned long long key;
-    float temperature;
-    int slot;
-    int first_page;
+// One row of integers for each lane, or for each wanted row.
+struct Table {
+    int *data;
+    int width;
 };
 
-DEVICE const Record &record_of(Step step, int row) {
-    return *reinterpret_cast<const Record *>(step.records + (long long)row * step.record_bytes);
+// The records of a step, as step.py fills them. A segment that only fills a bucket has no rows.
+struct Row {
+    int position, token, segment, first_key, last_key, state;
+};
+
+struct Segment {
+    int first_row, count, lane, state, is_supplied;
+};
+
+struct Want {
+    int row;
+    float temperature;
+    unsigned long long key;
+    int top_k;
+    float top_p, min_p, repetition, presence, frequency;
+    int answer_start, has_bias, has_mask, rivals_from, alternatives, scored, scores_adjusted;
+};
+
+struct Record {
+    Row row;
+    Segment segment;
+    Want want;
+};
+
+DEVICE const Record &record_at(Step step, int number) {
+    return *reinterpret_cast<const Record *>(step.records + (long long)number * step.record_bytes);
 }
 
-DEVICE bool is_idle(Step step, int row) { return row >= step.rows || record_of(step, row).position == PADDING; }
+DEVICE const Row &row_at(Step step, int row) { return record_at(step, row).row; }
+DEVICE const Want &want_at(Step step, int number) { return record_at(step, number).want; }
+DEVICE const Segment &segment_at(Step step, int number) { return record_at(step, number).segment; }
+DEVICE const Segment &segment_of(Step step, int row) { return segment_at(step, row_at(step, row).segment); }
+DEVICE int rows_in(Step step, int segment) { return segment < step.segments ? segment_at(step, segment).count : 0; }
+
+DEVICE bool is_idle(Step step, int row) {
+    return row >= step.rows || (step.is_in_head ? want_at(step, row).row : row_at(step, row).position) == PADDING;
+}
+
+DEVICE int *line_of(Table table, int line) { return table.data + (long long)line * table.width; }
 DEVICE float *row_of(View view, int row) { return view.data + (long long)row * view.stride; }
 
 DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }

@@ -1,13 +1,12 @@
-// DeltaRule. Grid (column groups, heads, rows). Constants: KEY, VALUE.
+// DeltaRule. Grid (column groups, heads, segments). Constants: KEY, VALUE.
 //
 // The columns of a head's matrix do not depend on one another. A team of lanes holds one in registers
-// through all of its sequence's rows, so the state is read once and written once, by the blocks of
-// the sequence's first row. It lies in memory in the order of the threads' loads.
+// through all of its segment's rows, so the state is read once, and written only after the rows that
+// name a block. It lies in memory in the order of the threads' loads.
 //
 // The output's norm needs the whole head, and is left to the last of the head's blocks to finish.
 #include "functions.cuh"
 #include "norm.cuh"
-#include "sequence.cuh"
 
 constexpr int THREADS = 128;
 constexpr int TEAM = 8;
@@ -64,10 +63,11 @@ constexpr int QUADS = Share<KEY>::QUADS;
 struct Turn {
     Quad queries[TURN][QUADS][TEAM], keys[TURN][QUADS][TEAM];
     float values[TURN][TEAMS], kept[TURN], beta[TURN];
+    int block[TURN];
 };
 
 // Rows from `end` on repeat the last one, and are not used.
-DEVICE void prepare(Turn &turn, const DeltaRule &op, int head, int start, int end) {
+DEVICE void prepare(Turn &turn, Step step, const DeltaRule &op, int head, int start, int end) {
     const int team = threadIdx.x / TEAM, down = threadIdx.x / TEAMS, across = threadIdx.x % TEAMS;
     const int row = min(start + down, end - 1), column = blockIdx.x * TEAMS + across;
     const float value = column < VALUE ? row_of(op.v, row)[head * VALUE + column] : 0;
@@ -85,7 +85,7 @@ DEVICE void prepare(Turn &turn, const DeltaRule &op, int head, int start, int en
 
     if (op.gate_bias) decay = op.gate_scale[head] * softplus(decay + op.gate_bias[head]), beta = sigmoid(beta);
     turn.values[down][across] = value;
-    if (across == 0) turn.kept[down] = expf(decay), turn.beta[down] = beta;
+    if (across == 0) turn.kept[down] = expf(decay), turn.beta[down] = beta, turn.block[down] = row_at(step, row).state;
 }
 
 DEVICE float dot(const Quad (&column)[QUADS], const Quad (&vector)[QUADS][TEAM]) {
@@ -112,19 +112,21 @@ DEVICE void finish(const DeltaRule &op, int head, int first, int end) {
 
 KERNEL(THREADS, 1) delta_rule(Step step, DeltaRule op, unsigned *tickets) {
     __shared__ Turn turn;
-    const int head = blockIdx.y, first = blockIdx.z, team = threadIdx.x / TEAM, own_column = blockIdx.x * TEAMS + team;
-    if (!belongs_to(step, first, first)) return;
+    const int head = blockIdx.y, team = threadIdx.x / TEAM, own_column = blockIdx.x * TEAMS + team;
+    if (!rows_in(step, blockIdx.z)) return;
 
-    const Record &record = record_of(step, first);
-    const long long part = ((long long)record.slot * gridDim.y + head) * gridDim.x + blockIdx.x;
-    Quad *state = reinterpret_cast<Quad *>(op.states) + part * QUADS * THREADS + threadIdx.x;
+    const Segment segment = segment_at(step, blockIdx.z);
+    const auto state_in = [&](long long block) {
+        const long long part = (block * gridDim.y + head) * gridDim.x + blockIdx.x;
+        return reinterpret_cast<Quad *>(op.states) + part * QUADS * THREADS + threadIdx.x;
+    };
     Quad column[QUADS];
-    UNROLLED for (int q = 0; q < QUADS; q++) column[q] = record.position ? state[q * THREADS] : Quad{};
+    UNROLLED for (int q = 0; q < QUADS; q++) column[q] = segment.state == NO_BLOCK ? Quad{} : state_in(segment.state)[q * THREADS];
 
-    const int end = first + rows_owned_by(step, first);
+    const int first = segment.first_row, end = first + segment.count;
     for (int start = first; start < end; start += TURN) {
         if (start > first) __syncthreads();
-        prepare(turn, op, head, start, end);
+        prepare(turn, step, op, head, start, end);
         __syncthreads();
         for (int down = 0; down < min(TURN, end - start); down++) {
             const float kept = turn.kept[down];
@@ -135,10 +137,11 @@ KERNEL(THREADS, 1) delta_rule(Step step, DeltaRule op, unsigned *tickets) {
             }
             const float result = op.scale * dot(column, turn.queries[down]);
             if (threadIdx.x % TEAM == 0 && own_column < VALUE) row_of(op.out, start + down)[head * VALUE + own_column] = result;
+            if (turn.block[down] == NO_BLOCK) continue;
+            UNROLLED for (int q = 0; q < QUADS; q++) state_in(turn.block[down])[q * THREADS] = column[q];
         }
     }
-    UNROLLED for (int q = 0; q < QUADS; q++) state[q * THREADS] = column[q];
 
-    if ((op.out_norm.weight || op.out_gate.data) && is_last_to_arrive(tickets + first * gridDim.y + head, gridDim.x))
+    if ((op.out_norm.weight || op.out_gate.data) && is_last_to_arrive(tickets + blockIdx.z * gridDim.y + head, gridDim.x))
         finish(op, head, first, end);
 }

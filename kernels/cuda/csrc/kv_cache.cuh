@@ -4,10 +4,11 @@
 // written, so a fresh page may hold anything.
 #include "head.cuh"
 
-// With a `length`, each of the records' slots has a run of pages of its own.
+// With a `length` it is cross KV, which every row sees whole.
 struct Cache {
     void *keys;
     void *values;
+    Table tables;
     int heads;
     int length;
 };
@@ -22,18 +23,9 @@ struct Projections {
     Rotary rotary;
 };
 
-struct Pages {
-    const int *table;
-    int first;
+using Pages = const int *;
 
-    METHOD int operator[](int index) const { return table ? table[index] : first + index; }
-};
-
-DEVICE Pages pages_of(Step step, int row, Cache cache) {
-    const Record &record = record_of(step, row);
-    if (cache.length) return {nullptr, record.slot * ceil_div(cache.length, PAGE_TOKENS)};
-    return {&record_of(step, record.owner).first_page, 0};
-}
+DEVICE Pages pages_of(Step step, int row, Cache cache) { return line_of(cache.tables, segment_of(step, row).lane); }
 
 DEVICE long long offset_of(Cache cache, Pages pages, int head, unsigned position) {
     return (((long long)pages[position / PAGE_TOKENS] * cache.heads + head) * PAGE_TOKENS + position % PAGE_TOKENS) * STRIDE;

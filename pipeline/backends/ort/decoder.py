@@ -1,9 +1,8 @@
 """The decoder seam on ONNX Runtime, which serves a step's sequences by turns.
 
 A graph wants each sequence's KV in one piece, so that is what a running sequence has. The page
-pool mirrors it, and a sequence that starts from pages (a cache hit, a rewind) is rebuilt from them.
-On CUDA both stay on the device. Pages cannot hold recurrent state, so a sequence that has any
-is computed again from its start instead.
+pool mirrors it, and a sequence that starts from pages (a cache hit, a retry) is rebuilt from them.
+On CUDA both stay on the device. A block of recurrent state is the outputs of the call that made it.
 """
 
 import math
@@ -17,26 +16,22 @@ import onnx
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cuda.device import Matrix
-from greenroom.kernels.draw import Draw
-from greenroom.kernels.host_draw import draw_on_host
-from greenroom.kernels.plan import PAGE_TOKENS
+from greenroom.kernels.draw import PICK_WIDTH
+from greenroom.kernels.host_draw import pick_on_host
+from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, CacheGroup
 from greenroom.pipeline.backends.ort.cuda import CudaSettings
 from greenroom.pipeline.backends.ort.feeds import Feeds
 from greenroom.pipeline.backends.ort.memory import CudaMemory, HostMemory, Kv
 from greenroom.pipeline.backends.ort.session import Binding, OrtSession
-from greenroom.pipeline.backends.seams import (
-    Chunk,
-    Limits,
-    Logits,
-    Picker,
-    PipelineDecoderComponent,
-)
-from greenroom.pipeline.backends.sizing import count_pages, widest_window
+from greenroom.pipeline.backends.seams import Chunk, Limits, Outcome, PipelineDecoderComponent
+from greenroom.pipeline.backends.sizing import count_blocks
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.package.graph import Graph, attributes
 from greenroom.pipeline.package.spec import PipelineSpec
 
 _ADDED_POSITIONS = "greenroom.position_ids"
+
+Values = dict[str, Any]  # OrtValues, by input port
 
 
 @dataclass
@@ -44,7 +39,7 @@ class _Running:
     binding: Binding
     kv: dict[str, Kv]  # by input port; empty until read from the pages
     length: int
-    carried: dict[str, Any] = field(default_factory=dict)  # state and cross-KV, as OrtValues
+    cross: Values = field(default_factory=dict)  # what a merged graph gives on its first call
 
 
 class OrtDecoder(PipelineDecoderComponent):
@@ -74,75 +69,86 @@ class OrtDecoder(PipelineDecoderComponent):
         self._in_place = is_all_attention and bool(io.kv) and not io.window
 
         self.engine = self._session.engine
-        self.limits = limits
         self.use_kv = bool(io.kv or io.state)
-        self.resumes_from_pages = bool(io.kv) and not (io.state or io.first_call)
-        self.repeats_safely = self.resumes_from_pages
-        graph_window = widest_window(graph.windows()) if is_all_attention else None
-        self.sliding_window, self.sink_tokens = io.window or graph_window, io.sinks
-        self.page_count = self._count_pages(graph)
-        slots = PAGE_TOKENS * (self.page_count if self.resumes_from_pages else 1)
-        self._pool = {past: self._new_kv(past, slots) for past in io.kv}
-
+        windows = [io.window] if io.window else graph.windows() if is_all_attention else []
+        self._group = CacheGroup.seen_through(windows, io.sinks)
+        self.limits, self.blocks = self._count_blocks(limits, graph)
+        self._pool = {past: self._new_kv(past, PAGE_TOKENS * self.page_count) for past in io.kv}
+        self._states: dict[int, Values] = {}
         self._running: dict[int, _Running] = {}
-        self._results: list[tuple[Array, Draw]] = []
-        self._unmirrored: list[tuple[Array, dict[str, Kv], int]] = []  # slots, KV, its first token
+        self._logits: list[Array] = []
 
-    def step(self, chunks: Sequence[Chunk]) -> bool:
-        self._results, self._unmirrored = [], []
+    def step(self, chunks: Sequence[Chunk]) -> Outcome:
+        banned, picks, self._logits = list(self._spec.placeholders.values()), [], []
         for chunk in chunks:
-            state = self._running.pop(chunk.sequence, None)  # a failed run leaves it unusable
-            if state is None or state.length != chunk.past_len:
-                if chunk.past_len and not self.resumes_from_pages:
-                    raise ValueError("this model's state cannot be rebuilt from pages")
-                state = _Running(
-                    self._session.new_binding(self._memory.ort_device), {}, chunk.past_len
-                )
-            logits = [self._advance(state, part) for part in self._parts(chunk)]
-            self._running[chunk.sequence] = state
-            if chunk.logits is not Logits.NONE:
-                wanted = logits if chunk.logits is Logits.ALL else [logits[-1][-1:]]
-                self._results.append((np.concatenate(list(map(self._to_host, wanted))), chunk.draw))
-        return False
+            first = chunk.end - len(chunk.wants)
+            for at, (want, logits) in enumerate(zip(chunk.wants, self._run(chunk), strict=True)):
+                history = chunk.tokens[: first + at + 1] if want.is_penalised else ()
+                picks.append(pick_on_host(logits, want, history, banned))
+                self._logits.append(logits)
+        return Outcome(False, lambda: np.array(picks).reshape(-1, PICK_WIDTH))
 
-    def next_token_logits(self) -> Array:
-        empty = np.empty((0, self._spec.vocab_size), np.float32)
-        return np.concatenate([empty, *(logits for logits, _ in self._results)])
+    def logits(self) -> Array:
+        return np.array(self._logits, np.float32).reshape(-1, self._spec.vocab_size)
 
-    def sample(self, settings: Sequence[Picker | None]) -> list[int]:
-        banned = list(self._spec.placeholders.values())
-        return [
-            pick(logits[-1]) if pick else draw_on_host(logits[-1], draw, banned)
-            for pick, (logits, draw) in zip(settings, self._results, strict=True)
-        ]
+    def release(self, lane: int) -> None:
+        self._running.pop(lane, None)
 
-    def mirror_last_present_kv(self) -> None:
-        for slots, kv, first in self._unmirrored:
-            for token, slot, count in _runs(slots):
-                for past, pool in self._pool.items():
-                    self._memory.copy(
-                        pool.tokens(slot, count), kv[past].tokens(first + token, count)
-                    )
-        self._unmirrored = []
+    def _run(self, chunk: Chunk) -> list[Array]:
+        """The rows of logits that it wants."""
+        running = self._running.pop(chunk.lane, None)  # a failed run leaves it unusable
+        if running is None or running.length != chunk.start:
+            running = self._resume(chunk)
+        state = self._states[chunk.states[chunk.start]] if chunk.start and chunk.states else {}
+        rows: list[Array] = []
+        for part in self._parts(chunk):
+            logits, state = self._advance(running, part, state)
+            self._mirror(running, part)
+            if part.end in chunk.states:
+                self._states[chunk.states[part.end]] = state
+            if part.wants:
+                rows.extend(self._to_host(logits[-len(part.wants) :]))
+        self._running[chunk.lane] = running
+        return rows
 
-    def retained_kv_len(self, sequence: int) -> int:
-        return self._running[sequence].length if sequence in self._running else 0
+    def _resume(self, chunk: Chunk) -> _Running:
+        def start_at(length: int) -> _Running:
+            return _Running(self._session.new_binding(self._memory.ort_device), {}, length)
 
-    def rewind(self, sequence: int, length: int) -> None:
-        state = self._running.get(sequence)
-        if length == 0 or (state and length < state.length and not self.resumes_from_pages):
-            self._running.pop(sequence, None)
-        elif state and length < state.length:
-            state.length, state.kv = length, state.kv if self._in_place else {}
+        running = start_at(chunk.start)
+        if chunk.start and self._spec.io.first_call:  # any token will do to get the cross KV
+            first, one = start_at(0), self._feeds.part(chunk, chunk.start, chunk.start + 1)
+            self._advance(first, replace(one, start=0, end=1), {})
+            running.cross = first.cross
+        return running
 
-    def _count_pages(self, graph: Graph) -> int:
-        kv = map(self._kv_shape, self._spec.io.kv)
+    def _mirror(self, running: _Running, chunk: Chunk) -> None:
+        """Copy the chunk's KV into its pages."""
+        first = len(self._visible(chunk.start))
+        for token, slot, count in _runs(self._slots(chunk, np.arange(chunk.start, chunk.end))):
+            for past, pool in self._pool.items():
+                new = running.kv[past].tokens(first + token, count)
+                self._memory.copy(pool.tokens(slot, count), new)
+
+    def _slots(self, chunk: Chunk, positions: Array) -> Array:
+        """Where the pool has them."""
+        if not self._pool:
+            return positions[:0]
+        pages = np.asarray(chunk.pages[self._group])[positions // PAGE_TOKENS]
+        slots: Array = pages * PAGE_TOKENS + positions % PAGE_TOKENS
+        return slots
+
+    def _count_blocks(self, limits: Limits, graph: Graph) -> tuple[Limits, dict[CacheGroup, int]]:
+        io, is_budgeted = self._spec.io, limits.memory is not None
+        kv = map(self._kv_shape, io.kv)
         page_bytes = PAGE_TOKENS * sum(heads * size * dtype.itemsize for heads, size, dtype in kv)
-        if self.limits.memory is None:
-            return count_pages(self.limits, page_bytes)
-        # A running sequence holds its KV again, with as much room to grow.
-        weights = sum(path.stat().st_size for path in graph.files())
-        return count_pages(self.limits, 3 * page_bytes, weights)
+        sizes = {
+            # A running sequence holds its KV again, with as much room to grow.
+            self._group: page_bytes * (3 if is_budgeted else 1),
+            RECURRENT: sum(self._feeds.at_start[port].nbytes for port in io.state),
+        }
+        weights = sum(path.stat().st_size for path in graph.files()) if is_budgeted else 0
+        return count_blocks(limits, {group: size for group, size in sizes.items() if size}, weights)
 
     def _kv_shape(self, past: str) -> tuple[int, int, np.dtype[Any]]:
         port = self._ports[past]
@@ -155,7 +161,7 @@ class OrtDecoder(PipelineDecoderComponent):
 
     def _adopt_kv(self, past: str, value: Any, total: int) -> Kv:
         heads, size, dtype = self._kv_shape(past)
-        tokens = max([*value.shape()[2:3], total if self.resumes_from_pages else 0])
+        tokens = max([*value.shape()[2:3], total])
         if value.shape() != (expected := [1, heads, tokens, size]):
             raise ModelError(f"{self._spec.io.kv[past]} came as {value.shape()}, not {expected}")
         return Kv(self._memory.adopt(value, dtype, (heads, tokens * size)), size)
@@ -187,55 +193,58 @@ class OrtDecoder(PipelineDecoderComponent):
         return kv
 
     def _from_pages(self, chunk: Chunk) -> dict[str, Kv]:
-        slots = _slots(chunk.pages, self._visible(chunk.past_len))
+        slots = self._slots(chunk, self._visible(chunk.start))
         return {past: self._gather(past, pool, slots) for past, pool in self._pool.items()}
 
     def _parts(self, chunk: Chunk) -> list[Chunk]:
-        """Some graphs take one token a call. So must one that knows nothing of a full window."""
-        io, count = self._spec.io, len(chunk.input_tokens)
-        is_full = io.window and chunk.past_len + count > io.window + io.sinks
-        if not (is_full or self._feeds.takes_one_token):
-            return [chunk]
-        return [self._feeds.single_token(chunk, index) for index in range(count)]
+        """A call ends wherever state is to be kept.
 
-    def _advance(self, state: _Running, chunk: Chunk) -> Matrix:
-        io, binding = self._spec.io, state.binding
-        positions = np.arange(chunk.past_len, chunk.past_len + len(chunk.input_tokens))
-        seen = len(self._visible(chunk.past_len))
-        total = seen + len(positions)
-        self._bind_kv(state, chunk, total)
+        Some graphs take one token a call. So must one that knows nothing of a full window.
+        """
+        io = self._spec.io
+        if (io.window and chunk.end > io.window + io.sinks) or self._feeds.takes_one_token:
+            cuts = list(range(chunk.start + 1, chunk.end))
+        else:
+            cuts = sorted(length for length in chunk.states if chunk.start < length < chunk.end)
+        spans = pairwise([chunk.start, *cuts, chunk.end])
+        return [self._feeds.part(chunk, *span) for span in spans] if cuts else [chunk]
+
+    def _advance(self, running: _Running, chunk: Chunk, state: Values) -> tuple[Matrix, Values]:
+        """The logits, and the recurrent state after the chunk."""
+        io, binding = self._spec.io, running.binding
+        total = len(self._visible(chunk.start)) + chunk.end - chunk.start
+        self._bind_kv(running, chunk, total)
 
         for port, array in self._feeds.for_chunk(chunk, total).items():
             binding.input(port, array)
-        for port, value in state.carried.items():
+        for port, value in (running.cross | state).items():
             binding.carry(port, value)
 
         fetched = io.outputs - set(io.kv.values()) if self._in_place else io.outputs
         self._memory.wait()
         outputs = self._session.run_bound(binding, list(fetched))
-        carried = {**io.state, **({} if chunk.past_len else io.first_call)}
-        state.carried |= {port: outputs[name] for port, name in carried.items()}
+        if not chunk.start:
+            running.cross = {port: outputs[name] for port, name in io.first_call.items()}
         if not self._in_place:
-            state.kv = {p: self._adopt_kv(p, outputs[name], total) for p, name in io.kv.items()}
-        state.length += len(positions)
-        if self.resumes_from_pages:
-            self._unmirrored.append((_slots(chunk.pages, positions), dict(state.kv), seen))
-        return self._adopt_logits(outputs[io.logits])
+            running.kv = {p: self._adopt_kv(p, outputs[name], total) for p, name in io.kv.items()}
+        running.length = chunk.end
+        state = {port: outputs[name] for port, name in io.state.items()}
+        return self._adopt_logits(outputs[io.logits]), state
 
-    def _bind_kv(self, state: _Running, chunk: Chunk, total: int) -> None:
+    def _bind_kv(self, running: _Running, chunk: Chunk, total: int) -> None:
         io = self._spec.io
-        state.kv = state.kv or self._from_pages(chunk)
-        for past, kv in state.kv.items():
+        running.kv = running.kv or self._from_pages(chunk)
+        for past, kv in running.kv.items():
             if not self._in_place:
-                if (extra := len(kv) - (total - len(chunk.input_tokens))) > 0:
+                if (extra := len(kv) - (total - (chunk.end - chunk.start))) > 0:
                     kept = np.delete(np.arange(len(kv)), slice(io.sinks, io.sinks + extra))
                     kv = self._gather(past, kv, kept)
-                state.binding.past(past, kv)
+                running.binding.past(past, kv)
             elif len(kv) < total:
                 room = min(2 * total, self.limits.context)
-                kv = state.kv[past] = self._gather(past, kv, np.arange(state.length), room)
-                state.binding.past(past, kv)
-                state.binding.present(io.kv[past], kv)
+                kv = running.kv[past] = self._gather(past, kv, np.arange(running.length), room)
+                running.binding.past(past, kv)
+                running.binding.present(io.kv[past], kv)
 
 
 def _runs(numbers: Array) -> Iterator[tuple[int, int, int]]:
@@ -245,13 +254,6 @@ def _runs(numbers: Array) -> Iterator[tuple[int, int, int]]:
     for start, end in pairwise(edges):
         if start < end and numbers[start] >= 0:
             yield start, int(numbers[start]), end - start
-
-
-def _slots(pages: Sequence[int], positions: Array) -> Array:
-    slots: Array = (
-        np.asarray(pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-    )
-    return slots
 
 
 def _keep_whole_caches(graph: Graph) -> bool:

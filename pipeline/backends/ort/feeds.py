@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.backends.seams import Chunk, Logits
+from greenroom.pipeline.backends.seams import Chunk
 from greenroom.pipeline.package.graph import Port
 from greenroom.pipeline.package.spec import PipelineSpec, Tensors
 
@@ -24,36 +24,37 @@ class Feeds:
         per_token = [ports[name].shape or () for name in (self._tokens, *self._routed) if name]
         self.takes_one_token = any(shape[1:2] == (1,) for shape in per_token)
 
-        self._at_start: Tensors = {}
+        self.at_start: Tensors = {}
         for name in io.state:
             port = ports[name]
-            self._at_start[name] = np.zeros([size or 1 for size in port.shape or ()], port.dtype)
+            self.at_start[name] = np.zeros([size or 1 for size in port.shape or ()], port.dtype)
         for name in io.first_call:
             _, heads, _, size = ports[name].shape or ()
             shape = (1, heads or 0, 0, size or io.head_size or 0)
-            self._at_start[name] = np.zeros(shape, ports[name].dtype)
+            self.at_start[name] = np.zeros(shape, ports[name].dtype)
 
     def for_chunk(self, chunk: Chunk, total: int) -> Tensors:
         """`total` counts the KV rows that the graph is given, and the chunk's own."""
-        io, start, count = self._io, chunk.past_len, len(chunk.input_tokens)
+        io, start, end = self._io, chunk.start, chunk.end
         generated: list[tuple[str | None, ArrayLike]] = [
-            (self._tokens, chunk.input_tokens),
-            (self._positions, np.arange(start, start + count)),
+            (self._tokens, chunk.tokens[start:end]),
+            (self._positions, np.arange(start, end)),
             (io.mask, np.ones(total)),
             (io.cache_flag, start > 0),
-            (io.logits_to_keep, count if chunk.logits is Logits.ALL else 1),
+            (io.logits_to_keep, len(chunk.wants) or 1),
         ]
         feeds = {name: _fitted(value, self._ports[name]) for name, value in generated if name}
         extras = {n: a.astype(self._ports[n].dtype, copy=False) for n, a in chunk.extras.items()}
-        return feeds | extras | ({} if start else self._at_start)
+        return feeds | extras | ({} if start else self.at_start)
 
-    def single_token(self, chunk: Chunk, index: int) -> Chunk:
-        one = slice(index, index + 1)
-        extras = chunk.extras | {port: chunk.extras[port][:, one] for port in self._routed}
+    def part(self, chunk: Chunk, start: int, end: int) -> Chunk:
+        own = slice(start - chunk.start, end - chunk.start)
+        extras = chunk.extras | {port: chunk.extras[port][:, own] for port in self._routed}
         if self._positions in extras:
-            extras[self._positions] = extras[self._positions][..., one]
-        tokens = chunk.input_tokens[one]
-        return replace(chunk, input_tokens=tokens, past_len=chunk.past_len + index, extras=extras)
+            extras[self._positions] = extras[self._positions][..., own]
+        first_wanted = chunk.end - len(chunk.wants)
+        wants = chunk.wants[max(0, start - first_wanted) : max(0, end - first_wanted)]
+        return replace(chunk, start=start, end=end, extras=extras, wants=wants)
 
 
 def _fitted(value: ArrayLike, port: Port) -> Array:

@@ -15,10 +15,6 @@ from greenroom.pipeline.schemas.schema import Schema, checked_source, not_valid
 # Fixed text would be forced as the tokenizer spells it, which fails where that is an added token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 
-# What each byte of a bit mask adds to its eight logits.
-_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-_PENALTIES = np.where(_BITS, 0, -np.inf).astype(np.float32)
-
 
 def compile_constraint(schema: Schema | None, regex: str | None, grammar: str | None) -> str | None:
     """The one constraint that was given, in llguidance's form."""
@@ -41,17 +37,19 @@ def compile_constraint(schema: Schema | None, regex: str | None, grammar: str | 
 class Constraint:
     """One answer's progress through its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: int) -> None:
         self._matcher = matcher
+        self._words = -(-vocabulary // 32)
 
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
-    def mask(self, logits: Array) -> None:
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def allowed(self) -> Array:
+        """As `Want.allowed` has it."""
+        mask = self._matcher.compute_bitmask()
         self._check()
-        logits += _PENALTIES.take(allowed, axis=0).ravel()[: len(logits)]
+        return np.frombuffer(mask, np.uint32, self._words)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -74,7 +72,7 @@ class Constraints:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=terse)
         if matcher.is_error():
             raise not_valid(matcher.get_error())
-        return Constraint(matcher)
+        return Constraint(matcher, self._spec.vocab_size)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:

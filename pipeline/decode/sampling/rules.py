@@ -3,6 +3,7 @@
 import numpy as np
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.draw import mask_of
 from greenroom.pipeline.decode.sampling.settings import Sampling
 
 
@@ -12,41 +13,42 @@ class TokenRules:
     Timestamps are the vocabulary's last tokens, and text is all that precedes the stop tokens.
     """
 
-    def __init__(self, settings: Sampling) -> None:
+    def __init__(self, settings: Sampling, vocabulary: int) -> None:
         self._settings = settings
+        self._vocabulary = vocabulary
         self._suppressed = np.array(settings.suppressed_tokens, np.intp)
         self._answer: list[int] = []
 
     @staticmethod
-    def of(settings: Sampling) -> "TokenRules | None":
+    def of(settings: Sampling, vocabulary: int) -> "TokenRules | None":
         suppresses = settings.suppressed_tokens or settings.suppressed_openings
-        return TokenRules(settings) if suppresses or settings.first_timestamp else None
+        return TokenRules(settings, vocabulary) if suppresses or settings.first_timestamp else None
 
     def accept(self, token: int) -> None:
         self._answer.append(token)
 
-    def mask(self, logits: Array) -> None:
-        logits[self._suppressed] = -np.inf
-        if not self._answer:
-            logits[self._settings.suppressed_openings] = -np.inf
+    def allowed(self, *, is_opening: bool) -> Array:
+        """As `Want.allowed` has it. Only timestamps depend on the tokens so far."""
+        is_allowed = np.ones(self._vocabulary, bool)
+        is_allowed[self._suppressed] = False
+        if is_opening:
+            is_allowed[self._settings.suppressed_openings] = False
         if first := self._settings.first_timestamp:
-            self._mask_misplaced(logits, first)
-            # A time's probability is spread over its neighbours, so they compete as one.
-            if np.logaddexp.reduce(logits[first:]) > logits[:first].max():
-                logits[:first] = -np.inf
+            self._forbid_misplaced(is_allowed, first)
+        return mask_of(is_allowed)
 
-    def _mask_misplaced(self, logits: Array, first: int) -> None:
+    def _forbid_misplaced(self, is_allowed: Array, first: int) -> None:
         answer, settings = self._answer, self._settings
         if not answer:
-            logits[:first] = -np.inf
+            is_allowed[:first] = False
             if settings.latest_opening is not None:
-                logits[settings.latest_opening + 1 :] = -np.inf
+                is_allowed[settings.latest_opening + 1 :] = False
             return
         latest = max(answer)
         if answer[-1] < first:  # inside a span, which must end after it began
-            logits[first : latest + 1] = -np.inf
+            is_allowed[first : latest + 1] = False
         elif len(answer) == 1 or answer[-2] >= first:  # a span has just begun
-            logits[first:] = -np.inf
+            is_allowed[first:] = False
         else:  # a span has just ended: stop, or begin the next
-            logits[: min(settings.stop_tokens, default=first)] = -np.inf
-            logits[first:latest] = -np.inf
+            is_allowed[: min(settings.stop_tokens, default=first)] = False
+            is_allowed[first:latest] = False

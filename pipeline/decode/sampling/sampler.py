@@ -1,14 +1,12 @@
-"""Choosing one answer's tokens."""
+"""What one answer asks of each of its rows of logits. The back end does the choosing."""
 
-from collections.abc import Sequence
+from functools import cached_property
 from typing import TypedDict
 
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.draw import Draw, draw_key
-from greenroom.kernels.host_draw import draw_on_host
-from greenroom.pipeline.backends.seams import Picker
+from greenroom.kernels.draw import NO_TOKEN, Draw, Penalties, Want, draw_key
 from greenroom.pipeline.decode.sampling.grammar import Constraint
 from greenroom.pipeline.decode.sampling.rules import TokenRules
 from greenroom.pipeline.decode.sampling.settings import Sampling
@@ -24,94 +22,67 @@ class TokenLogprob(TypedDict):
 
 
 class Sampler:
-    """Greedy and temperature draws are left to the back end; all else happens here, on the host."""
-
     def __init__(
         self,
         settings: Sampling,
-        prompt: Sequence[int],
-        banned: Sequence[int] = (),
+        prompt_len: int,
+        vocabulary: int,
         constraint: Constraint | None = None,
     ) -> None:
         self.settings = settings
         self.constraint = constraint
-        self.last_logprob: TokenLogprob | None = None
-        self._position = len(prompt)
-        self._banned = banned
-        self._rules = TokenRules.of(settings)
-        self._biased = np.array(list(settings.logit_bias), np.intp)
-        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
+        # Whether it must have accepted a token before it can say what it wants of the next.
+        self.follows_tokens = bool(constraint or settings.first_timestamp)
+        self._prompt_len = prompt_len
+        self._vocabulary = vocabulary
+        self._rules = TokenRules.of(settings, vocabulary)
 
-        # Every token seen so far, and how often the answer has it. Kept only for the penalties.
-        self._has_counts = bool(settings.presence_penalty or settings.frequency_penalty)
-        self._has_penalties = self._has_counts or settings.repetition_penalty != 1
-        self._seen = np.unique(np.array(prompt if self._has_penalties else [], np.intp))
-        self._counts = np.zeros(len(self._seen), np.float32)
+    def want(self, position: int) -> Want:
+        """For the token at this position."""
+        s, want = self.settings, self._usual
+        if s.temperature:
+            draw = Draw(s.temperature, draw_key(s.seed, position), s.top_k, s.top_p, s.min_p)
+            want = want._replace(draw=draw)
+        masks = [self.constraint.allowed()] if self.constraint else []
+        if self._rules:
+            masks.append(self._rules.allowed(is_opening=position == self._prompt_len))
+        return want._replace(allowed=np.bitwise_and.reduce(masks)) if masks else want
 
-        is_filtered = settings.temperature and (
-            settings.top_k or settings.top_p < 1 or settings.min_p
-        )
-        self._is_adjusted = self._has_penalties or settings.logit_bias or constraint or self._rules
-        is_plain = not (is_filtered or self._is_adjusted) and settings.logprobs is None
-        self.picker: Picker | None = None if is_plain else self.pick
-
-    @property
-    def draw(self) -> Draw:
-        """For the next token."""
-        s = self.settings
-        if s.temperature == 0:
-            return Draw()
-        return Draw(s.temperature, draw_key(s.seed, self._position), s.top_k, s.top_p, s.min_p)
-
-    def pick(self, logits: Array) -> int:
-        adjusted = self._adjusted(logits) if self._is_adjusted else logits
-        token = draw_on_host(adjusted, self.draw, self._banned)
-        if self.settings.logprobs is not None:
-            self.last_logprob = token_logprob(logits, token, self.settings.logprobs)
-        return token
+    def want_score_of(self, token: int) -> Want:
+        """For a token of the prompt."""
+        return Want(alternatives=self.settings.prompt_logprobs or 0, scored=token)
 
     def accept(self, token: int) -> None:
-        self._position += 1
         if self.constraint:
             self.constraint.accept(token)
         if self._rules:
             self._rules.accept(token)
-        if self._has_penalties:
-            if (found := self._seen == token).any():
-                self._counts[found.argmax()] += 1
-            else:
-                self._seen = np.append(self._seen, token)
-                self._counts = np.append(self._counts, np.float32(1))
 
-    def _adjusted(self, logits: Array) -> Array:
-        s, logits = self.settings, logits.copy()
-        if self._has_penalties:
-            seen = logits[self._seen]
-            if s.repetition_penalty != 1:
-                seen = np.where(seen > 0, seen / s.repetition_penalty, seen * s.repetition_penalty)
-            if self._has_counts:
-                seen -= s.frequency_penalty * self._counts + s.presence_penalty * np.sign(
-                    self._counts
-                )
-            logits[self._seen] = seen
+    @cached_property
+    def _usual(self) -> Want:
+        """Made late, since a bias is as large as the vocabulary and the queue may be long."""
+        s, bias = self.settings, None
         if s.logit_bias:
-            logits[self._biased] += self._biases
-        if self.constraint:
-            self.constraint.mask(logits)
-        if self._rules:
-            self._rules.mask(logits)
-        return logits
+            bias = np.zeros(self._vocabulary, np.float32)
+            bias[list(s.logit_bias)] = list(s.logit_bias.values())
+        penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
+        return Want(
+            penalties=Penalties(*penalties, answer_start=self._prompt_len),
+            bias=bias,
+            # A time's probability is spread over its neighbours, so they compete as one.
+            rivals_from=s.first_timestamp or 0,
+            alternatives=-1 if s.logprobs is None else s.logprobs,
+            scores_adjusted=s.scores_adjusted,
+        )
 
 
-def token_logprob(logits: Array, token: int, alternatives: int) -> TokenLogprob:
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
-    count = min(alternatives, len(logits))
-    top = np.argpartition(logprobs, -count)[-count:] if count else np.empty(0, np.intp)
-    top = top[np.argsort(-logprobs[top], kind="stable")]
+def token_logprob(pick: Array, token: int, alternatives: int) -> TokenLogprob:
+    """From a row of a step's picks."""
+    tokens, logprobs = pick[2:].reshape(2, -1)[:, :alternatives]
+    exists = tokens != NO_TOKEN
     return TokenLogprob(
         token=token,
-        logprob=float(logprobs[token]),
-        top_tokens=top.tolist(),
-        top_logprobs=logprobs[top].tolist(),
+        logprob=float(pick[1]),
+        top_tokens=tokens[exists].astype(int).tolist(),
+        top_logprobs=logprobs[exists].tolist(),
     )

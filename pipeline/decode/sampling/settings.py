@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
-MAX_TOP_LOGPROBS = 20
+from greenroom.kernels.draw import MAX_ALTERNATIVES
 
 
 class Sampling(BaseModel):
@@ -20,13 +20,14 @@ class Sampling(BaseModel):
     frequency_penalty: float = Field(default=0, ge=-100, le=100)
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int = Field(default=0, ge=-(2**63), lt=2**64)
-    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
-    prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None
+    prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None
     stop_tokens: list[NonNegativeInt] = Field(default=[], max_length=1024)
     grammar: str | None = None  # in llguidance's form
 
     # These come from a model's own configuration, never from a caller. See `TokenRules`.
     suppressed_tokens: list[NonNegativeInt] = []
     suppressed_openings: list[NonNegativeInt] = []  # may not be an answer's first token
+    scores_adjusted: bool = False  # `logprobs` are of what the rules leave, as Whisper's are
     first_timestamp: int | None = None  # the token of time zero; None asks for no timestamps
     latest_opening: int | None = None  # the last timestamp that an answer may begin with

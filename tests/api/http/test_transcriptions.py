@@ -61,7 +61,7 @@ def test_segments_have_transformers_figures(whisper, case):
         assert (segment.seek, segment.temperature) == (0, 0)
         assert segment.compression_ratio == len(text) / len(zlib.compress(text))
         assert segment.no_speech_prob == pytest.approx(case["no_speech_prob"], abs=0.02)
-        assert segment.avg_logprob == pytest.approx(case["avg_logprob"], abs=0.11)
+        assert segment.avg_logprob == pytest.approx(case["avg_logprob"], abs=0.02)
 
 
 def test_a_segment_tells_where_its_window_began_and_how_warm_it_was(whisper, tmp_path):

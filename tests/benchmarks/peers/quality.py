@@ -7,6 +7,7 @@ half, as llama-perplexity does it.
 import argparse
 import re
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,10 +16,10 @@ import numpy as np
 from compare import SMOLLM
 from contenders import Peers
 from greenroom.kernels.cpu.panels import packed_bytes
-from greenroom.kernels.plan import PAGE_TOKENS
+from greenroom.kernels.draw import Want
 from greenroom.pipe import open_package
-from greenroom.pipeline.backends.seams import Chunk, Logits
 from greenroom.pipeline.backends.select import open_decoder
+from greenroom.pipeline.backends.track import Track
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 
@@ -28,10 +29,12 @@ RIVALS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def log_probabilities(decoder, ids):
-    pages, half = range(CHUNK // PAGE_TOKENS), CHUNK // 2
-    decoder.step([Chunk(0, ids[:half], 0, pages, logits=Logits.NONE)])
-    decoder.step([Chunk(0, ids[half:-1], half, pages, logits=Logits.ALL)])
-    logits = decoder.next_token_logits().astype(np.float64)
+    track, half, rows = Track(decoder, 0, CHUNK), CHUNK // 2, []
+    decoder.step([track.chunk(ids, 0, half, wants=())])
+    for start, end in pairwise([*range(half, len(ids) - 1, decoder.limits.wanted), len(ids) - 1]):
+        decoder.step([track.chunk(ids, start, end, wants=[Want()] * (end - start))])
+        rows.append(decoder.logits())
+    logits = np.concatenate(rows).astype(np.float64)
     logits -= logits.max(axis=1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 

@@ -8,8 +8,9 @@ import pytest
 
 from greenroom.kernels import plan as ops
 from greenroom.kernels.cpu.target import CpuTarget
-from greenroom.kernels.executor import Capacity
 from greenroom.kernels.plan import Constant, Plan, Rows
+from greenroom.kernels.step import Extent
+from greenroom.kernels.storage import Capacity
 from support import kernel_cases as cases
 from support import kernel_runs as runs
 from support.kernel_runs import Case, Span
@@ -38,7 +39,7 @@ def test_nan_in_fresh_pages_reaches_no_result(library, case, exact):
 
 
 @pytest.mark.parametrize("case", cases.RECURRENT, ids=str)
-def test_what_a_slot_held_before_reaches_no_result(library, case):
+def test_what_a_block_held_before_reaches_no_result(library, case):
     def poison(executor):
         for state in executor.states.values():
             state[:] = np.nan
@@ -54,7 +55,7 @@ def test_steps_of_every_size_share_one_copy_of_a_table(library):
     plan = replace(case.plan, body=(replace(op, table=table),))
     executor = CpuTarget(library, threads=1, exact=True).load(plan, Capacity(4))
     for rows in range(1, 5):
-        executor.capture(plan.body, rows)
+        executor.capture(plan.body, Extent(rows))
     assert len(loads) == 1
 
 

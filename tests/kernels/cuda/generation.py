@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from greenroom.kernels.draw import Draw, draw_key
-from greenroom.pipeline.backends.seams import Chunk
+from greenroom.kernels.draw import Draw, Want, draw_key
+from greenroom.pipeline.backends.track import Track
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import Component, DecoderIO, PipelineSpec
 
@@ -30,15 +30,22 @@ def spec_of(folder, context, **io):
 @dataclass
 class Request:
     prompt: list[int]
-    pages: list[int]
+    lane: int = 0
     temperature: float = 0.0
     answer: list[int] = field(default_factory=list)
+    track: Track | None = None
 
-    def chunk(self, start, end, extras=None, **fields):
-        tokens = (self.prompt + self.answer)[start:end]
-        draw = Draw(self.temperature, draw_key(self.pages[0], end))
-        routed = extras(tokens) if extras else {}
-        return Chunk(self.pages[0], tokens, start, self.pages, routed, draw=draw, **fields)
+    def start(self, decoder, length=64):
+        """Its pages are out of order."""
+        self.track = Track(decoder, self.lane, length)
+        for pages in self.track.pages.values():
+            pages.reverse()
+        return self
+
+    def chunk(self, start, end, extras=None, wanted=1):
+        tokens = self.prompt + self.answer
+        wants = [Want(Draw(self.temperature, draw_key(self.lane, end)))] * wanted
+        return self.track.chunk(tokens, start, end, extras and extras(tokens[start:end]), wants)
 
 
 class Generator:
@@ -48,27 +55,36 @@ class Generator:
         self.decoder, self.extras = decoder, extras
         self.captured_steps = self.eager_steps = 0
 
-    def prefill(self, request):
+    def prefill(self, request, length=64):
+        request.start(self.decoder, length)
         for start in range(0, len(request.prompt), self.decoder.limits.chunk):
             end = min(start + self.decoder.limits.chunk, len(request.prompt))
-            self.decoder.step([request.chunk(start, end, self.extras)])
-            self.decoder.mirror_last_present_kv()
-        request.answer += self.decoder.sample([None])
+            outcome = self.decoder.step([request.chunk(start, end, self.extras)])
+        self._accept([request], outcome)
 
-    def step(self, requests, **options):
-        extras = None if self.decoder.embeds_tokens else self.extras
-        ends = [len(request.prompt) + len(request.answer) for request in requests]
-        chunks = [r.chunk(end - 1, end, extras) for r, end in zip(requests, ends, strict=True)]
-        captured = self.decoder.step(chunks, **options)
-        self.decoder.mirror_last_present_kv()
-        self.captured_steps += captured
-        self.eager_steps += not captured
-        for request, token in zip(requests, self.decoder.sample([None] * len(ends)), strict=True):
-            request.answer.append(token)
+    def step(self, requests, count=1, **options):
+        """Each of `count` steps is submitted before the tokens of the last are read."""
+        extras, last = None if self.decoder.embeds_tokens else self.extras, None
+        lengths = [len(request.prompt) + len(request.answer) for request in requests]
+        for done in range(count):
+            spans = ((length + done - 1, length + done) for length in lengths)
+            chunks = [r.chunk(*span, extras) for r, span in zip(requests, spans, strict=True)]
+            outcome = self.decoder.step(chunks, **options)
+            self.captured_steps += outcome.was_captured
+            self.eager_steps += not outcome.was_captured
+            if last:
+                self._accept(requests, last)
+            last = outcome
+        self._accept(requests, last)
 
-    def generate(self, requests, count):
+    def generate(self, requests, count, length=64):
         for request in requests:
-            self.prefill(request)
-        for _ in range(count - 1):
-            self.step(requests)
+            self.prefill(request, length)
+        for steps in [count - 1] if self.decoder.embeds_tokens else [1] * (count - 1):
+            self.step(requests, steps)
         return [request.answer for request in requests]
+
+    @staticmethod
+    def _accept(requests, outcome):
+        for request, pick in zip(requests, outcome.picks(), strict=True):
+            request.answer.append(int(pick[0]))

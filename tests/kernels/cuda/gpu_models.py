@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from generation import spec_of
-from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
 from greenroom.pipeline.backends.native.compile.precision import at_precision
 from support.toy_decoder import Builder
 

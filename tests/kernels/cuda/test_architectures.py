@@ -8,8 +8,8 @@ import pytest
 from generation import Generator, Request
 from gpu_models import CONTEXT, HYBRID, MIXTURE, QWEN3
 from greenroom.kernels.cuda.target import CudaTarget
-from greenroom.kernels.reference import ReferenceTarget
-from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.kernels.reference.target import ReferenceTarget
+from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder
 from greenroom.pipeline.backends.seams import DeclinedError, Limits
@@ -23,12 +23,12 @@ def logits_of(decoder, schedule=(3, 1, 3, 2)):
     """Three prompts, then steps of so many of them. The later steps capture among live state."""
     generator, seen = Generator(decoder), []
     prompts = [[5, 9, 2, 60, 31, 7, 7, 12, 40, 3], [8], [20, 1, 33]]
-    requests = [Request(prompt, [page]) for page, prompt in enumerate(prompts)]
+    requests = [Request(prompt, lane) for lane, prompt in enumerate(prompts)]
     for request in requests:
-        generator.prefill(request)
+        generator.prefill(request, 32)
     for rows in schedule:
         generator.step(requests[:rows])
-        seen.append(decoder.next_token_logits())
+        seen.append(decoder.logits())
     return np.concatenate(seen)
 
 
@@ -65,21 +65,21 @@ def test_cross_kv_and_shared_kv_give_the_logits_of_plain_onnx_runtime(tmp_path):
     lowered = lower_decoder(read_package(folder), with_embedding=True)
     cuda = cuda_decoder(lowered, Limits(4, 32, pages=2, batch=2), exact=True, capture=True)
 
-    requests = [Request([3, 4, 5], [0]), Request([9, 8], [1])]
+    requests = [Request([3, 4, 5]).start(cuda, 4), Request([9, 8], 1).start(cuda, 4)]
     crosses = [models.cross_inputs(folder, models.sound(seed)) for seed in (0, 1)]
     both = list(zip(requests, crosses, strict=True))
     for request, cross in both:
         cuda.step([request.chunk(0, len(request.prompt) - 1, lambda _, cross=cross: cross)])
-    assert cuda.step([r.chunk(len(r.prompt) - 1, len(r.prompt)) for r in requests])
+    assert cuda.step([r.chunk(len(r.prompt) - 1, len(r.prompt)) for r in requests]).was_captured
     expected = [models.plain_logits(folder, r.prompt, **cross)[-1] for r, cross in both]
-    np.testing.assert_allclose(cuda.next_token_logits(), expected, rtol=0, atol=3e-4)
+    np.testing.assert_allclose(cuda.logits(), expected, rtol=0, atol=3e-4)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        ("state[q * THREADS] = column[q]", "state[q * THREADS] = {}", "DeltaRule was off"),
-        ("state[t * x.width] = window[t + 1]", "state[t * x.width] = 0", "Convolve was off"),
+        ("[q * THREADS] = column[q]", "[q * THREADS] = {}", "DeltaRule was off"),
+        ("(block, t) = window[t + 1]", "(block, t) = 0", "Convolve was off"),
         ("op.out.data += choice *", "op.out.data += 0 *", "Experts was off"),
     ],
     ids=["matrix", "history", "experts"],
@@ -91,8 +91,8 @@ def test_the_check_at_load_names_a_broken_operation(tmp_path, standin, old, new,
         cuda_decoder(lowered, Limits(3, 1, pages=1, batch=1), exact=True, capture=False)
 
 
-def test_state_slots_are_counted_against_the_budget(tmp_path, standin):
-    lowered, budget = MIXTURE.in_miniature().lowered(tmp_path, "int4"), 600_000
+def test_blocks_of_state_are_counted_against_the_budget(tmp_path, standin):
+    lowered, budget = MIXTURE.in_miniature().lowered(tmp_path, "int4"), 1_800_000
     decoder = NativeDecoder(
         lowered, CudaTarget(exact=False), Limits(CONTEXT, 8, memory=budget), capture=True
     )

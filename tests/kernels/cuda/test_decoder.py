@@ -1,5 +1,7 @@
 """Whole models through the real host code, against the CPU target and a NumPy model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,7 @@ from greenroom.kernels.cuda.device import Device
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_session
-from greenroom.pipeline.backends.seams import Limits, Logits
+from greenroom.pipeline.backends.seams import Limits
 from support.c_builds import compile_library
 from support.toy_decoder import CONTEXT, VOCABULARY, Toy
 from toy_on_cuda import LIMITS, TOY, greedy, lowered, on_cuda, requests
@@ -38,7 +40,7 @@ def unchecked(folder, **options):
 
 def fill_pools(decoder, value):
     device = Device()
-    decoder.next_token_logits()  # waits for the decoder's own stream
+    decoder.logits()  # waits for the decoder's own stream
     for pool in (half for halves in decoder.executor.pools.values() for half in halves):
         device.copy(pool, np.full(pool.shape, value, pool.dtype))
     device.wait()
@@ -63,6 +65,18 @@ def test_one_request_then_another_then_a_padded_batch(tmp_path, on_cpu, routed, 
         )
 
 
+@pytest.mark.parametrize("lengths", [(20, 2, 1), (90, 1, 9)], ids=["captured", "eager"])
+def test_prompts_and_running_answers_share_a_step(tmp_path, lengths):
+    cuda, batch = on_cuda(tmp_path, limits=replace(LIMITS, chunk=100)), requests(*lengths, 30)
+    *prompts, running = batch
+    cuda.prefill(running, 96)
+    chunks = [r.start(cuda.decoder, 96).chunk(0, len(r.prompt), TOY.extras) for r in prompts]
+    outcome = cuda.decoder.step([chunks[0], running.chunk(30, 31), *chunks[1:]])
+    assert outcome.was_captured == (sum(lengths) < 64)
+    expected = [TOY.logits(r.prompt + r.answer)[-1] for r in (prompts[0], running, *prompts[1:])]
+    np.testing.assert_allclose(cuda.decoder.logits(), expected, atol=0.03)
+
+
 def test_the_tokens_depend_on_the_kv(tmp_path):
     cuda, [request] = on_cuda(tmp_path), requests(30, seed=1)
     [expected] = greedy([request], 4)
@@ -83,9 +97,9 @@ def test_every_routed_tensor_is_refreshed_on_each_replay(tmp_path, on_cpu, port)
             return TOY.extras([0]) | {port: TOY.extras([token])[port]}
 
         for decoder in (cuda.decoder, on_cpu.decoder):
-            assert decoder.step([request.chunk(0, 1, extras)])
-        seen.append(cuda.decoder.next_token_logits())
-        np.testing.assert_allclose(seen[-1], on_cpu.decoder.next_token_logits(), atol=1e-4)
+            assert decoder.step([request.start(decoder).chunk(0, 1, extras)]).was_captured
+        seen.append(cuda.decoder.logits())
+        np.testing.assert_allclose(seen[-1], on_cpu.decoder.logits(), atol=1e-4)
     assert np.abs(seen[0] - seen[1]).max() > 0.1
 
 
@@ -102,7 +116,7 @@ def test_nan_in_padding_rows_and_fresh_pages_touches_no_real_row(tmp_path, route
     for request in batch:
         cuda.prefill(request)
     executor = cuda.decoder.executor
-    executor.records["inputs"][3:], executor.records["pages"][3:] = np.nan, 2**30
+    executor.records["inputs"], executor.records["segment"]["lane"][3:] = np.nan, 2**30
     for _ in range(3):
         cuda.step(batch)
     assert cuda.captured_steps == 3
@@ -121,12 +135,11 @@ def test_a_capture_among_live_sequences_advances_none_of_them(tmp_path):
 
 def test_chunks_that_read_nothing_back_do_not_overtake_their_uploads(tmp_path):
     decoder, [request] = on_cuda(tmp_path, exact=True).decoder, requests(60)
+    request.start(decoder)
     for start in (0, 20):
-        decoder.step([request.chunk(start, start + 20, TOY.extras, logits=Logits.NONE)])
-    decoder.step([request.chunk(40, 60, TOY.extras, logits=Logits.ALL)])
-    np.testing.assert_allclose(
-        decoder.next_token_logits(), TOY.logits(request.prompt)[40:], atol=1e-4
-    )
+        decoder.step([request.chunk(start, start + 20, TOY.extras, wanted=0)])
+    decoder.step([request.chunk(40, 60, TOY.extras, wanted=20)])
+    np.testing.assert_allclose(decoder.logits(), TOY.logits(request.prompt)[40:], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -136,8 +149,8 @@ def test_chunks_that_read_nothing_back_do_not_overtake_their_uploads(tmp_path):
 )
 def test_a_long_sequence_never_needs_another_capture(tmp_path, toy):
     cuda = on_cuda(tmp_path, toy=toy, exact=True)
-    request = Request(requests(60)[0].prompt, [4, 0, 9, 2, 7])
-    assert cuda.generate([request], 75) == greedy([request], 75, toy)
+    [request] = requests(60)
+    assert cuda.generate([request], 75, length=160) == greedy([request], 75, toy)
     assert cuda.eager_steps == 0
 
 
@@ -145,8 +158,8 @@ def test_a_long_sequence_never_needs_another_capture(tmp_path, toy):
     "limits", [Limits(2, 1, 1, batch=3), Limits(CONTEXT, 256, 1, batch=64)], ids=["least", "most"]
 )
 def test_the_check_at_load_fits_any_limits(tmp_path, limits):
-    cuda, request = on_cuda(tmp_path, limits=limits), Request([7], [0])
-    assert cuda.generate([request], 2) == greedy([request], 2)
+    cuda, request = on_cuda(tmp_path, limits=limits), Request([7])
+    assert cuda.generate([request], 2, length=2) == greedy([request], 2)
     assert cuda.decoder.why_eager is None
 
 
@@ -154,6 +167,6 @@ def test_the_embedding_alone_runs_on_the_device(tmp_path):
     spec = spec_of(TOY.write(tmp_path), CONTEXT)
     session = cuda_session(spec, spec.components["embedding"], exact=False)
     assert session.engine.device == "cuda"
-    for count in (1, 100):
+    for count in (1, 300):
         tokens = np.arange(count) % VOCABULARY
         np.testing.assert_equal(session.run({"input_ids": tokens[None]}), TOY.extras(tokens))

@@ -13,6 +13,7 @@ import pytest
 from greenroom.kernels import plan as ops
 from greenroom.kernels.cuda import source, tiling
 from greenroom.kernels.plan import MAP_ARITY, WEIGHT_DTYPES, Constant, Rows
+from greenroom.kernels.step import Extent
 from support import kernel_cases as cases
 
 nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="CuPy is not installed")
@@ -20,6 +21,7 @@ nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="CuPy is not
 F32, F16, _ = WEIGHT_DTYPES
 FORMATS = (*WEIGHT_DTYPES, *cases.QUANTIZED)
 PROCESSORS = 132
+BY_COLUMN = ("mix", "select_columns", "take")
 # (query heads for each KV head, head size): real models', then the widest and the oddest.
 HEADS = [(2, 128), (3, 64), (7, 128), (8, 128), (8, 256), (1, 80), (3, 512), (13, 2)]
 
@@ -55,7 +57,7 @@ def attention_tilings():
         attend = ops.Attend(q, cache, 1, q, softcap=50 * (group % 2 == 0))
         yield tiling.attend(attend, 1, dtype, PROCESSORS)
         if dtype == F16 and size <= tiling.MAX_PROMPT_HEAD:
-            yield tiling.attend_prompt(attend, 1, dtype)
+            yield tiling.attend_prompt(attend, Extent(1), dtype)
 
 
 def other_tilings():
@@ -65,9 +67,10 @@ def other_tilings():
     for dtype in FORMATS:
         yield tiling.gather(*cases.gather(1, dtype).plan.body, 1)
     yield tiling.normalize(ops.Normalize(x, ops.Norm(Constant(None, np.ones(1)), 0), x), 1)
-    yield tiling.sample(ops.Sample(x, (), x), 1)
+    yield from (tiling.over_logits(name, x, 1) for name in ("sample", "score"))
+    yield tiling.feed(1)
     yield from (tiling.by_row(name, 1) for name in ("cumsum", "top_k", "softmax"))
-    yield from (tiling.by_column(name, ops.CumSum(x, x), 1) for name in ("mix", "select_columns"))
+    yield from (tiling.by_column(name, ops.CumSum(x, x), 1) for name in BY_COLUMN)
     yield from (tiling.rotate(*cases.rotate(1, size, 1).plan.body, 1) for size in (2, 256, 512))
     yield from (tiling.convolve(*cases.convolve(1, taps).plan.body, 1) for taps in (2, 4))
     for sizes in [(21, 70), (128, 128), (256, 512)]:

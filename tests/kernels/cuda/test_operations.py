@@ -1,7 +1,6 @@
 """Each kernel against the NumPy reference. On the stand-in, this is under AddressSanitizer."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -21,17 +20,13 @@ TF32 = 4e-3  # ten bits of mantissa, as a share of the largest expected value
 
 ATTENTION = [*cases.ATTENTION, cases.attention(1, 2, 128, pairs=64, features=["norms"])]
 EXPERTS = [case for case in cases.MIXTURE if isinstance(case.plan.body[0], ops.Experts)]
-CAUSAL = [case for case in ATTENTION if case.plan.paged_caches]
+CAUSAL = [case for case in ATTENTION if not case.plan.caches[0].length]
 
 
 def target(*, exact=False, processors=None):
     cuda = CudaTarget(exact=exact)
     cuda.gpu.processors = processors or cuda.gpu.processors
     return cuda
-
-
-def pad_every_step(executor, rows):
-    executor.bucket = lambda _: rows
 
 
 def aligned(case):
@@ -62,7 +57,7 @@ def test_in_float32(case):
     runs.check(target(exact=True), case)
 
 
-@pytest.mark.parametrize("case", cases.LINEAR + ATTENTION + EXPERTS, ids=str)
+@pytest.mark.parametrize("case", cases.LINEAR + ATTENTION + cases.PACKED + EXPERTS, ids=str)
 def test_on_tensor_cores_with_16_bit_kv(case):
     runs.check(target(), replace(case, rounds=True), TF32)
 
@@ -148,13 +143,13 @@ def test_attention_does_not_absorb_an_append_whose_input_it_would_overwrite():
 
 @pytest.mark.parametrize("case", cases.RECURRENT, ids=str)
 def test_padding_rows_of_a_captured_step_touch_no_state(case):
-    """The steps shrink, so the padding rows hold the slots of sequences that are still live."""
+    """The steps shrink, so the padding rows' records name blocks of sequences that are live."""
     first, second, third = ([Span(n, p, p + 1) for n in range(3)] for p in range(3))
-    steps = [first, second, third[2:], third[:2]]
+    steps = [[*first[:2], Span(2, 0, 2)], [*second[:2], third[2]], third[:2]]
     case = replace(
         case, sequences=[{n: x[:3] for n, x in s.items()} for s in case.sequences], steps=steps
     )
-    runs.check(target(), case, captured=True, prepare=partial(pad_every_step, rows=4))
+    runs.check(target(), case, captured=True)
 
 
 def test_more_choices_than_a_block_lists_at_once():
@@ -162,8 +157,8 @@ def test_more_choices_than_a_block_lists_at_once():
     runs.check(target(), case, TF32)
 
 
-def test_a_greedy_tie_between_zeros_of_either_sign_goes_to_the_lowest_id():
+def test_a_tie_between_zeros_of_either_sign_goes_to_the_lowest_id():
     case = cases.sample(37)
-    logits = np.full((12, 40), -1, np.float32)
+    logits = np.full((16, 40), -1, np.float32)
     logits[:, 5], logits[:, 9] = -0.0, 0.0
-    runs.check(target(), replace(case, sequences=[{"input0": logits}]))
+    runs.check(target(), replace(case, sequences=[{"input0": logits}] * 2))

@@ -9,9 +9,8 @@ import threading
 import numpy as np
 import pytest
 
-from generation import Generator, Request, spec_of
+from generation import Generator, spec_of
 from greenroom.kernels.cuda.device import Device
-from greenroom.pipeline.backends.seams import Logits
 from greenroom.pipeline.package.graph import Graph
 from standin.chip import HostChip
 from standin.cupy import StandIn
@@ -61,11 +60,14 @@ def test_tokens_and_a_restart_from_the_mirrored_pages(request, tmp_path, provide
     assert decoder.engine.device == "cuda"
     assert Generator(decoder, toy.extras).generate(batch, 6) == greedy(batch, 6, toy)
 
-    tokens, pages = batch[1].prompt + batch[1].answer, batch[1].pages
-    decoder.reset(pages[0])
-    freed = [-1, pages[1]] if decoder.sliding_window and not decoder.sink_tokens else pages
-    decoder.step([Request(tokens, freed).chunk(58, 61, toy.extras, logits=Logits.ALL)])
-    np.testing.assert_allclose(decoder.next_token_logits(), toy.logits(tokens)[58:], atol=1e-4)
+    request = batch[1]
+    decoder.release(request.lane)
+    for group, pages in request.track.pages.items():
+        for page in group.hidden_pages(58):
+            pages[page] = -1
+    decoder.step([request.chunk(58, 61, toy.extras, wanted=3)])
+    expected = toy.logits(request.prompt + request.answer)[58:]
+    np.testing.assert_allclose(decoder.logits(), expected, atol=1e-4)
 
 
 def test_kv_in_place_is_never_reallocated_or_downloaded(tmp_path, pretend_provider):

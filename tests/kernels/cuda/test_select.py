@@ -57,7 +57,7 @@ def test_a_memory_budget_holds_on_the_cpu_too(open_toy):
         ).component.page_count
 
     page_bytes = 2 * 32 * 2 * (16 + 32) * 2  # layers, tokens, heads, a key and a padded value
-    assert pages(2 / 1024) - pages(1 / 1024) == pytest.approx((1 << 20) / page_bytes, abs=1)
+    assert pages(3 / 1024) - pages(2 / 1024) == pytest.approx((1 << 20) / page_bytes, abs=1)
     with pytest.raises(InputError, match="memory_gib"):
         pages(1e-5)
 
@@ -152,7 +152,9 @@ def test_a_failed_check_gives_its_reason_and_its_memory_back(standin, without_pr
 
 
 def test_a_kernel_that_faults_at_load_leaves_the_cpu_and_the_reason(standin, open_toy, caplog):
-    standin.edit_source = lambda source: source.replace("best_bids + row", "best_bids + row - 1")
+    standin.edit_source = lambda source: source.replace(
+        "best_bids + number", "best_bids + number - 1"
+    )
     opened = open_toy()
     assert (opened.component.engine.backend, opened.component.engine.device) == ("ort", "cpu")
     assert "heap-buffer-overflow" in opened.declined

@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from greenroom.kernels.cuda.target import CudaTarget
-from greenroom.kernels.executor import Capacity
+from greenroom.kernels.draw import Draw, Penalties, Want
+from greenroom.kernels.plan import FULL
+from greenroom.kernels.step import Extent
+from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.backends.native.compile.precision import at_precision
 from greenroom.pipeline.backends.seams import Limits
-from greenroom.pipeline.backends.sizing import GIB, count_pages, gpu_budget
+from greenroom.pipeline.backends.sizing import GIB, count_blocks, gpu_budget
 from greenroom.pipeline.errors import InputError
 from support.toy_decoder import CONTEXT, Toy
 from toy_on_cuda import greedy, lowered, on_cuda, requests
@@ -21,9 +23,10 @@ def test_a_step_is_one_upload_one_graph_and_one_download(tmp_path, standin, rout
     cuda, batch = on_cuda(tmp_path, routed=routed, toy=Toy()), requests(*lengths)
     for request in batch:
         cuda.prefill(request)
-    # Five kernels a layer; the second tensor's product, the head and the draw; two look-ups.
-    kernels = 2 * 5 + 3 + (0 if routed else 2 * 2)
-    for _ in range(4):
+    # Five kernels a layer; the feed, the second tensor's product, two takes, the head, the draw and
+    # its score; two look-ups. No step reaches a new page, whose number would be one more upload.
+    kernels = 2 * 5 + 7 + (0 if routed else 2 * 2)
+    for _ in range(2):
         standin.counts.clear()
         cuda.step(batch)
         assert standin.counts == {
@@ -34,13 +37,22 @@ def test_a_step_is_one_upload_one_graph_and_one_download(tmp_path, standin, rout
         }
 
 
-def test_logits_come_back_only_for_the_rows_that_need_them(tmp_path, standin):
-    cuda, batch = on_cuda(tmp_path, exact=True), requests(1, 1, 1)
-    cuda.decoder.step([request.chunk(0, 1) for request in batch])
+def test_filters_penalties_and_logprobs_bring_no_logits_back(tmp_path, standin):
+    cuda, [request] = on_cuda(tmp_path), requests(5)
+    cuda.prefill(request)
+    want = Want(Draw(1, 7, top_k=20, top_p=0.9), Penalties(1.1), alternatives=5)
     standin.counts.clear()
-    tokens = cuda.decoder.sample([None, np.argmax, None])
-    assert [[token] for token in tokens] == greedy(batch, 1)
-    assert standin.counts == {"download": 2}
+    cuda.decoder.step([replace(request.chunk(5, 6), wants=[want])]).picks()
+    assert (standin.counts["upload"], standin.counts["download"]) == (1, 1)
+
+
+def test_a_step_is_submitted_before_the_last_has_run(tmp_path, standin):
+    cuda, [request] = on_cuda(tmp_path), requests(5)
+    cuda.prefill(request)
+    first, second = (cuda.decoder.step([request.chunk(at, at + 1)]) for at in (5, 6))
+    assert any(stream._queue for stream in standin.streams)
+    tokens = [*request.answer, *(int(outcome.picks()[0, 0]) for outcome in (first, second))]
+    assert [tokens] == greedy([request], 3)
 
 
 def test_the_pool_fills_the_budget_and_stays_inside_it(tmp_path, standin):
@@ -53,11 +65,11 @@ def test_the_pool_fills_the_budget_and_stays_inside_it(tmp_path, standin):
 @pytest.mark.parametrize("precision", ["auto", "int8", "int4"])
 def test_the_footprint_is_what_a_load_allocates(tmp_path, standin, precision):
     plan, target = at_precision(lowered(tmp_path).plan, precision), CudaTarget(exact=False)
-    capacity = Capacity(24, 4, 0, CONTEXT)
-    expected = target.footprint(plan, capacity) + 3 * target.page_bytes(plan)
+    capacity = Capacity(24, 4, 4, CONTEXT, {FULL: 0})
+    expected = target.footprint(plan, capacity) + 3 * target.block_bytes(plan, FULL)
     assert not standin.allocations
-    executor = target.load(plan, replace(capacity, pages=3))
-    executor.capture(plan.ops, 1)
+    executor = target.load(plan, replace(capacity, blocks={FULL: 3}))
+    executor.capture(plan.ops, Extent(1, 1, 1))
     assert sum(standin.allocations.values()) == expected
 
 
@@ -69,6 +81,6 @@ def test_the_default_budget_leaves_room_for_an_encoder():
 
 
 def test_a_budget_that_is_too_small_is_refused_with_the_numbers():
-    assert count_pages(Limits(4096, 1, memory=3 * GIB), GIB // 4, 2 * GIB) == 4
+    assert count_blocks(Limits(4096, 1, memory=3 * GIB), {FULL: GIB // 4}, 2 * GIB)[1] == {FULL: 4}
     with pytest.raises(InputError, match=r"needs 2 GiB, and 1\.25 GiB .* budget is 3 GiB"):
-        count_pages(Limits(4096, 1, pages=5, memory=3 * GIB), GIB // 4, 2 * GIB)
+        count_blocks(Limits(4096, 1, pages=5, memory=3 * GIB), {FULL: GIB // 4}, 2 * GIB)

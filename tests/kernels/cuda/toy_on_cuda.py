@@ -3,7 +3,7 @@
 import numpy as np
 
 from generation import Generator, Request, spec_of
-from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder
 from greenroom.pipeline.backends.seams import Limits
 from support.toy_decoder import CONTEXT, VOCABULARY, Toy
@@ -22,10 +22,10 @@ def on_cuda(folder, *, routed=False, exact=False, capture=True, toy=TOY, limits=
 
 
 def requests(*lengths, seed=0, temperature=0.0):
-    """Each has two pages, out of order. After 30 tokens, the fourth new one is on the second."""
+    """After 30 tokens, the fourth new one is on a second page."""
     random = np.random.default_rng(seed)
     return [
-        Request(random.integers(0, VOCABULARY, length).tolist(), [11 - n, n], temperature)
+        Request(random.integers(0, VOCABULARY, length).tolist(), n, temperature)
         for n, length in enumerate(lengths)
     ]
 

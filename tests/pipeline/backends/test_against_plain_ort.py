@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from greenroom.kernels.reference import ReferenceTarget
+from greenroom.kernels.reference.target import ReferenceTarget
 from greenroom.pipeline.backends import select
-from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
-from greenroom.pipeline.backends.seams import Limits, Logits
+from greenroom.pipeline.backends.seams import Limits
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort
 from support.checkpoints import TOKEN_IDS
@@ -60,24 +60,25 @@ def test_ort_says_that_it_does_not_quantise(tiny_llama, caplog):
 def generate(decoder, prompt_extras, prompt, count):
     """Greedy tokens, the logits behind them, and how many steps were replays."""
     sequence = Sequence(decoder)
-    chunk, tokens, logits, replays = sequence.chunk(prompt, Logits.LAST), [], [], 0
+    chunk, tokens, logits, replays = sequence.chunk(prompt, 1), [], [], 0
     chunk.extras = prompt_extras
     while len(tokens) < count:
-        replays += decoder.step([chunk])
-        logits.append(decoder.next_token_logits())
-        tokens += decoder.sample([None])
-        chunk = sequence.chunk(tokens[-1:], Logits.LAST)
+        outcome = decoder.step([chunk])
+        replays += outcome.was_captured
+        logits.append(decoder.logits())
+        tokens.append(int(outcome.picks()[0, 0]))
+        chunk = sequence.chunk(tokens[-1:])
     return tokens, np.concatenate(logits), replays
 
 
-def test_capture_changes_no_bit_and_replays_every_decode_step(tiny_llama):
+def test_capture_changes_no_bit_and_replays_every_step(tiny_llama):
     on, off = (
         generate(open_decoder(tiny_llama, "native", capture=capture), {}, PROMPT, 24)
         for capture in (True, False)
     )
     assert on[0] == off[0] == plain_ort.greedy(tiny_llama, PROMPT, 24)
     assert on[1].tobytes() == off[1].tobytes()
-    assert (on[2], off[2]) == (23, 0)
+    assert (on[2], off[2]) == (24, 0)
 
 
 def test_a_replay_sees_fresh_routed_tensors(tmp_path):
@@ -85,9 +86,9 @@ def test_a_replay_sees_fresh_routed_tensors(tmp_path):
     decoder = open_decoder(toy.write(tmp_path), "native", route_steps=True)
     sequence, plain = Sequence(decoder, toy.extras), plain_ort.Decoder(tmp_path / "decoder.onnx")
     for token in (3, 7, 11):
-        assert decoder.step([sequence.chunk([token])])
+        assert decoder.step([sequence.chunk([token])]).was_captured
         expected = plain.step(**toy.extras([token]))
-        np.testing.assert_allclose(decoder.next_token_logits(), expected, 0, 1e-4)
+        np.testing.assert_allclose(decoder.logits(), expected, 0, 1e-4)
 
 
 def on_numpy(folder):
@@ -123,7 +124,7 @@ def test_the_embedding_is_bit_equal(tiny_vlm, backend):
     session = select.open_session(spec, spec.components["embedding"], options).component
     plain, random = plain_ort.open_session(tiny_vlm / "embedding.onnx"), np.random.default_rng(0)
     assert session.engine.backend == backend
-    prompts = [[5], [IMAGE], [5, IMAGE, IMAGE, 6, IMAGE], [*[IMAGE, 7] * 100], list(range(99)), [6]]
+    prompts = [[5], [IMAGE], [5, IMAGE, IMAGE, 6, IMAGE], [*[IMAGE, 7] * 300], list(range(99)), [6]]
     for prompt in prompts:
         features = random.standard_normal((prompt.count(IMAGE), 64), np.float32)
         feeds = {"input_ids": np.array([prompt]), "image_features": features}

@@ -9,12 +9,11 @@ import pytest
 
 import greenroom
 from greenroom.kernels import plan as ops
-from greenroom.kernels.executor import slot_bytes
-from greenroom.kernels.reference import ReferenceTarget
-from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
+from greenroom.kernels.reference.target import ReferenceTarget
+from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
 from greenroom.pipeline.backends.native.compile.precision import at_precision
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
-from greenroom.pipeline.backends.seams import DeclinedError, Limits, Logits
+from greenroom.pipeline.backends.seams import DeclinedError, Limits
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.reader import read_package
 from support.architectures import (
@@ -108,7 +107,10 @@ async def test_requests_together_give_what_they_give_alone(packages, name):
 def test_a_recurrent_layer_is_six_operations(tmp_path, spelled_out):
     folder = write(tmp_path, partial(Decoder.delta_rule, spelled_out=spelled_out), Decoder.mlp)
     layer = [ops.Linear, ops.Convolve, ops.DeltaRule, ops.Linear, ops.Linear, ops.Linear]
-    assert list(map(type, lower(folder).plan.ops[1:8])) == [*layer, ops.Linear]
+    assert list(map(type, lower(folder).plan.body[1:4] + lower(folder).plan.head[2:6])) == [
+        *layer,
+        ops.Linear,
+    ]
 
 
 def test_the_encoders_output_is_projected_once_for_a_request(packages):
@@ -121,6 +123,14 @@ def test_the_encoders_output_is_projected_once_for_a_request(packages):
 def test_a_masks_window_is_found_at_any_size(tmp_path, window):
     attend = lower(write(tmp_path, partial(MASKED, window=window))).plan.body[-1]
     assert attend.window == (window if window < CONTEXT else None)
+
+
+def test_a_decoder_with_no_state_at_all_sees_each_token_once(tmp_path):
+    folder = write(tmp_path, Decoder.mlp)
+    with greenroom.load(folder, backend="native", device="cpu", in_process=True) as pipe:
+        result = pipe.generate(input_ids=TOKENS, max_tokens=4)
+    logits = plain_logits(folder, TOKENS + result.tokens[:-1])
+    assert result.tokens == logits[-4:].argmax(axis=1).tolist()
 
 
 def test_tables_of_positions_bound_the_context(packages):
@@ -158,30 +168,39 @@ def test_what_has_no_kernel_is_declined_by_name(tmp_path, layer, reason):
         lower(write(tmp_path, layer))
 
 
-def test_a_refused_step_advances_no_sequences_state(packages):
+@pytest.mark.parametrize("backend", ["native", "ort"])
+def test_a_step_over_recurrent_state_can_be_run_again(packages, backend):
+    decoder = open_decoder(packages["hybrid"], backend)
+    sequence, expected = Sequence(decoder), plain_logits(packages["hybrid"], TOKENS[:9])
+    sequence.feed(TOKENS[:5])
+    chunk = sequence.chunk(TOKENS[5:9])
+    for _ in range(2):
+        np.testing.assert_allclose(step(decoder, chunk), expected[5:], 0, 3e-4)
+
+
+@pytest.mark.parametrize(
+    "wild",
+    [
+        {"pages": {ops.FULL: [-1]}},
+        {"pages": {ops.FULL: []}},
+        {"states": {}},
+        {"states": {1: 999}},
+        {"lane": 64},
+    ],
+    ids=str,
+)
+def test_a_chunk_outside_the_pools_never_reaches_the_kernels(packages, wild):
     decoder = on_cpu(packages["hybrid"])
-    good, bad = Sequence(decoder), Sequence(decoder, number=1)
-    good.feed(TOKENS[:5])
-    bad.feed(TOKENS[:5])
-    chunks = [sequence.chunk(TOKENS[5:6], Logits.LAST) for sequence in (good, bad)]
-    with pytest.raises(ValueError, match="not in the pool"):
-        decoder.step([chunks[0], replace(chunks[1], pages=[-1])])
-    expected = plain_logits(packages["hybrid"], TOKENS[:6])[-1:]
-    np.testing.assert_allclose(step(decoder, chunks[0]), expected, 0, 3e-4)
-    with pytest.raises(ValueError, match="cannot be rebuilt"):
-        decoder.step([chunks[0]])
+    with pytest.raises(ValueError, match=r"not in the pool|past the limits"):
+        decoder.step([replace(Sequence(decoder).chunk([1]), **wild)])
 
 
 def test_a_small_budget_runs_fewer_sequences_at_once(packages):
-    each = slot_bytes(lower(packages["hybrid"]).plan)
-    decoder = on_numpy(packages["hybrid"], pages=None, memory=100 * each)
-    assert 1 < decoder.limits.batch < 50
-    for number in range(decoder.limits.batch + 1):
-        decoder.step([replace(Sequence(decoder).chunk([1]), sequence=number)])
-        if number == 1:
-            decoder.reset(0)
-    with pytest.raises(ValueError, match="slots are taken"):
-        decoder.step([replace(Sequence(decoder).chunk([1]), sequence=999)])
+    plan, target = lower(packages["hybrid"]).plan, ReferenceTarget()
+    budget = 200 * target.block_bytes(plan, ops.RECURRENT)
+    decoder = on_numpy(packages["hybrid"], pages=None, memory=budget)
+    assert 1 < decoder.limits.batch < 34
+    assert sum(n * target.block_bytes(plan, group) for group, n in decoder.blocks.items()) < budget
 
 
 def test_cross_inputs_of_another_length_are_refused(packages):

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from greenroom.kernels.draw import Draw, draw
-from greenroom.pipeline.backends.seams import Logits
+from greenroom.kernels.draw import Draw, Penalties, Want, adjusted, draw, pick_of
+from greenroom.kernels.plan import FULL, CacheGroup
 from support.checkpoints import TOKEN_IDS
 from support.seam import Sequence, open_decoder, step
 from support.toy_decoder import VOCABULARY, Toy
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 150).tolist()
 OTHER_TOKENS = TOKENS[::-1]
-CHUNKS = [3, 1, 1, 30, 1, 70, *[1] * 30]
+CHUNKS = [3, 1, 1, 30, 1, 60, *[1] * 30]
 
 ARRANGEMENTS = [
     Toy(),
@@ -55,7 +55,11 @@ def test_each_arrangement_of_a_layer(tmp_path, backend, toy):
 @pytest.mark.parametrize(("toy", "window", "sinks"), WINDOWS, ids=str)
 def test_windows_and_sinks_with_their_freed_pages_gone(tmp_path, backend, toy, window, sinks):
     decoder = open_decoder(toy.write(tmp_path), backend)
-    assert (decoder.sliding_window, decoder.sink_tokens) == (window, sinks)
+    widest = CacheGroup("window", window, sinks) if window else FULL
+    own = {CacheGroup("window", size) if size else FULL for size in toy.graph_windows}
+    assert set(decoder.blocks) == (
+        own if backend == "native" and any(toy.graph_windows) else {widest}
+    )
     assert_close(Sequence(decoder, toy.extras).feed(TOKENS, CHUNKS), toy.logits(TOKENS))
 
 
@@ -64,34 +68,26 @@ def test_sequences_in_one_step_keep_apart(tmp_path, backend, toy):
     decoder = open_decoder(toy.write(tmp_path), backend)
     first, second = (Sequence(decoder, toy.extras, number) for number in range(2))
     ours, theirs = toy.logits(TOKENS), toy.logits(OTHER_TOKENS)
-    prefill = step(decoder, first.chunk(TOKENS[:70], Logits.LAST), second.chunk(OTHER_TOKENS[:2]))
+    prefill = step(decoder, first.chunk(TOKENS[:70], 1), second.chunk(OTHER_TOKENS[:2]))
     assert_close(prefill, [ours[69], *theirs[:2]])
     for n in range(3):
         both = step(decoder, second.chunk([OTHER_TOKENS[2 + n]]), first.chunk([TOKENS[70 + n]]))
         assert_close(both, [theirs[2 + n], ours[70 + n]])
-    assert [decoder.retained_kv_len(number) for number in range(3)] == [73, 5, 0]
 
 
 @every_cache
 @pytest.mark.parametrize("kept", [3, 64, 99])
-def test_a_rewound_sequence_forgets_its_tail(tmp_path, backend, toy, kept):
-    decoder = open_decoder(toy.write(tmp_path), backend)
-    sequence = Sequence(decoder, toy.extras)
-    sequence.feed(TOKENS[:100], [97, 1, 1])
-    decoder.rewind(0, 120)
-    assert decoder.retained_kv_len(0) == 100
-    decoder.rewind(0, kept)
-    assert decoder.retained_kv_len(0) == kept
-    sequence.length, tail = kept, OTHER_TOKENS[:9]
+def test_a_chunk_can_take_the_place_of_the_last(tmp_path, backend, toy, kept):
+    sequence, tail = Sequence(open_decoder(toy.write(tmp_path), backend), toy.extras), TOKENS[-9:]
+    sequence.feed(TOKENS[: kept + 40], [kept // 2, kept - kept // 2])
+    del sequence.tokens[kept:]
     assert_close(sequence.feed(tail, [1, 7]), toy.logits(TOKENS[:kept] + tail)[kept:])
 
 
 @every_cache
-def test_a_reset_sequence_starts_afresh_in_used_pages(tmp_path, backend, toy):
+def test_a_lanes_next_sequence_starts_afresh_in_used_pages(tmp_path, backend, toy):
     decoder = open_decoder(toy.write(tmp_path), backend)
     Sequence(decoder, toy.extras).feed(TOKENS[:50])
-    decoder.reset(0)
-    assert decoder.retained_kv_len(0) == 0
     again = Sequence(decoder, toy.extras).feed(OTHER_TOKENS[:9], [1, 7])
     assert_close(again, toy.logits(OTHER_TOKENS[:9]))
 
@@ -101,8 +97,10 @@ def test_a_sequence_can_start_from_the_pages_of_one_that_is_gone(tmp_path, backe
     decoder = open_decoder(toy.write(tmp_path), backend)
     first, second = (Sequence(decoder, toy.extras, number) for number in range(2))
     first.feed(TOKENS[:100], [50, 1, 1])
-    decoder.reset(0)
-    second.pages[:3], second.length, tail = first.pages[:3], 96, OTHER_TOKENS[:9]
+    decoder.release(0)
+    for group, pages in second.pages.items():
+        pages[:3] = first.pages[group][:3]
+    second.tokens, tail = TOKENS[:96], OTHER_TOKENS[:9]
     assert_close(second.feed(tail, [7, 1]), toy.logits(TOKENS[:96] + tail)[96:])
 
 
@@ -111,24 +109,29 @@ def test_a_chunk_gets_only_the_logits_that_it_asks_for(tmp_path, backend):
     toy = Toy()
     decoder = open_decoder(toy.write(tmp_path), backend)
     sequence, expected = Sequence(decoder, toy.extras), toy.logits(TOKENS)
-    assert step(decoder, sequence.chunk(TOKENS[:9], Logits.NONE)).shape == (0, VOCABULARY)
-    assert step(decoder, sequence.chunk(TOKENS[9:10], Logits.NONE)).shape == (0, VOCABULARY)
-    assert_close(step(decoder, sequence.chunk(TOKENS[10:15], Logits.LAST)), expected[14:15])
-    assert_close(step(decoder, sequence.chunk(TOKENS[15:], Logits.ALL)), expected[15:])
+    assert step(decoder, sequence.chunk(TOKENS[:9], 0)).shape == (0, VOCABULARY)
+    assert step(decoder, sequence.chunk(TOKENS[9:10], 0)).shape == (0, VOCABULARY)
+    assert_close(step(decoder, sequence.chunk(TOKENS[10:15], 1)), expected[14:15])
+    assert_close(step(decoder, sequence.chunk(TOKENS[15:], 20)), expected[-20:])
 
 
 @both_backends
-@pytest.mark.parametrize("logits", [Logits.LAST, Logits.ALL])
-def test_tokens_come_from_the_chunks_draw_or_from_a_picker(tmp_path, backend, logits):
+def test_each_wanted_row_is_picked_from_as_it_asks(tmp_path, backend):
     toy = Toy()
     decoder = open_decoder(toy.write(tmp_path), backend)
-    drawn, picked = (Sequence(decoder, toy.extras, number) for number in range(2))
+    plain, fussy = (Sequence(decoder, toy.extras, number) for number in range(2))
     expected = toy.logits(TOKENS).astype(np.float32)
     for start, end in [(0, 70), *((n, n + 1) for n in range(70, 80))]:
-        settings, part = Draw(1.5, key=end), TOKENS[start:end]
-        step(decoder, drawn.chunk(part, logits, draw=settings), picked.chunk(part, logits))
+        wants = (
+            Want(Draw(1.5, end)),
+            Want(Draw(1, end, 9, 0.8), Penalties(2, 1, 1, 60), alternatives=3),
+        )
+        both = zip((plain, fussy), wants, strict=True)
+        picks = decoder.step([s.chunk(TOKENS[start:end], 1, want) for s, want in both]).picks()
         last = expected[end - 1]
-        assert decoder.sample([None, np.argmin]) == [draw(last, settings), last.argmin()]
+        for pick, want in zip(picks, wants, strict=True):
+            token = draw(adjusted(last, want, TOKENS[:end], ()), want.draw)
+            assert_close(pick, pick_of(last, want, token))
 
 
 @both_backends
@@ -136,6 +139,6 @@ def test_an_image_placeholder_is_never_drawn(tiny_vlm, backend):
     decoder = open_decoder(tiny_vlm, backend)
     extras, drawn = {"inputs_embeds": np.ones((1, 1, 64), np.float32)}, set()
     for key in range(3000):  # hot enough to reach every token
-        decoder.step([Sequence(decoder, lambda _: extras).chunk([0], draw=Draw(1e3, key))])
-        drawn.update(decoder.sample([None]))
+        chunk = Sequence(decoder, lambda _: extras).chunk([0], want=Want(Draw(1e3, key)))
+        drawn.add(decoder.step([chunk]).picks()[0, 0])
     assert set(TOKEN_IDS.values()) - drawn == {TOKEN_IDS["<image>"]}

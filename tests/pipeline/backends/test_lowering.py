@@ -8,10 +8,11 @@ from onnx import TensorProto, helper
 from greenroom.kernels import plan as ops
 from greenroom.kernels.cpu import library
 from greenroom.kernels.cpu.target import CpuTarget
-from greenroom.kernels.executor import Capacity
+from greenroom.kernels.step import Segment
+from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.backends import select
+from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
 from greenroom.pipeline.backends.native.compile.fusion import fuse
-from greenroom.pipeline.backends.native.compile.lowering import lower_decoder
 from greenroom.pipeline.backends.native.compile.walk import Lowering, per_token_input
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.errors import ModelError
@@ -28,9 +29,14 @@ def lower(folder):
     return lower_decoder(read_package(folder), with_embedding=True).plan
 
 
+def arithmetic(operations):
+    ways_in_and_out = (ops.Feed, ops.Take, ops.Sample, ops.Score)
+    return [type(op) for op in operations if not isinstance(op, ways_in_and_out)]
+
+
 def test_a_layer_is_six_operations_and_its_weights_stay_16_bits(tiny_llama):
     plan = lower(tiny_llama)
-    assert list(map(type, plan.ops)) == [ops.Gather, *LAYER * 2, ops.Linear, ops.Sample]
+    assert arithmetic(plan.ops) == [ops.Gather, *LAYER * 2, ops.Linear]
     assert {op.format for op in plan.ops if isinstance(op, ops.Linear)} == {"bfloat16"}
     assert isinstance(plan.body[-1], ops.Attend)
 
@@ -42,12 +48,7 @@ def test_a_layer_is_six_operations_and_its_weights_stay_16_bits(tiny_llama):
 )
 def test_other_arrangements_are_six_operations_too(tmp_path, toy):
     plan = lower(toy.write(tmp_path))
-    assert list(map(type, plan.body + plan.head)) == [
-        ops.Linear,
-        *LAYER * 2,
-        ops.Linear,
-        ops.Sample,
-    ]
+    assert arithmetic(plan.body + plan.head) == [ops.Linear, *LAYER * 2, ops.Linear]
 
 
 def random_graph(random, path, width=12):
@@ -125,12 +126,12 @@ def test_lowering_and_fusion_keep_the_meaning_of_random_graphs(tmp_path, make, s
     plan = ops.Plan({"x": x.rows}, results, tuple(fuse(lowering.ops, list(results.values()))))
     executor = CpuTarget(library.best_library(), threads=1, exact=True).load(plan, Capacity(3))
 
-    executor.inputs["x"][:] = rows = random.standard_normal((3, 12), np.float32)
-    executor.run(plan.ops, 3)
+    rows = random.standard_normal((3, 12), np.float32)
+    executor.run(plan.ops, executor.begin([Segment(0, 0, 3, inputs={"x": rows})]))
     wanted = plain_ort.open_session(path).run(names, {"x": rows[None]})
     for name, [expected] in zip(names, wanted, strict=True):
         tolerance = 1e-4 * np.abs(expected).max()
-        np.testing.assert_allclose(executor.read(results[name], 0, 3), expected, 0, tolerance)
+        np.testing.assert_allclose(executor.read(results[name], 3), expected, 0, tolerance)
 
 
 def edited(folder, edit, toy=None):
@@ -266,5 +267,5 @@ def without_kernels(monkeypatch):
 def test_without_compiled_kernels_auto_takes_ort_and_says_why(tiny_llama, without_kernels):
     opened = select.open_decoder(read_package(tiny_llama), engine_options("auto"))
     assert "were not compiled" in opened.declined
-    Sequence(opened.component).feed([1, 2, 3])
-    assert opened.component.sample([None]) == plain_ort.greedy(tiny_llama, [1, 2, 3], 1)
+    [pick] = opened.component.step([Sequence(opened.component).chunk([1, 2, 3], 1)]).picks()
+    assert [pick[0]] == plain_ort.greedy(tiny_llama, [1, 2, 3], 1)

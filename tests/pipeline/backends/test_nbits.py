@@ -7,8 +7,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
-from greenroom.kernels.executor import Capacity
 from greenroom.kernels.plan import Plan
+from greenroom.kernels.step import Segment
+from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.backends.native.compile.walk import Lowering, per_token_input
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.package.graph import Graph
@@ -57,9 +58,9 @@ def run_native(path, x, *, exact=True):
     y = lowering.outputs(["y"])["y"].rows
     plan = Plan({"x": value.rows}, {"y": y}, tuple(lowering.ops))
     executor = CpuTarget(best_library(), threads=1, exact=exact).load(plan, Capacity(rows))
-    executor.inputs["x"][:] = x.reshape(rows, -1)
-    executor.run(plan.body, rows)
-    return executor.read(y, 0, rows)
+    segment = Segment(0, 0, rows, inputs={"x": x.reshape(rows, -1)})
+    executor.run(plan.body, executor.begin([segment]))
+    return executor.read(y, rows)
 
 
 def check(path, x, share, **options):

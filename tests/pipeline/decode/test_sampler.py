@@ -3,8 +3,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from greenroom.pipeline.decode.sampling.sampler import Sampler
+from greenroom.pipeline.decode.sampling.sampler import token_logprob
 from greenroom.pipeline.decode.sampling.settings import Sampling
+from support.samplers import pick_after
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 24).astype(np.float32)
 PROMPT, ANSWER = [3, 5, 5, int(LOGITS.argmax())], [7, 7, 3, 9]
@@ -28,13 +29,6 @@ def expected_probabilities(s):
     return weights / weights.sum()
 
 
-def sampler_after_answer(settings):
-    sampler = Sampler(settings, PROMPT)
-    for token in ANSWER:
-        sampler.accept(token)
-    return sampler
-
-
 CHAIN = {
     "top_k": 12,
     "top_p": 0.9,
@@ -50,7 +44,7 @@ CHAIN = {
 def test_draws_follow_the_reference_distribution(options):
     settings, draws = Sampling(temperature=0.8, **options), 4000
     tokens = [
-        sampler_after_answer(settings.model_copy(update={"seed": seed})).pick(LOGITS)
+        int(pick_after(PROMPT, ANSWER, LOGITS, temperature=0.8, seed=seed, **options)[0])
         for seed in range(draws)
     ]
     counts, expected = np.bincount(tokens, minlength=24), draws * expected_probabilities(settings)
@@ -62,21 +56,18 @@ def test_a_draw_depends_on_the_seed_and_the_position_alone():
     flat = np.zeros(5000, np.float32)
 
     def draw(seed, prompt, answer=()):
-        sampler = Sampler(Sampling(temperature=1, seed=seed), prompt)
-        for token in answer:
-            sampler.accept(token)
-        return sampler.pick(flat)
+        return pick_after(prompt, answer, flat, temperature=1, seed=seed)[0]
 
     assert draw(1, [1, 2, 3]) == draw(1, [9], [8, 7])
     assert len({draw(1, [1, 2, 3]), draw(2, [1, 2, 3]), draw(1, [1, 2])}) == 3
 
 
 def test_logprobs_are_of_the_unadjusted_logits():
-    sampler = Sampler(Sampling(logprobs=3, logit_bias={0: 100}), PROMPT)
-    assert sampler.pick(LOGITS) == 0
+    pick = pick_after(PROMPT, [], LOGITS, logprobs=3, logit_bias={0: 100})
+    assert pick[0] == 0
     expected = np.log(np.exp(LOGITS.astype(float)) / np.exp(LOGITS.astype(float)).sum())
     best = np.argsort(-expected)[:3]
-    assert sampler.last_logprob == {
+    assert token_logprob(pick, 0, 3) == {
         "token": 0,
         "logprob": pytest.approx(expected[0], abs=1e-5),
         "top_tokens": best.tolist(),

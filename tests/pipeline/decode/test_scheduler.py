@@ -1,43 +1,61 @@
-"""The scheduler against a model of the cache, in which a slot holds the prefix that wrote it."""
+"""The scheduler against a model of the cache, in which a place holds the prefix that wrote it."""
 
 import random
-from collections import Counter
 
 import pytest
 
 from greenroom import InputError, OverloadedError
-from greenroom.kernels.plan import PAGE_TOKENS
-from greenroom.pipeline.decode.cache.pages import FREED, PagePool
-from greenroom.pipeline.decode.scheduler import MAX_QUEUED, Policy, Scheduler, Sequence
+from greenroom.kernels.plan import FULL, PAGE_TOKENS, RECURRENT, CacheGroup
+from greenroom.pipeline.decode.cache.pool import FREED
+from greenroom.pipeline.decode.scheduler import MAX_QUEUED, Policy, Scheduler
+from greenroom.pipeline.decode.sequence import Sequence
+from support.blocks import check_owners
+
+WINDOW = CacheGroup("window", 64)
 
 
 class World:
-    def __init__(self, pages, **policy):
-        self.policy = Policy(**{"context": 400, "batch": 4, "chunk": 50} | policy)
-        self.scheduler = Scheduler(PagePool(pages), self.policy, lambda *_: None)
-        self.slots = {}
-        self.live = {}  # sequence: the length at which it ends
-        self.finished = []
+    """With `runs_ahead`, each step is committed only after the next has been scheduled and run."""
 
-    def add(self, tokens, answer=5, media=()):
-        sequence = Sequence(
-            len(self.live) + len(self.finished), list(tokens), len(tokens), list(media)
-        )
+    def __init__(self, blocks, runs_ahead=False, **policy):
+        self.policy = Policy(**{"context": 600, "batch": 4, "chunk": 50, "wanted": 6} | policy)
+        blocks = blocks if isinstance(blocks, dict) else {FULL: blocks}
+        self.scheduler = Scheduler(blocks, self.policy, lambda lane: None)
+        self.pools = {keeper.group: keeper.pool for keeper in self.scheduler.keepers}
+        self.runs_ahead, self.flights, self.places = runs_ahead, [], {}
+        self.live, self.finished = [], []
+        self.truths = {}  # for each sequence, what every prefix of it comes to
+
+    def add(self, tokens, answer=5, media=(), **fields):
+        sequence = Sequence(len(self.truths), list(tokens), len(tokens), list(media), **fields)
+        sequence.limit = len(tokens) + answer
         self.scheduler.add(sequence)
-        self.live[sequence] = min(len(tokens) + answer, self.scheduler.max_length)
+        truth, media = [0], dict(media)
+        for position in range(sequence.limit):
+            token = tokens[position] if position < len(tokens) else truth[-1] % 3
+            truth.append(hash((truth[-1], token, *media.get(position, b""))))
+        self.truths[sequence] = truth
+        self.live.append(sequence)
         return sequence
 
     def end(self, sequence):
         self.scheduler.remove(sequence)
-        del self.live[sequence]
+        self.live.remove(sequence)
         self.finished.append(sequence)
 
     def turn(self):
-        for sequence in self.scheduler.next_decode():
-            self._compute(sequence, 1)
-        if prefill := self.scheduler.next_prefill():
-            self._compute(*prefill)
-        self.check_owners()
+        parts = self.scheduler.schedule()
+        assert sum(len(part.scored) + part.draws for part in parts) <= self.policy.wanted
+        assert sum(p.end - p.start for p in parts) <= self.policy.chunk + self.policy.batch
+        for part in parts:
+            self._compute(part)
+        self.flights += [parts] if parts else []
+        while len(self.flights) > (self.runs_ahead and bool(parts)):
+            for part in self.flights.pop(0):
+                if not part.is_void:
+                    self._commit(part)
+        check_owners(self.scheduler)
+        return parts
 
     def drain(self):
         for _ in range(20_000):
@@ -46,66 +64,105 @@ class World:
             self.turn()
         pytest.fail("the scheduler makes no progress")
 
-    def check_owners(self):
-        pool = self.scheduler.pool
-        held = Counter(page for s in self.live for page in s.pages if page != FREED)
-        assert held == pool.holders
-        assert sorted([*held, *pool.free, *pool.idle]) == list(range(pool.size))
-        assert all(pool.is_published(page) for page, count in held.items() if count > 1)
-        assert not any(sequence.pages for sequence in self.scheduler.waiting)
+    def answer(self, tokens, **options):
+        sequence = self.add(tokens, **options)
+        self.drain()
+        return sequence
 
-    def _compute(self, sequence, count):
-        start, policy = sequence.computed, self.policy
-        contents = self._contents(sequence)
-        for position in range(start, start + count):
-            page, offset = self._slot(sequence, position)
-            assert not self.scheduler.pool.is_published(page)
-            self.slots[page, offset] = contents[position]
-        for position in range(start + count):
-            if not policy.window or position < policy.sinks or position > start - policy.window:
-                assert self.slots[self._slot(sequence, position)] == contents[position]
-        self.scheduler.commit(sequence, count)
-        self.scheduler.slide(sequence)
-        if sequence.computed == len(sequence.tokens):
-            sequence.tokens.append(contents[-1] % 3)
-            if len(sequence.tokens) >= self.live[sequence]:
+    def _compute(self, part):
+        sequence, truth = part.sequence, self.truths[part.sequence]
+        assert not part.is_void
+        for group, table in sequence.pages.items():
+            for position in range(part.end if group.grows else 0):
+                place = group, table[position // PAGE_TOKENS], position % PAGE_TOKENS
+                if position >= part.start:
+                    assert place[1] != FREED and not self.pools[group].is_published(place[1])
+                    self.places[place] = truth[position + 1]
+                elif not group.window or not group.sinks <= position <= part.start - group.window:
+                    assert self.places[place] == truth[position + 1]
+        if RECURRENT in self.pools:
+            assert not part.start or self.places[sequence.states[part.start]] == truth[part.start]
+            assert part.end in sequence.states
+            for length, block in sequence.states.items():
+                if length > part.start:
+                    assert not self.pools[RECURRENT].is_published(block)
+                    self.places[block] = truth[length]
+
+    def _commit(self, part):
+        sequence = part.sequence
+        assert not part.scored or part.scored.start == sequence.unscored.start
+        self.scheduler.commit(part)
+        if part.draws:
+            assert part.end == len(sequence.tokens) and not sequence.unscored
+            sequence.tokens.append(self.truths[sequence][part.end] % 3)
+            if len(sequence.tokens) >= sequence.limit:
                 self.end(sequence)
 
-    @staticmethod
-    def _contents(sequence):
-        contents, media = [0], dict(sequence.media)
-        for position, token in enumerate(sequence.tokens):
-            contents.append(hash((contents[-1], token, *media.get(position, b""))))
-        return contents[1:]
 
-    @staticmethod
-    def _slot(sequence, position):
-        return sequence.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_random_arrivals_cancels_rewinds_and_evictions(seed):
+@pytest.mark.parametrize("seed", range(36))
+def test_random_arrivals_cancels_and_evictions(seed):
     rng = random.Random(seed)
-    window = (
-        {"window": rng.choice([1, 20, 70]), "sinks": rng.choice([0, 4, 40])} if seed % 2 else {}
-    )
-    world = World(rng.randint(7, 12), chunk=rng.choice([7, 32, 50]), **window)
-    stems = [[rng.randrange(3) for _ in range(160)] for _ in range(3)]
-    for _ in range(400):
-        action, live = rng.random(), list(world.live)
+    window = CacheGroup("window", rng.choice([2, 20, 70]), rng.choice([0, 4, 40]))
+    cross = CacheGroup("cross", length=40)
+    groups = [[FULL], [window], [FULL, window], [RECURRENT, FULL], [RECURRENT], [FULL, cross]][
+        seed % 6
+    ]
+    blocks = {group: rng.randint(9, 20) + 9 * (group == RECURRENT) for group in groups}
+    world = World(blocks, runs_ahead=seed >= 18, chunk=rng.choice([7, 32, 50]))
+    stems = [[rng.randrange(3) for _ in range(160)] for _ in range(2)]
+    for _ in range(300):
+        action = rng.random()
         if action < 0.12:
             tokens = rng.choice(stems)[: rng.choice([1, 32, 64, rng.randint(1, 160)])]
-            media = [(rng.choice([0, 40]), rng.choice([b"cat", b"dog"]))] * rng.randint(0, 1)
-            world.add(tokens, rng.randint(1, 90), media)
-        elif action < 0.15 and live:
-            world.end(rng.choice(live))
-        elif action < 0.2 and world.scheduler.running:
-            sequence = rng.choice(world.scheduler.running)
-            world.scheduler.rewind(sequence, rng.randint(1, len(sequence.tokens)))
+            media = [(rng.choice([0, 40]), rng.choice([b"cat", b"dog"]))] * (rng.random() < 0.3)
+            unscored = range(len(tokens) - 1 if action < 0.02 else 0)
+            world.add(tokens, rng.randint(1, 90), media, unscored=unscored)
+        elif action < 0.15 and world.live:
+            world.end(rng.choice(world.live))
         world.turn()
     world.drain()
-    assert not world.scheduler.pool.holders
+    assert not any(pool.holders for pool in world.pools.values())
     assert any(sequence.cached_tokens for sequence in world.finished)
+
+
+def test_one_step_takes_running_answers_and_several_prompts():
+    world = World(40)
+    world.add([9], answer=50)
+    world.turn()
+    for token in range(3):
+        world.add([token] * 20)
+    assert [(part.start, part.end) for part in world.turn()] == [(1, 2), (0, 20), (0, 20), (0, 10)]
+
+
+def test_equal_prompts_that_arrive_together_are_computed_once():
+    world = World(40, chunk=200)
+    sequences = [world.add([1] * 70) for _ in range(3)]
+    world.drain()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 64, 64]
+
+
+@pytest.mark.parametrize("other", [RECURRENT, WINDOW], ids=lambda group: group.kind)
+def test_where_a_model_with_sparse_state_can_go_on_from(other):
+    world, prompt = World({FULL: 99, other: 99}, chunk=500), list(range(10, 365))
+    first = world.answer(prompt, answer=100)
+    assert world.answer([*first.tokens, 7]).cached_tokens == 448  # the end of its answer
+    assert world.answer([*prompt, 7, 7]).cached_tokens == 352  # the end of its prompt
+    assert world.answer([*prompt[:-9], *[7] * 20]).cached_tokens == 320  # a rewritten tail
+    # The first to part from it earlier leaves a mark there for the next.
+    assert [world.answer(prompt[:170] + [n] * 99).cached_tokens for n in (7, 8)] == [0, 160]
+
+
+def test_an_answer_keeps_one_snapshot_however_long_it_is():
+    world = World({FULL: 99, RECURRENT: 99})
+    world.answer([1] * 10, answer=500)
+    assert len(world.pools[RECURRENT].idle) == 1
+
+
+def test_a_window_frees_its_pages_beside_layers_that_see_everything():
+    world = World({FULL: 99, WINDOW: 99})
+    world.answer([1] * 256, answer=257)
+    used = {group: pool.size - len(pool.free) for group, pool in world.pools.items()}
+    assert used == {FULL: 16, WINDOW: 4}  # two at the end of the prompt, and two of the answer
 
 
 def test_the_youngest_is_preempted_and_all_finish_in_order():
@@ -127,7 +184,7 @@ def test_pages_are_shared_only_up_to_the_first_different_picture():
 
 
 def test_a_window_lets_a_sequence_outgrow_the_pool():
-    world = World(5, window=40, sinks=4, chunk=16)
+    world = World({CacheGroup("window", 40, 4): 5}, chunk=16)
     sequence = world.add([1] * 10, answer=380)
     world.drain()
     assert len(sequence.tokens) == 390
@@ -143,7 +200,7 @@ def test_an_answer_ends_when_it_has_filled_the_pool():
 @pytest.mark.parametrize(("pages", "limit"), [(100, "context holds 400"), (2, "pool holds 64")])
 def test_a_long_prompt_is_refused_with_both_numbers(pages, limit):
     with pytest.raises(InputError, match=f"{400 if pages > 2 else 70} tokens.*{limit}"):
-        World(pages).add([1] * (400 if pages > 2 else 70))
+        World(pages, context=400).add([1] * (400 if pages > 2 else 70))
 
 
 def test_the_queue_is_bounded():

@@ -3,28 +3,20 @@
 import numpy as np
 import pytest
 
-from greenroom.pipeline.decode.sampling.sampler import Sampler
-from greenroom.pipeline.decode.sampling.settings import Sampling
+from support.samplers import pick_after
 
 TIMED = {"stop_tokens": [4], "first_timestamp": 5, "latest_opening": 6}
 
 
-def sampler_after(answer, **settings):
-    sampler = Sampler(Sampling(**settings), prompt=[9])
-    for token in answer:
-        sampler.accept(token)
-    return sampler
-
-
-def allowed(sampler):
+def allowed(answer, **settings):
     favouring = 20 * np.eye(10, dtype=np.float32)
-    return [token for token in range(10) if sampler.picker(favouring[token]) == token]
+    return [t for t in range(10) if pick_after([9], answer, favouring[t], **settings)[0] == t]
 
 
 def test_suppression():
     settings = {"suppressed_tokens": [1, 8], "suppressed_openings": [0, 4]}
-    assert allowed(sampler_after([], **settings)) == [2, 3, 5, 6, 7, 9]
-    assert allowed(sampler_after([2], **settings)) == [0, 2, 3, 4, 5, 6, 7, 9]
+    assert allowed([], **settings) == [2, 3, 5, 6, 7, 9]
+    assert allowed([2], **settings) == [0, 2, 3, 4, 5, 6, 7, 9]
 
 
 @pytest.mark.parametrize(
@@ -38,10 +30,10 @@ def test_suppression():
     ],
 )
 def test_timestamps_pair_up_and_rise(answer, expected):
-    assert allowed(sampler_after(answer, **TIMED)) == expected
+    assert allowed(answer, **TIMED) == expected
 
 
 @pytest.mark.parametrize(("text_odds", "expected"), [(4.4, 7), (4.6, 2)])
 def test_timestamps_compete_with_text_as_one(text_odds, expected):
     odds = np.array([1, 1, text_odds, 1, 1, 9, 1, 1.5, 1, 1], np.float32)
-    assert sampler_after([5, 0], **TIMED).picker(np.log(odds)) == expected
+    assert pick_after([9], [5, 0], np.log(odds), **TIMED)[0] == expected

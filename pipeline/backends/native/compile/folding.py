@@ -146,6 +146,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 FOLDS: dict[str, Callable[..., Any]] = {
     **MOVES,
     **{name: _elementwise(function) for name, function in _ELEMENTWISE.items()},
+    "Clip": lambda _, x, low=None, high=None: np.clip(_widened(x), low, high),
     "Identity": lambda _, x: x,
     "Cast": lambda a, x: _converted(x, helper.tensor_dtype_to_np_dtype(a["to"])),
     "CastLike": lambda _, x, model: _converted(x, model.dtype),

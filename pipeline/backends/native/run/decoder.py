@@ -1,240 +1,151 @@
 """The decoder seam on a plan. It works on any target."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.capture import CapturedStep
-from greenroom.kernels.executor import Capacity, Target
-from greenroom.pipeline.backends.native.compile.lowering import (
-    AXES,
-    DRAWN,
-    LOGITS,
-    POSITIONS,
-    TOKENS,
-    DecoderPlan,
-)
-from greenroom.pipeline.backends.native.run.slots import Slots
+from greenroom.kernels.draw import MAX_ALTERNATIVES
+from greenroom.kernels.executor import Target
+from greenroom.kernels.plan import RECURRENT, CacheGroup, pages_for
+from greenroom.kernels.step import FED_BACK, Segment
+from greenroom.kernels.storage import Capacity
+from greenroom.pipeline.backends.native.compile.decoder import AXES, LOGITS, PICKS, DecoderPlan
 from greenroom.pipeline.backends.seams import (
     Chunk,
     Engine,
     Limits,
-    Logits,
-    Picker,
+    Outcome,
     PipelineDecoderComponent,
 )
-from greenroom.pipeline.backends.sizing import count_pages, count_slots, widest_window
+from greenroom.pipeline.backends.sizing import count_blocks
 from greenroom.pipeline.errors import InputError
+
+NewPages = dict[CacheGroup, tuple[int, Sequence[int]]]
 
 
 class NativeDecoder(PipelineDecoderComponent):
+    """The kernels trust what they are told, so this is the last place to stop a wild access."""
+
     def __init__(
         self, lowered: DecoderPlan, target: Target, limits: Limits, *, capture: bool
     ) -> None:
         plan = self._plan = lowered.plan
         self._lowered = lowered
-        attention = [op for op in plan.ops if isinstance(op, ops.Attend) and not op.cache.length]
         self.engine = Engine("native", target.device, target.description)
-        self.use_kv = True  # even with no attention to feed, no token needs to be seen twice
-        self.resumes_from_pages = not plan.recurrent
-        self.sliding_window = widest_window([op.window for op in attention])
-        self.sink_tokens = max((op.sinks for op in attention), default=0)
-        self.embeds_tokens = lowered.embeds_tokens
+        self.embeds_tokens, self.runs_ahead = lowered.embeds_tokens, target.runs_ahead
 
-        context = min([limits.context, *_position_tables(plan)])
-        capacity = Capacity(max(limits.chunk, limits.batch), limits.batch, 0, context)
-        fixed = target.footprint(plan, replace(capacity, slots=0))
-        each = target.footprint(plan, replace(capacity, slots=1)) - fixed
-        slots = count_slots(limits, each, fixed)
-        self.limits = replace(limits, context=context, batch=slots)
-        self.page_count = count_pages(self.limits, target.page_bytes(plan), fixed + slots * each)
-        capacity = replace(capacity, head_rows=slots, pages=self.page_count, slots=slots)
-        self.executor = target.load(plan, capacity)
-        self._slots = Slots(slots) if each else None
+        limits = replace(limits, context=min(limits.context, lowered.context))
+        sizes = {g: target.block_bytes(plan, g) for g in dict.fromkeys(plan.groups.values())}
+        none = dict.fromkeys(sizes, 0)
+        capacity = Capacity(limits.rows, limits.wanted, limits.batch, limits.context, none)
+        other_bytes = 0 if limits.memory is None else target.footprint(plan, capacity)
+        self.limits, self.blocks = count_blocks(limits, sizes, other_bytes)
+        self.executor = target.load(plan, replace(capacity, blocks=self.blocks))
 
-        step = plan.embed + plan.body + plan.head
-        self._from_tokens = CapturedStep(self.executor, step, capture=capture)
-        self._from_extras = CapturedStep(self.executor, plan.body + plan.head, capture=capture)
-        self.routed = [name for name in plan.inputs if name not in (TOKENS, POSITIONS, AXES)]
-        self._fields = {name: self.executor.records[name] for name in _RECORD_FIELDS}
-        self._row_numbers = np.arange(capacity.rows, dtype=np.int32)
-        self._lengths: dict[int, int] = {}
-        # A decode step leaves its results on the device; prefill gathers them on the host.
-        self._decoded_rows = 0
-        self._prefilled: list[tuple[Array, int]] = []
+        self.routed = [name for name in plan.inputs if name != AXES]
+        self._run = CapturedStep(self.executor, capture=capture)
+        self._vocabulary = plan.vocabulary
+        self._sent: dict[int, dict[CacheGroup, int]] = {}  # the pages that each lane's tables have
+        self._wanted = 0
 
     @property
     def why_eager(self) -> str | None:  # type: ignore[override]
-        return self._from_tokens.why_eager or self._from_extras.why_eager
+        return self._run.why_eager
 
     def stop_capturing(self, reason: str) -> None:
-        self._from_tokens.fall_back(reason)
+        self._run.fall_back(reason)
 
-    def step(self, chunks: Sequence[Chunk], *, eagerly: bool = False) -> bool:
-        self._decoded_rows, self._prefilled, captured = 0, [], False
-        for chunk in chunks:
-            self._begin(chunk)
-        if self._is_decode_step(chunks):
-            self._fill_decode(chunks)
-            self._unsettle(chunks)
-            run = self._from_extras if self._has_extras(chunks[0]) else self._from_tokens
-            captured = run(len(chunks), eagerly=eagerly or self.why_eager is not None)
-            self._decoded_rows = len(chunks)
-        else:
-            for chunk in chunks:
-                self._prefill(chunk)
-        self._lengths.update((c.sequence, c.past_len + len(c.input_tokens)) for c in chunks)
-        return captured
+    def step(self, chunks: Sequence[Chunk], *, eagerly: bool = False) -> Outcome:
+        capacity, self._wanted = self.executor.capacity, sum(len(c.wants) for c in chunks)
+        rows = sum(chunk.end - chunk.start for chunk in chunks)
+        if rows > capacity.rows or self._wanted > capacity.wanted or len(chunks) > capacity.lanes:
+            raise ValueError("the step is larger than the decoder's limits")
+        try:
+            extent = self.executor.begin(list(map(self._segment, chunks)))
+            was_captured = self._run(extent, eagerly=eagerly)
+        except Exception:
+            for chunk in chunks:  # what they were to be sent may not have arrived
+                self.release(chunk.lane)
+            raise
+        return Outcome(was_captured, self.executor.fetch(self._plan.outputs[PICKS], self._wanted))
 
-    def next_token_logits(self) -> Array:
-        if self._decoded_rows:
-            return self._read(LOGITS, 0, self._decoded_rows).copy()
-        empty = np.empty((0, self._plan.outputs[LOGITS].width), np.float32)
-        return np.concatenate([empty, *(logits for logits, _ in self._prefilled)])
+    def logits(self) -> Array:
+        return self.executor.read(self._plan.outputs[LOGITS], self._wanted).copy()
 
-    def sample(self, settings: Sequence[Picker | None]) -> list[int]:
-        if not self._decoded_rows:
-            results = zip(settings, self._prefilled, strict=True)
-            return [pick(logits[-1]) if pick else drawn for pick, (logits, drawn) in results]
-        drawn = self._read(DRAWN, 0, self._decoded_rows)
-        return [
-            pick(self._read(LOGITS, row, 1)[0]) if pick else int(drawn[row, 0])
-            for row, pick in enumerate(settings)
-        ]
+    def release(self, lane: int) -> None:
+        self._sent.pop(lane, None)
 
-    def retained_kv_len(self, sequence: int) -> int:
-        return self._lengths.get(sequence, 0)
+    def _segment(self, chunk: Chunk) -> Segment:
+        self._check(chunk)
+        lane, start, count = chunk.lane, chunk.start, chunk.end - chunk.start
+        is_new = lane not in self._sent
+        new_pages = self._new_pages(chunk, self._sent.setdefault(lane, {}))
+        if is_new and self._plan.prime:
+            self._prime(chunk, new_pages)
 
-    def rewind(self, sequence: int, length: int) -> None:
-        held = self._lengths.pop(sequence, 0)
-        if kept := min(length, held) if self.resumes_from_pages or length >= held else 0:
-            self._lengths[sequence] = kept
-        elif self._slots:
-            self._slots.release(sequence)
+        tokens = chunk.tokens[start : chunk.end]
+        is_supplied = not self.embeds_tokens or self.routed[0] in chunk.extras
+        inputs = {n: chunk.extras[n].reshape(count, -1) for n in self.routed if is_supplied}
+        if port := self._lowered.axes_port:
+            inputs[AXES] = chunk.extras.get(port, np.arange(start, chunk.end)).reshape(-1, count).T
+        return Segment(
+            lane,
+            start,
+            count,
+            tokens if len(tokens) == count else [*tokens, FED_BACK],
+            inputs,
+            is_supplied,
+            states=chunk.states,
+            wants=chunk.wants,
+            new_pages=new_pages,
+            prefix=chunk.tokens[:start] if is_new else (),
+        )
 
-    def _begin(self, chunk: Chunk) -> None:
-        """Give a sequence that starts, or resumes from pages, its slot and its cross KV."""
-        if not self.resumes_from_pages and chunk.past_len not in (
-            0,
-            self._lengths.get(chunk.sequence),
-        ):
-            raise ValueError("this model's state cannot be rebuilt from pages")
-        if self._slots and not (chunk.past_len and chunk.sequence in self._slots):
-            frames = self._frames(chunk)
-            self._prime(self._slots.take(chunk.sequence), frames)
+    def _check(self, chunk: Chunk) -> None:
+        start, end, limits = chunk.start, chunk.end, self.limits
+        if not (0 <= start < end <= limits.context and 0 <= chunk.lane < limits.batch):
+            raise ValueError(f"positions {start} to {end} of lane {chunk.lane} are past the limits")
+        for want in chunk.wants:
+            is_known = max(want.scored, want.rivals_from) < self._vocabulary
+            if (
+                not is_known
+                or want.alternatives > MAX_ALTERNATIVES
+                or len(chunk.wants) > end - start
+            ):
+                raise ValueError("a chunk wants what its logits cannot give")
+        if blocks := self.blocks.get(RECURRENT):
+            is_whole = end in chunk.states and (start in chunk.states) == (start > 0)
+            if not is_whole or not all(0 <= block < blocks for block in chunk.states.values()):
+                raise ValueError("a chunk's state is not in the pool")
 
-    def _unsettle(self, chunks: Sequence[Chunk]) -> None:
-        """Should the kernels fail, nobody may go on from the state that they leave."""
-        for chunk in () if self.resumes_from_pages else chunks:
-            self._lengths.pop(chunk.sequence, None)
+    def _new_pages(self, chunk: Chunk, sent: dict[CacheGroup, int]) -> NewPages:
+        new_pages: NewPages = {}
+        for group in self.executor.tables:
+            first, end = sent.get(group, 0), pages_for(group.length or chunk.end)
+            if first < end:
+                table, hidden = chunk.pages[group], group.hidden_pages(chunk.start)
+                pages = [
+                    0 if n in hidden else page for n, page in enumerate(table[first:end], first)
+                ]
+                if len(table) < end or not 0 <= min(pages) <= max(pages) < self.blocks[group]:
+                    raise ValueError("a chunk's pages are not in the pool")
+                new_pages[group], sent[group] = (first, pages), end
+        return new_pages
 
-    def _frames(self, chunk: Chunk) -> dict[ops.Rows, Array]:
-        """The request's cross inputs, with the frames on the first axis."""
-        frames = {}
+    def _prime(self, chunk: Chunk, new_pages: NewPages) -> None:
+        """Fill a sequence's cross KV from its request's frames."""
+        frames, executor = {}, self.executor
         for port, shape in self._lowered.frame_shapes.items():
             if (array := chunk.extras[port]).shape != shape:
                 raise InputError(f"{port} is {list(array.shape)}, not {list(shape)}")
             frames[self._plan.frames[port]] = np.moveaxis(array, -2, 0)
-        return frames
-
-    def _prime(self, slot: int, frames: dict[ops.Rows, Array]) -> None:
-        total, most = max(map(len, frames.values()), default=0), self.executor.capacity.rows
+        total, most = max(map(len, frames.values())), executor.capacity.rows
         for first in range(0, total, most):
             count = min(most, total - first)
-            self._fields["position"][:count] = first + self._row_numbers[:count]
-            self._fields["owner"][:count], self._fields["slot"][:count] = 0, slot
+            extent = executor.begin([Segment(chunk.lane, first, count, new_pages=new_pages)])
             for rows, array in frames.items():
-                self.executor.write(rows, array[first : first + count].reshape(count, -1))
-            self.executor.upload(count)
-            self.executor.run(self._plan.prime, count)
-
-    def _has_extras(self, chunk: Chunk) -> bool:
-        return not self.embeds_tokens or self.routed[0] in chunk.extras
-
-    def _is_decode_step(self, chunks: Sequence[Chunk]) -> bool:
-        return (
-            len(chunks) <= self.limits.batch
-            and all(len(c.input_tokens) == 1 and c.logits is not Logits.NONE for c in chunks)
-            and len({self._has_extras(chunk) for chunk in chunks}) == 1
-        )
-
-    def _fill_decode(self, chunks: Sequence[Chunk]) -> None:
-        """Field by field: row by row, a full batch would take as long as its step on a GPU."""
-        fields, inputs, rows = self._fields, self.executor.inputs, slice(len(chunks))
-        fields["position"][rows] = inputs[POSITIONS][rows, 0] = [c.past_len for c in chunks]
-        fields["owner"][rows] = self._row_numbers[rows]
-        fields["temperature"][rows] = [chunk.draw.temperature for chunk in chunks]
-        fields["key"][rows] = [chunk.draw.key for chunk in chunks]
-        inputs[TOKENS][rows, 0] = [chunk.input_tokens[0] for chunk in chunks]
-        for row, chunk in enumerate(chunks):
-            self._fill_pages_and_extras(row, chunk)
-
-    def _fill_prefill(self, chunk: Chunk) -> None:
-        fields, inputs, rows = self._fields, self.executor.inputs, slice(len(chunk.input_tokens))
-        self._fill_pages_and_extras(0, chunk)
-        positions = chunk.past_len + self._row_numbers[rows]
-        fields["position"][rows] = inputs[POSITIONS][rows, 0] = positions
-        fields["owner"][rows] = 0
-        fields["temperature"][rows] = chunk.draw.temperature
-        fields["key"][rows] = chunk.draw.key
-        inputs[TOKENS][rows, 0] = chunk.input_tokens
-
-    def _fill_pages_and_extras(self, first: int, chunk: Chunk) -> None:
-        count = len(chunk.input_tokens)
-        end = chunk.past_len + count
-        # The kernels trust the records, so this is the last place to stop a wild access.
-        pages = chunk.pages[: -(-end // ops.PAGE_TOKENS)]
-        oldest = max(0, chunk.past_len - self.sliding_window + 1) if self.sliding_window else 0
-        sinks = pages[: -(-self.sink_tokens // ops.PAGE_TOKENS)]
-        if end > min(self.limits.context, len(pages) * ops.PAGE_TOKENS):
-            raise ValueError(f"position {end - 1} is past the context or the chunk's pages")
-        if min([*sinks, *pages[oldest // ops.PAGE_TOKENS :]]) < 0 or max(pages) >= self.page_count:
-            raise ValueError("a chunk's pages are not in the pool")
-
-        self._fields["pages"][first, : len(pages)] = pages
-        for name in self.routed if self._has_extras(chunk) else ():
-            rows = chunk.extras[name].reshape(count, -1)
-            self.executor.inputs[name][first : first + count] = rows
-        if self._slots:
-            self._fields["slot"][first : first + count] = self._slots[chunk.sequence]
-        if port := self._lowered.axes_port:
-            axes = chunk.extras.get(port, np.arange(chunk.past_len, end))
-            self.executor.inputs[AXES][first : first + count] = axes.reshape(-1, count).T
-
-    def _prefill(self, chunk: Chunk) -> None:
-        executor, plan, count = self.executor, self._plan, len(chunk.input_tokens)
-        self._fill_prefill(chunk)
-        self._unsettle([chunk])
-        executor.upload(count)
-        executor.run(plan.body if self._has_extras(chunk) else plan.embed + plan.body, count)
-        if chunk.logits is Logits.NONE:
-            return
-        logits = []
-        for first in range(
-            0 if chunk.logits is Logits.ALL else count - 1, count, self.limits.batch
-        ):
-            rows = min(self.limits.batch, count - first)
-            for live in plan.head_inputs if first else ():
-                executor.move_to_front(live, first, rows)
-            executor.run(plan.head, rows)
-            logits.append(self._read(LOGITS, 0, rows).copy())
-        self._prefilled.append((np.concatenate(logits), int(self._read(DRAWN, rows - 1, 1)[0, 0])))
-
-    def _read(self, output: str, first: int, count: int) -> Array:
-        return self.executor.read(self._plan.outputs[output], first, count)
-
-
-def _position_tables(plan: ops.Plan) -> Iterator[int]:
-    """The length of each table that is read by position."""
-    positions = {rows.buffer for name, rows in plan.inputs.items() if name in (POSITIONS, AXES)}
-    for op in plan.ops:
-        if isinstance(op, ops.AppendKV) and op.rotary:
-            yield op.rotary.positions
-        elif isinstance(op, ops.Gather) and op.index.buffer in positions:
-            yield op.shape[0]
-
-
-_RECORD_FIELDS = ("position", "owner", "slot", "pages", "temperature", "key")
+                executor.write(rows, array[first : first + count].reshape(count, -1))
+            executor.run(self._plan.prime, extent)

@@ -5,14 +5,16 @@ them (convolutions, positions) and after them (pooling, a projector), in whateve
 """
 
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.executor import Capacity, Executor, Target
-from greenroom.kernels.plan import AppendKV, Attend, Cache, Op, Plan
-from greenroom.pipeline.backends.native.compile.fusion import fuse
+from greenroom.kernels.executor import Executor, Target
+from greenroom.kernels.plan import FULL, AppendKV, Attend, Cache, Op, Ops, pages_for
+from greenroom.kernels.step import Segment
+from greenroom.kernels.storage import Capacity
+from greenroom.pipeline.backends.native.compile.compiler import compile
 from greenroom.pipeline.backends.native.compile.precision import at_precision
 from greenroom.pipeline.backends.native.compile.rules.node import Tape
 from greenroom.pipeline.backends.native.compile.trunk import find_trunk, stem_of, tail_of
@@ -25,32 +27,28 @@ from greenroom.pipeline.options import Precision
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import Tensors
 
-
-@dataclass(frozen=True)
-class _Layers:
-    """The trunk, for items of one length."""
-
-    executor: Executor
-    exits: dict[str, PerToken]
-
-    @property
-    def frames(self) -> int:
-        return self.executor.capacity.rows
+_USUAL_FRAMES = 4096  # only the rows that are used cost memory
 
 
 class NativeEncoder:
     def __init__(self, graph: Graph, target: Target, precision: Precision, threads: int) -> None:
         self.engine = Engine("native", target.device, target.description)
-        self._graph, self._target, self._precision = graph, target, precision
-        self._trunk = find_trunk(graph)
-        self._width = Lowering(graph, {}).constant(self._trunk.norm_weight).array.size
+        self._graph, self._target = graph, target
+        trunk = find_trunk(graph)
+        self._width = Lowering(graph, {}).constant(trunk.norm_weight).array.size
         floats = [port.dtype for port in graph.outputs.values() if is_float(port.dtype)]
-        self._dtype = floats[0] if floats else np.dtype(np.float32)
+        dtype = floats[0] if floats else np.dtype(np.float32)
         self._lock = threading.Lock()
-        self._layers = self._compile(frames=1)  # declines, or packs the weights, now
 
-        stem = stem_of(graph, self._trunk, self._dtype)
-        tail = tail_of(graph, {name: value.dtype for name, value in self._layers.exits.items()})
+        entries = {name: PerToken.new((self._width,), dtype) for name in trunk.entries}
+        tape = Tape(probes_for(0), frames={x.rows.buffer: 1 for x in entries.values()})
+        compiled = compile(graph, entries, trunk.exits, tape)
+        self._exits = compiled.outputs
+        self._plan = at_precision(compiled.as_plan(_in_shared_pages(compiled.ops)), precision)
+        self._executor = self._load(_USUAL_FRAMES)
+
+        stem = stem_of(graph, trunk, dtype)
+        tail = tail_of(graph, {name: value.dtype for name, value in self._exits.items()})
         self._stem_inputs, self._tail_inputs = list(stem.inputs), list(tail.inputs)
         try:
             self._stem = OrtSession(stem, threads=threads, edited=True)
@@ -70,41 +68,38 @@ class NativeEncoder:
         if not fit or len(shape) != 3 or shape[2] != self._width or not shape[1]:
             raise InputError(f"{self._graph.path.name} cannot run its layers on {shapes}")
         items, frames, _ = shape
-        if frames != self._layers.frames:
-            self._layers = self._compile(frames)
-        executor, exits = self._layers.executor, self._layers.exits
+        if frames > self._executor.capacity.rows:
+            self._executor = self._load(2 * frames)
+        executor, exits = self._executor, self._exits
+        keys, pages = [(0, frames - 1)] * frames, {FULL: (0, range(pages_for(frames)))}
         results: dict[str, Array] = {
             name: np.empty((items, frames, *value.dims), value.dtype)
             for name, value in exits.items()
         }
         for item in range(items):
-            for name, array in entries.items():
-                executor.inputs[name][:] = np.broadcast_to(array, shape)[item]
-            executor.run(executor.plan.body, frames)
+            rows = {name: np.broadcast_to(array, shape)[item] for name, array in entries.items()}
+            segment = Segment(0, 0, frames, inputs=rows, keys=keys, new_pages=pages)
+            executor.run(self._plan.body, executor.begin([segment]))
             for name, value in exits.items():
-                results[name][item].reshape(frames, -1)[:] = executor.read(value.rows, 0, frames)
+                results[name][item].reshape(frames, -1)[:] = executor.read(value.rows, frames)
         return results
 
-    def _compile(self, frames: int) -> _Layers:
-        entries = {name: PerToken.new((self._width,), self._dtype) for name in self._trunk.entries}
-        tape = Tape(probes_for(0), frames={x.rows.buffer: frames for x in entries.values()})
-        exits = Lowering(self._graph, entries, tape).outputs(self._trunk.exits)
-        results = {name: value.rows for name, value in exits.items()}
-        stored = [op.out for op in tape.ops if isinstance(op, AppendKV)]
-        body = _sharing_caches(fuse(tape.ops, [*results.values(), *stored]))
-        plan = Plan({name: value.rows for name, value in entries.items()}, results, tuple(body))
-        executor = self._target.load(at_precision(plan, self._precision), Capacity(frames))
-        executor.records["position"] = np.arange(frames)
-        return _Layers(executor, exits)
+    def _load(self, frames: int) -> Executor:
+        capacity = Capacity(frames, context=frames, blocks={FULL: pages_for(frames)})
+        return self._target.load(self._plan, capacity)
 
 
-def _sharing_caches(ops: list[Op]) -> list[Op]:
-    """A layer's keys are dead once it has attended, so the next layer may write over them."""
+def _in_shared_pages(ops: Ops) -> list[Op]:
+    """An item is a segment whose rows all see each other, whatever its length.
+
+    A layer's keys are dead once it has attended, so the next layer may write over them.
+    """
     shared: dict[tuple[int, int], Cache] = {}
 
     def share(op: Op) -> Op:
         if not isinstance(op, AppendKV | Attend):
             return op
-        return replace(op, cache=shared.setdefault((op.cache.heads, op.cache.head_size), op.cache))
+        sizes = op.cache.heads, op.cache.head_size
+        return replace(op, cache=shared.setdefault(sizes, Cache(*sizes)))
 
     return list(map(share, ops))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from greenroom.kernels.cuda.device import DEVICE_ERRORS
 from greenroom.kernels.cuda.target import CudaTarget
-from greenroom.pipeline.backends.native.compile.lowering import DecoderPlan
+from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
 from greenroom.pipeline.backends.native.run.check import check
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.session import NativeSession

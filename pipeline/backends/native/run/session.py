@@ -1,83 +1,109 @@
 """The stateless seam on a plan, for components that work token by token."""
 
 import threading
-from dataclasses import dataclass
 
 import numpy as np
 
-from greenroom.kernels.executor import Capacity, Executor, Target
-from greenroom.kernels.plan import Constant, Plan
-from greenroom.pipeline.backends.native.compile.fusion import fuse
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.executor import Target
+from greenroom.kernels.plan import Constant, CumSum
+from greenroom.kernels.step import Segment
+from greenroom.kernels.storage import Capacity
+from greenroom.pipeline.backends.native.compile.compiler import compile
 from greenroom.pipeline.backends.native.compile.values import PerToken
 from greenroom.pipeline.backends.native.compile.walk import Lowering, per_token_input
-from greenroom.pipeline.backends.seams import MAX_BATCH, Engine
+from greenroom.pipeline.backends.seams import DeclinedError, Engine
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors
 
-
-@dataclass(frozen=True)
-class _Program:
-    executor: Executor
-    outputs: dict[str, PerToken]
+_STEP_ROWS = 256
+_PROBED_TOKENS = 3
 
 
 class NativeSession:
-    """A call's other tensors, such as image features, enter the lowering as constants.
+    """A call's other tensors, such as image features, are tables in which tokens look up rows.
 
-    Such a call is lowered afresh, which for an embedding takes under a millisecond. Short calls
-    without them, as on every routed step, share one program.
+    Those look-ups are done in NumPy, for the whole call. What they give is one more input of the
+    plan, so one plan serves every call, a few rows at a time.
     """
 
     def __init__(self, spec: PipelineSpec, component: Component, target: Target) -> None:
         self.engine = Engine("native", target.device, target.description)
         self._component = component
-        self._target = target
+        self._graph = graph = Graph(component.path)
+        self._lock = threading.Lock()
+        ports = component.inputs
         self._per_token = [
             *filter(None, [component.token_input]),
             *spec.per_token_inputs(component),
         ]
-        self._graph = Graph(component.path)
-        self._lock = threading.Lock()
+        self._look_ups = _look_ups(graph, set(self._per_token), ports.keys() - self._per_token)
 
-        others = {name: p for name, p in component.inputs.items() if name not in self._per_token}
-        empty = {n: np.zeros([s or 0 for s in p.shape or ()], p.dtype) for n, p in others.items()}
-        self._shared = self._compile(empty, MAX_BATCH)
+        inputs = {name: per_token_input(name, ports[name]) for name in self._per_token}
+        probed = self._looked_up(self._zeros(_PROBED_TOKENS))
+        inputs |= {name: _as_rows(name, array) for name, array in probed.items()}
+        if stray := (ports.keys() - inputs.keys()) & graph.behind(component.outputs, inputs)[1]:
+            raise DeclinedError(f"it uses {min(stray)!r} otherwise than to look up rows")
+        compiled = compile(graph, inputs, component.outputs)
+        if any(isinstance(op, CumSum) for op in compiled.ops):
+            raise DeclinedError("a CumSum over tokens would need state between steps")
+        self._outputs = compiled.outputs
+        self._executor = target.load(compiled.as_plan(), Capacity(_STEP_ROWS))
 
     def warm_up(self) -> None:
         """Run on one token, so that a target that loads lazily has its trouble now."""
-        ports = self._component.inputs
-        shapes = {name: (1, 1, *(ports[name].shape or ())[2:]) for name in self._per_token}
-        self.run(
-            {name: np.zeros([n or 0 for n in s], ports[name].dtype) for name, s in shapes.items()}
-        )
+        self.run(self._zeros(1))
 
     def run(self, feeds: Tensors) -> Tensors:
         batch, length = feeds[self._per_token[0]].shape[:2]
-        rows = batch * length
-        others = {name: array for name, array in feeds.items() if name not in self._per_token}
-        is_small = rows <= MAX_BATCH and not any(array.size for array in others.values())
+        total, executor, ports = batch * length, self._executor, self._component.outputs
+        inputs = {name: feeds[name] for name in self._per_token} | self._looked_up(feeds)
+        inputs = {name: array.reshape(total, -1) for name, array in inputs.items()}
+        results = {
+            n: np.empty((total, x.rows.width), ports[n].dtype) for n, x in self._outputs.items()
+        }
         with self._lock:
-            program = self._shared if is_small else self._compile(others, rows)
-            executor, ports = program.executor, self._component.outputs
-            executor.records["owner"][:rows] = np.arange(rows) // length * length
-            for name in self._per_token:
-                executor.inputs[name][:rows] = feeds[name].reshape(rows, -1)
-            executor.upload(rows)
-            executor.run(executor.plan.body, rows)
-            return {
-                name: executor.read(value.rows, 0, rows)
-                .astype(ports[name].dtype)
-                .reshape(batch, length, *value.dims)
-                for name, value in program.outputs.items()
-            }
+            for first in range(0, total, _STEP_ROWS):
+                count = min(_STEP_ROWS, total - first)
+                rows = {name: array[first : first + count] for name, array in inputs.items()}
+                executor.run(
+                    executor.plan.body, executor.begin([Segment(0, 0, count, inputs=rows)])
+                )
+                for name, value in self._outputs.items():
+                    results[name][first : first + count] = executor.read(value.rows, count)
+        return {n: results[n].reshape(batch, length, *x.dims) for n, x in self._outputs.items()}
 
-    def _compile(self, others: Tensors, rows: int) -> _Program:
-        ports = self._component.inputs
-        inputs = {name: per_token_input(name, ports[name]) for name in self._per_token}
-        constants = {name: Constant(None, array) for name, array in others.items()}
-        lowering = Lowering(self._graph, {**inputs, **constants})
-        outputs = lowering.outputs(self._component.outputs)
-        results = {name: value.rows for name, value in outputs.items()}
-        body = tuple(fuse(lowering.ops, list(results.values())))
-        plan = Plan({name: value.rows for name, value in inputs.items()}, results, body)
-        return _Program(self._target.load(plan, Capacity(rows)), outputs)
+    def _looked_up(self, feeds: Tensors) -> Tensors:
+        lowering = Lowering(self._graph, {n: Constant(None, array) for n, array in feeds.items()})
+        return {name: lowering.constant(name).array for name in self._look_ups}
+
+    def _zeros(self, tokens: int) -> Tensors:
+        """A call with so many tokens, and no rows in its other tensors."""
+        feeds = {}
+        for name, port in self._component.inputs.items():
+            shape = [size or 0 for size in port.shape or ()]
+            if name in self._per_token:
+                shape[:2] = 1, tokens
+            feeds[name] = np.zeros(shape, port.dtype)
+        return feeds
+
+
+def _look_ups(graph: Graph, per_token: set[str], others: set[str]) -> list[str]:
+    """The results of each Gather by which tokens pick from what the other inputs give."""
+    found = []
+    for node in graph.model.graph.node:
+        if node.op_type == "Gather" and len(node.input) == 2 and node.output:
+            table, index = node.input
+            if table in others and table not in per_token and index in per_token:
+                found.append(node.output[0])
+        for derived in (per_token, others):
+            if derived.intersection(node.input):
+                derived.update(node.output)
+    return found
+
+
+def _as_rows(name: str, probed: Array) -> PerToken:
+    axis = next((axis for axis, size in enumerate(probed.shape) if size != 1), 0)
+    if probed.shape[axis : axis + 1] != (_PROBED_TOKENS,) or not probed.size:
+        raise DeclinedError(f"{name!r} is not one row a token")
+    return PerToken.new(probed.shape[axis + 1 :], probed.dtype, lead=(1,) * axis)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
-from greenroom.pipeline.decode.sampling.settings import MAX_TOP_LOGPROBS
+from greenroom.kernels.draw import MAX_ALTERNATIVES
 from greenroom.pipeline.prompt.messages import MAX_PROMPT_CHARS
 from greenroom.protocols.openai.errors import Json
 from greenroom.protocols.openai.parameters import GenerationBody, Part, invalid
@@ -147,7 +147,7 @@ class ChatBody(GenerationBody):
     max_completion_tokens: TokenCount | None = None
     max_tokens: TokenCount | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_ALTERNATIVES)
     response_format: ResponseFormat | None = None
     tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice = "auto"

@@ -9,8 +9,8 @@ from typing import Annotated, cast
 from pydantic import Field
 
 from greenroom.actors.driver.streams import merge
+from greenroom.kernels.draw import MAX_ALTERNATIVES
 from greenroom.pipeline.decode.sampling.sampler import TokenLogprob
-from greenroom.pipeline.decode.sampling.settings import MAX_TOP_LOGPROBS
 from greenroom.pipeline.prompt.messages import MAX_PROMPT_CHARS
 from greenroom.pipeline.prompt.text.detokenizer import Detokenizer
 from greenroom.pipeline.prompt.text.infill import Infill
@@ -32,7 +32,7 @@ class CompletionBody(GenerationBody):
     suffix: Text = ""
     max_tokens: int = Field(default=16, ge=0, lt=2**31)
     echo: bool = False
-    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_ALTERNATIVES)
     best_of: int | None = None
 
     def prompts(self) -> list[str | list[int]]:

@@ -17,6 +17,7 @@ struct alignas(16) uint4 {
 #define exp2f __builtin_exp2f
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
+#define __ffs __builtin_ffs
 #define fabsf __builtin_fabsf
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
@@ -40,6 +41,7 @@ inline void __threadfence() {}
 template <class T> T atomicExch(T *place, T value) { return __atomic_exchange_n(place, value, __ATOMIC_RELAXED); }
 template <class T> T atomicMax(T *place, T value) { return atomicExch(place, max(*place, value)); }
 template <class T> T atomicAdd(T *place, T value) { return atomicExch(place, *place + value); }
+template <class T> T atomicOr(T *place, T value) { return atomicExch(place, *place | value); }
 inline unsigned atomicInc(unsigned *place, unsigned top) { return atomicExch(place, *place >= top ? 0 : *place + 1); }
 
 // A call's return address tells one meeting place from another.
@@ -54,6 +56,14 @@ template <class T> MEETS T __shfl_xor_sync(unsigned lanes, T value, int bits) {
     const Offer *all = meet_warp(__builtin_return_address(0), mine);
     __builtin_memcpy(&value, all + (lane_number() ^ bits), sizeof value);
     return value;
+}
+
+MEETS unsigned __ballot_sync(unsigned lanes, bool vote) {
+    if (lanes != ~0u) __builtin_trap();
+    const Offer *all = meet_warp(__builtin_return_address(0), {{vote}});
+    unsigned votes = 0;
+    for (int lane = 0; lane < 32; lane++) votes |= all[lane].words[0] << lane;
+    return votes;
 }
 
 inline float from_half(unsigned short bits) {

@@ -1,13 +1,14 @@
 """A package's decoder, and the components that feed it on every step, as one plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from greenroom.kernels import plan
-from greenroom.kernels.plan import Constant, Op, Plan, Rows, reads
-from greenroom.pipeline.backends.native.compile.fusion import fuse
+from greenroom.kernels.draw import PICK_WIDTH
+from greenroom.kernels.plan import Constant, Op, Plan, Rows, reads, redirect
+from greenroom.pipeline.backends.native.compile.compiler import compile
 from greenroom.pipeline.backends.native.compile.rules.node import Tape
 from greenroom.pipeline.backends.native.compile.values import (
     MAX_EXACT_INTEGER,
@@ -17,14 +18,13 @@ from greenroom.pipeline.backends.native.compile.values import (
     Value,
     probes_for,
 )
-from greenroom.pipeline.backends.native.compile.walk import Lowering, per_token_input
+from greenroom.pipeline.backends.native.compile.walk import per_token_input
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import Component, PipelineSpec
 
 # The names of a decoder plan's own inputs and outputs. Routed inputs go by their ports.
-TOKENS, POSITIONS, AXES = "<tokens>", "<positions>", "<positions on several axes>"
-LOGITS, DRAWN = "<logits>", "<drawn>"
+AXES, LOGITS, PICKS = "<positions on several axes>", "<logits>", "<picks>"
 
 _INT64 = np.dtype(np.int64)
 
@@ -33,6 +33,7 @@ _INT64 = np.dtype(np.int64)
 class DecoderPlan:
     plan: Plan
     embeds_tokens: bool
+    context: int  # as far as its tables of positions reach
     axes_port: str | None = None  # where a chunk's extras have the values of AXES
     # For each of the plan's frames: its tensor's shape, whose last axis but one counts the frames.
     frame_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -47,9 +48,9 @@ def lower_decoder(
         raise DeclinedError(f"vocabularies go up to {MAX_EXACT_INTEGER:,} tokens")
     tokens, positions = PerToken.new((), _INT64), PerToken.new((), _INT64)
     routed = {p: per_token_input(p, decoder.inputs[p]) for p in spec.per_token_inputs(decoder)}
-    inputs = {TOKENS: tokens, POSITIONS: positions, **routed}
-    if spec.position_axes > 1:
-        inputs[AXES] = PerToken.new((), _INT64, lead=(spec.position_axes, 1))
+    axes = (
+        PerToken.new((), _INT64, lead=(spec.position_axes, 1)) if spec.position_axes > 1 else None
+    )
     shapes = _frame_shapes(spec)
     frames = {
         port: PerToken.new(shape[-1:], decoder.inputs[port].dtype, lead=shape[:-2])
@@ -62,34 +63,67 @@ def lower_decoder(
     if decoder.token_input:
         values[decoder.token_input] = tokens
     if io.positions:
-        values[io.positions] = inputs.get(AXES, positions)
+        values[io.positions] = axes or positions
     if io.mask:
         dtype = decoder.inputs[io.mask].dtype
         values[io.mask] = Probed(tuple(np.ones((1, probe.total), dtype) for probe in tape.probes))
-    logits = Lowering(Graph(decoder.path), values, tape).outputs([io.logits])[io.logits].rows
+    compiled = compile(Graph(decoder.path), values, [io.logits], tape, quantising=quantising)
+    logits = compiled.outputs[io.logits].rows
     if logits.width != spec.vocab_size or logits.buffer in tape.frames:
         raise DeclinedError(f"it does not compute {spec.vocab_size} logits for each token")
+    context = min([spec.context, *_position_tables(compiled.ops, [positions, axes or positions])])
 
-    stored = [op.out for op in tape.ops if isinstance(op, plan.AppendKV) and op.cache.length]
-    ops = [_adapt(op, spec) for op in fuse(tape.ops, [logits, *stored], quantising=quantising)]
+    fed, inputs = Rows.new(3), {port: value.rows for port, value in routed.items()}
+    embed: list[Op] = []
+    if embedding := with_embedding and routed and _lower_embedding(spec, tokens):
+        embed, embedded = embedding
+        inputs = {port: Rows.new(rows.width) for port, rows in inputs.items()}
+        is_supplied = fed.columns(2, 1)
+        embed += [
+            plan.Map("where", (is_supplied, inputs[port], embedded[port]), value.rows)
+            for port, value in routed.items()
+        ]
+    moved = {tokens.rows.buffer: fed.columns(0, 1), positions.rows.buffer: fed.columns(1, 1)}
+    ops = [redirect(_adapt(op, spec), moved) for op in compiled.ops]
     prime, ops = _split_off(ops, [value.rows for value in frames.values()])
-    drawn = Rows.new(1)
-    ops.append(plan.Sample(logits, tuple(spec.placeholders.values()), drawn))
-    # Once no row depends on another, most rows can stop.
-    mixing = (i for i, op in enumerate(ops) if isinstance(op, plan.Attend | plan.Recurrent))
-    head_start = max(mixing, default=-1) + 1
+    drawn, picks = Rows.new(1), Rows.new(PICK_WIDTH)
+    banned = tuple(spec.placeholders.values())
+    body, head = _split_head(
+        [*ops, plan.Sample(logits, banned, drawn), plan.Score(logits, drawn, picks)]
+    )
 
-    embed = _lower_embedding(spec, tokens, routed) if with_embedding and routed else None
     result = Plan(
-        inputs={name: value.rows for name, value in inputs.items()},
-        outputs={LOGITS: logits, DRAWN: drawn},
+        inputs=inputs | ({AXES: axes.rows} if axes else {}),
+        outputs={LOGITS: reads(head[-1])[0], PICKS: picks},
         frames={name: value.rows for name, value in frames.items()},
         prime=tuple(prime),
-        embed=tuple(embed or ()),
-        body=tuple(ops[:head_start]),
-        head=tuple(ops[head_start:]),
+        embed=(plan.Feed(fed), *(redirect(op, moved) for op in embed)),
+        body=tuple(body),
+        head=tuple(head),
     )
-    return DecoderPlan(result, embed is not None, io.positions if AXES in inputs else None, shapes)
+    return DecoderPlan(result, bool(embed), context, io.positions if axes else None, shapes)
+
+
+def _split_head(ops: Sequence[Op]) -> tuple[Sequence[Op], Sequence[Op]]:
+    """Once no row depends on another, only the wanted ones go on."""
+    mixing = (i for i, op in enumerate(ops) if isinstance(op, plan.Attend | plan.Recurrent))
+    start = max(mixing, default=-1) + 1
+    body, head = ops[:start], ops[start:]
+    own = {op.out.buffer for op in head}
+    needed = (rows.buffer for op in head for rows in reads(op) if rows.buffer not in own)
+    taken = {buffer: Rows.new(buffer.width) for buffer in needed}
+    takes = [plan.Take(Rows(buffer, 0, buffer.width), out) for buffer, out in taken.items()]
+    return body, [*takes, *(redirect(op, taken) for op in head)]
+
+
+def _position_tables(ops: Sequence[Op], positions: Sequence[PerToken]) -> Iterator[int]:
+    """The length of each table that is read by position."""
+    indices = {value.rows.buffer for value in positions}
+    for op in ops:
+        if isinstance(op, plan.AppendKV) and op.rotary:
+            yield op.rotary.positions
+        elif isinstance(op, plan.Gather) and op.index.buffer in indices:
+            yield op.shape[0]
 
 
 def _carried_inputs(spec: PipelineSpec) -> dict[str, Past]:
@@ -139,26 +173,25 @@ def _adapt(op: Op, spec: PipelineSpec) -> Op:
 
 
 def _lower_embedding(
-    spec: PipelineSpec, tokens: PerToken, routed: Mapping[str, PerToken]
-) -> list[Op] | None:
-    """Operations that fill the decoder's routed inputs for a generated token."""
+    spec: PipelineSpec, tokens: PerToken
+) -> tuple[list[Op], dict[str, Rows]] | None:
+    """What computes the decoder's routed inputs for a generated token, and those by port."""
     if spec.held_inputs:
         return None
     ops: list[Op] = []
     computed: dict[str, PerToken] = {}
     try:
         for component in spec.step_components:
-            lowering = Lowering(
-                Graph(component.path), _step_inputs(spec, component, tokens, computed)
-            )
-            outputs = lowering.outputs(component.outputs)
-            computed |= {component.endpoint(port): value for port, value in outputs.items()}
-            ops += lowering.tape.ops
-        sources = {port: computed[spec.edges[spec.decoder.endpoint(port)]].rows for port in routed}
-        copies = [plan.Map("copy", (sources[port],), value.rows) for port, value in routed.items()]
+            inputs = _step_inputs(spec, component, tokens, computed)
+            compiled = compile(Graph(component.path), inputs, component.outputs)
+            computed |= {component.endpoint(port): x for port, x in compiled.outputs.items()}
+            ops += compiled.ops
     except (DeclinedError, plan.PlanError):
         return None
-    return [*fuse(ops, list(sources.values())), *copies]
+    decoder, edges = spec.decoder, spec.edges
+    return ops, {
+        p: computed[edges[decoder.endpoint(p)]].rows for p in spec.per_token_inputs(decoder)
+    }
 
 
 def _step_inputs(

@@ -5,6 +5,7 @@ repeat, so it follows one operation of each kind, and a deep model costs no more
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
 
@@ -13,11 +14,14 @@ import numpy as np
 from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
-from greenroom.kernels.executor import PADDING, Executor
+from greenroom.kernels.executor import Executor
 from greenroom.kernels.plan import Constant, Op, Plan, Weight, reads
-from greenroom.kernels.reference import ReferenceTarget
+from greenroom.kernels.reference.target import ReferenceTarget
+from greenroom.kernels.step import PADDING, Extent, Segment
+from greenroom.kernels.storage import Capacity
 
 _TOLERANCE = 0.03  # of a row, by Euclidean length
+_LOGPROB_TOLERANCE = 1e-3
 _EXPERT_ROWS = 3  # the reference widens each chosen expert for each row
 
 
@@ -26,36 +30,41 @@ class MismatchError(Exception):
 
 
 class Shadow:
-    def __init__(self, executor: Executor, *, pages: int) -> None:
-        """The steps may use only the pool's first `pages`."""
-        self._executor = executor
-        plan, capacity = executor.plan, replace(executor.capacity, pages=pages)
+    def __init__(self, executor: Executor, capacity: Capacity) -> None:
+        """The steps must stay within `capacity`, which may be far less than the executor's."""
+        self._executor, plan = executor, executor.plan
         self._reference = ReferenceTarget().load(plan, capacity)
         self._followed = {op: _unpacked_once(op) for op in _one_of_each_kind(plan)}
         # A target may do an AppendKV inside its Attend, so it is judged by that one's result.
         self._unseen = {op.out.buffer for op in self._followed if isinstance(op, ops.AppendKV)}
         self._lengths: dict[Op, list[float]] = defaultdict(list)
 
-    def follow(self, op: Op, rows: int) -> None:
+    def begin(self, segments: Sequence[Segment]) -> None:
+        self._reference.begin(segments)
+
+    def follow(self, op: Op, extent: Extent) -> None:
         """The target has just run `op`."""
         if op not in self._followed:
             return
         executor, reference = self._executor, self._reference
-        first = max(0, rows - _EXPERT_ROWS) if isinstance(op, ops.Experts) else 0
-        reference.records[:rows] = executor.records[:rows]
-        reference.records["position"][:first] = PADDING
+        rows = extent.wanted if op in executor.head else extent.rows
         for source in reads(op):
             if source.buffer not in self._unseen:
-                reference.view(source)[:rows] = executor.read(source, 0, rows)
-        reference.run((self._followed[op],), rows)
+                count = extent.rows if isinstance(op, ops.Take) else rows
+                reference.write(source, executor.read(source, count))
+        first = max(0, rows - _EXPERT_ROWS) if isinstance(op, ops.Experts) else 0
+        skipped = reference.records["row"]["position"][:first]
+        positions, skipped[:] = skipped.copy(), PADDING
+        reference.run((self._followed[op],), extent._replace(rows=rows, wanted=rows))
+        skipped[:] = positions
         if op.out.buffer not in self._unseen:
-            results = (own.read(op.out, first, rows - first) for own in (executor, reference))
-            self._compare(op, *results)
+            self._compare(op, *(own.read(op.out, rows)[first:] for own in (executor, reference)))
 
     def _compare(self, op: Op, actual: Array, expected: Array) -> None:
         name = type(op).__name__
-        if isinstance(op, ops.Sample | ops.TopK):
-            if not np.array_equal(actual, expected):
+        if isinstance(op, ops.Feed | ops.Sample | ops.Score | ops.TopK):
+            slack = _LOGPROB_TOLERANCE if isinstance(op, ops.Score) else 0
+            if not np.allclose(actual, expected, rtol=0, atol=slack):
                 raise MismatchError(f"{name} made another choice than the reference")
             return
         finite = np.isfinite(expected)

@@ -1,0 +1,1 @@
+"""The NumPy target: each operation at its plainest. The other targets are judged against it."""

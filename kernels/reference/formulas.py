@@ -1,0 +1,133 @@
+"""What each operation computes for one row."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from greenroom.kernels import plan as ops
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.blocks import Quantized
+from greenroom.kernels.plan import Constant, Norm, Rotary, Rows
+
+
+def floats(constant: ops.Weight) -> Array:
+    if isinstance(constant, Quantized):
+        return constant.matrix()
+    return constant.array.astype(np.float32, copy=False)
+
+
+def entry(table: ops.Weight, index: int) -> Any:
+    if isinstance(table, Quantized):
+        return table.load().lines([index]).widen()[0, : table.depth]
+    return table.array[index]
+
+
+def _sigmoid(x: Array) -> Array:
+    result: Array = np.exp(-np.logaddexp(0, -x))
+    return result
+
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float32])
+
+FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "copy": np.copy,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "equal": np.equal,
+    "where": np.where,
+    "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "tanh": np.tanh,
+    "softplus": lambda x: np.logaddexp(0, x),
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+def normalize(x: Array, norm: Norm | None) -> Array:
+    if norm is None:
+        return x
+    groups = x.reshape(-1, norm.size)
+    if norm.centered:
+        groups = groups - groups.mean(axis=1, keepdims=True)
+    scale = 1 / np.sqrt(np.mean(groups**2, axis=1, keepdims=True) + norm.epsilon)
+    result: Array = groups * scale * floats(norm.weight) + (floats(norm.bias) if norm.bias else 0)
+    return result.reshape(x.shape)
+
+
+def rotate(heads: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
+    pairs = np.arange(len(cos))
+    first = 2 * pairs if interleaved else pairs
+    second = first + (1 if interleaved else len(cos))
+    rotated = heads.copy()
+    rotated[:, first] = heads[:, first] * cos - heads[:, second] * sin
+    rotated[:, second] = heads[:, second] * cos + heads[:, first] * sin
+    return rotated
+
+
+def rotate_at(heads: Array, rotary: Rotary | None, position: int) -> Array:
+    if rotary is None:
+        return heads
+    cos, sin = (table.array[position].astype(np.float32) for table in (rotary.cos, rotary.sin))
+    return rotate(heads, cos, sin, interleaved=rotary.interleaved)
+
+
+def softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    result: Array = weights / weights.sum(axis=-1, keepdims=True)
+    return result
+
+
+def top_k(x: Array, count: int) -> Array:
+    x = np.where(np.isnan(x), -np.inf, x)
+    columns = np.argsort(-x, kind="stable")[:count]
+    return np.concatenate([x[columns], columns])
+
+
+def product(op: ops.Linear, x: Array) -> Array:
+    products = [x @ floats(weight) for weight in op.weights]
+    y: Array = products[0] if op.gated else np.hstack(products)
+    if op.bias:
+        y += floats(op.bias)
+    if op.activation:
+        y = FUNCTIONS[op.activation](y)
+    if op.gated:
+        y *= products[1]
+    return y
+
+
+def experts(op: ops.Experts, x: Array, choices: Array) -> Array:
+    inputs = np.broadcast_to(x.reshape(-1, op.depth), (len(choices), op.depth))
+    chosen = [op.products[int(n) if 0 <= n < len(op.products) else 0] for n in choices]
+    return np.concatenate(list(map(product, chosen, inputs)))
+
+
+def convolve(op: ops.Convolve, state: Array, x: Array) -> Array:
+    window = np.vstack([state.reshape(-1, len(x)), x])
+    state[:] = window[1:].ravel()
+    y: Array = (window * floats(op.weight)).sum(axis=0) + (floats(op.bias) if op.bias else 0)
+    return FUNCTIONS["silu"](y) if op.silu else y
+
+
+def delta_rule(op: ops.DeltaRule, state: Array, get: Callable[[Rows | Constant], Array]) -> Array:
+    decay, beta = get(op.decay), get(op.beta)
+    if op.gates:
+        decay = get(op.gates.scale) * FUNCTIONS["softplus"](decay + get(op.gates.bias))
+        beta = _sigmoid(beta)
+    sharing = op.heads * op.key_size // op.k.width
+    q, k = (
+        normalize(get(rows), norm).reshape(-1, op.key_size).repeat(sharing, axis=0)
+        for rows, norm in ((op.q, op.q_norm), (op.k, op.k_norm))
+    )
+    matrices, v = state.reshape(op.heads, op.key_size, -1), get(op.v).reshape(op.heads, -1)
+    matrices *= np.exp(decay)[:, None, None]
+    change = beta[:, None] * (v - np.einsum("hk,hkv->hv", k, matrices))
+    matrices += np.einsum("hk,hv->hkv", k, change)
+    y = normalize(op.scale * np.einsum("hk,hkv->hv", q, matrices).ravel(), op.out_norm)
+    return y * FUNCTIONS["silu"](get(op.out_gate)) if op.out_gate else y

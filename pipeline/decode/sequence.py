@@ -1,0 +1,60 @@
+"""One answer as the scheduler sees it: its tokens so far, and the blocks that have seen them."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from greenroom.kernels.plan import PAGE_TOKENS, CacheGroup
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: int
+    tokens: list[int]
+    prompt_len: int
+    media: list[tuple[int, bytes]] = field(default_factory=list)  # first position, content hash
+    limit: int = 2**31  # the length at which it ends, if nothing ends it sooner
+    waits_for_inputs: bool = False  # of its last token
+    unscored: range = range(0)  # prompt positions whose logits are still wanted
+    cached_tokens: int | None = None  # found in the cache when it first started
+
+    # What it has while it runs.
+    lane: int = -1
+    computed: int = 0  # positions in steps that are committed
+    scheduled: int = 0  # and in those that are under way
+    pages: dict[CacheGroup, list[int]] = field(default_factory=dict)
+    states: dict[int, int] = field(default_factory=dict)  # by how many tokens each block has seen
+    marks: tuple[int, ...] = ()  # lengths from which a later request is likely to go on
+    latest_snapshot: bytes = b""  # the key of the one that it will give up for its next
+    stops: int = 0  # how often it has left the running
+
+    _keys: list[bytes] = field(default_factory=list)
+
+    def key(self, page: int) -> bytes:
+        """Names all up to the end of a page: the page before, its tokens, the media that start."""
+        while len(self._keys) <= page:
+            first = len(self._keys) * PAGE_TOKENS
+            tokens = array("q", self.tokens[first : first + PAGE_TOKENS]).tobytes()
+            digest = hashlib.blake2b(b"".join(self._keys[-1:]) + tokens, digest_size=16)
+            for start, content_hash in self.media:
+                if first <= start < first + PAGE_TOKENS:
+                    digest.update(b"%d:%b" % (start, content_hash))
+            self._keys.append(digest.digest())
+        return self._keys[page]
+
+
+class Part(NamedTuple):
+    """A sequence's share of one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    scored: range  # positions whose logits tell how likely the prompt's next token was
+    draws: bool  # its last row gives the sequence's next token
+    stops: int
+
+    @property
+    def is_void(self) -> bool:
+        """Its sequence has ended, or was preempted, while it was under way."""
+        return self.stops != self.sequence.stops
