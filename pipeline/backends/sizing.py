@@ -12,6 +12,7 @@ from greenroom.pipeline.errors import InputError
 GIB = 1 << 30
 _LEAST_POOL_TOKENS = 32768
 _STATES_EACH = 3  # one is committed, and two steps may be under way
+_LEAST_WINDOWS = 8  # sequences that a windowed group serves, however long the context
 _DEFAULT_GPU_SHARE = 0.75  # the rest is for an encoder on the same card
 _USABLE = 0.9  # of a share: the CUDA context, kernels and graphs take memory too
 
@@ -60,10 +61,14 @@ def _count_pages(
         return dict.fromkeys(page_bytes, limits.pages)
     wanted = max(sequences * pages_for(limits.context), pages_for(_LEAST_POOL_TOKENS))
     most = dict.fromkeys(page_bytes, wanted)
-    for group in page_bytes if FULL in page_bytes else ():
-        if group.window:  # a batch's own, and as many again for the prefix cache
-            batch = limits.batch * group.most_pages(limits.context, limits.chunk)
-            most[group] = min(wanted, 2 * batch)
+    windows = {group: size for group, size in page_bytes.items() if group.window}
+    if windows and FULL in page_bytes:
+        # A batch's own, and as many again for the prefix cache; but one whole context comes first.
+        each = {group: group.most_pages(limits.context, limits.chunk) for group in windows}
+        spare = room - pages_for(limits.context) * page_bytes[FULL]
+        fitting = spare // sum(each[group] * size for group, size in windows.items())
+        served = min(2 * limits.batch, max(fitting, _LEAST_WINDOWS))
+        most |= {group: min(wanted, served * each[group]) for group in windows}
     # The groups grow evenly, and what one cannot use is left to the others.
     counts: dict[CacheGroup, int] = {}
     for group in sorted(most, key=most.__getitem__):

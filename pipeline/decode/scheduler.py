@@ -39,9 +39,7 @@ class Scheduler:
     ) -> None:
         self.policy = policy
         self.shares = policy.share_prefixes and bool(blocks)
-        self.keepers = keepers_for(
-            blocks, batch=policy.batch, chunk=policy.chunk, shares=self.shares
-        )
+        self.keepers = keepers_for(blocks, chunk=policy.chunk, shares=self.shares)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -139,7 +137,9 @@ class Scheduler:
         usable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
         most = usable // PAGE_TOKENS if self.shares else 0
         hit = self._longest_hit(sequence, most)
-        if hit < most and any(_will_compute(other, sequence, hit) for other in self.running):
+        # Without pages, nothing would show where two prompts part, so only an equal one waits.
+        next_page = hit if self._paged else most - 1
+        if hit < most and any(_will_compute(other, sequence, next_page) for other in self.running):
             return False
         for keeper in self.keepers if self.running else ():
             # One spare page for each running sequence, or the newcomer would soon be preempted.

@@ -166,14 +166,12 @@ class StateKeeper(Keeper):
         sequence.latest_snapshot = key if is_new and length not in sequence.marks else b""
 
 
-def keepers_for(
-    blocks: Mapping[CacheGroup, int], *, batch: int, chunk: int, shares: bool
-) -> list[Keeper]:
+def keepers_for(blocks: Mapping[CacheGroup, int], *, chunk: int, shares: bool) -> list[Keeper]:
     """The state's keeper comes last: it makes room for one step only, so that step must follow."""
 
     def keeper(group: CacheGroup, size: int) -> Keeper:
-        if group == RECURRENT:  # on the host a block costs memory only once it is used
-            return StateKeeper(group, BlockPool(size, size - 2 * batch), shares=shares)
+        if group == RECURRENT:
+            return StateKeeper(group, BlockPool(size), shares=shares)
         if not group.grows:
             return CrossKeeper(group, BlockPool(size), shares=False)
         is_sparse = group != FULL and FULL in blocks

@@ -9,12 +9,11 @@ FREED = -1  # in a page table: a page that no layer can see any more
 class BlockPool:
     """A block is free, held by sequences, or idle: unheld, but found by its key until evicted."""
 
-    def __init__(self, size: int, most_idle: int | None = None) -> None:
+    def __init__(self, size: int) -> None:
         self.size = size
         self.holders: Counter[int] = Counter()
         self.free = list(reversed(range(size)))  # a stack, so that touched memory is reused first
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._most_idle = size if most_idle is None else most_idle
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -50,8 +49,6 @@ class BlockPool:
                     self.idle[block] = None
                 else:
                     self.free.append(block)
-        while len(self.idle) > self._most_idle:
-            self._evict(next(iter(self.idle)))
 
     def publish(self, block: int, key: bytes) -> bool:
         """Offer a block to other sequences, unless they have its like. Nobody may write to it."""

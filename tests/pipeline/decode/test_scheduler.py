@@ -152,6 +152,19 @@ def test_where_a_model_with_sparse_state_can_go_on_from(other):
     assert [world.answer(prompt[:170] + [n] * 99).cached_tokens for n in (7, 8)] == [0, 160]
 
 
+def test_many_conversations_keep_their_snapshots():
+    world = World({FULL: 400, RECURRENT: 192}, batch=64, wanted=64)
+    firsts = [world.answer([n] * 100, answer=60) for n in range(40)]
+    assert {world.answer([*first.tokens, 7], answer=1).cached_tokens for first in firsts} == {128}
+
+
+def test_without_pages_a_prompt_waits_only_for_its_equal():
+    world = World({RECURRENT: 40}, chunk=500)
+    for last in (1, 2, 3, 3):
+        world.add([0] * 33 + [last] * 50)
+    assert len(world.turn()) == 3
+
+
 def test_an_answer_keeps_one_snapshot_however_long_it_is():
     world = World({FULL: 99, RECURRENT: 99})
     world.answer([1] * 10, answer=500)
