@@ -66,12 +66,17 @@ class Member:
                 yield
             except FaultError as error:
                 self._faulted.add(message.get("request") or object())
-                if len(self._faulted) < _FAULTY_REQUESTS:
+                if len(self._faulted) < _FAULTY_REQUESTS or self._outlives_faults:
                     raise
                 if not self.loss:
                     self._replica.replace()
                 raise ReplicaLostError(f"{self.name} fails every request: {error}") from error
             self._faulted.clear()
+
+    @property
+    def _outlives_faults(self) -> bool:
+        """On a CPU, a run of ONNX Runtime that fails leaves nothing broken behind."""
+        return (self.description.get("backend"), self.description.get("device")) == ("ort", "cpu")
 
     @asynccontextmanager
     async def _until_lost(self) -> AsyncIterator[None]:

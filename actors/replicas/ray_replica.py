@@ -50,7 +50,11 @@ class RayReplica:
             self._method("run").options(num_returns=2).remote(*arguments(message, parcels))
         )
         with self._waiting_for(size):
-            return Parcel(content, await size)
+            try:
+                return Parcel(content, await size)
+            except RayTaskError:
+                await content  # it holds the same error, which Ray prints unless it is read
+                raise
 
     async def generate(
         self, message: wire.Message, parcels: Sequence[Parcel]

@@ -92,14 +92,16 @@ def test_a_cache_that_the_operator_would_slide(tmp_path, length):
             assert result.tokens == greedy(toy, prompt, 20)
 
 
-def test_a_failure_of_onnx_runtime_is_not_the_callers_mistake(tmp_path):
+def test_a_failure_of_onnx_runtime_is_not_the_callers_mistake_and_costs_no_replica(
+    tmp_path, caplog
+):
     nodes = "bias = Gather(digits, outside)"
     graph = layouts.decoder(nodes=nodes, constants=", int64 outside = {99}")
     layouts.save(tmp_path / "model.onnx", graph)
     config = {"model": {"decoder": {"filename": "model.onnx"}}}
     layouts.save_json(tmp_path / "genai_config.json", config)
-    with (
-        greenroom.load(tmp_path, backend="ort", **ENGINE) as pipe,
-        pytest.raises(FaultError, match="ONNX Runtime cannot run"),
-    ):
-        pipe.generate(input_ids=[1])
+    with greenroom.load(tmp_path, backend="ort", **ENGINE) as pipe:
+        for _ in range(3):
+            with pytest.raises(FaultError, match="ONNX Runtime cannot run"):
+                pipe.generate(input_ids=[1])
+    assert "fails every request" not in caplog.text
