@@ -22,6 +22,8 @@ MAP_ARITY = {
     "softplus": 1,
     "max": 2,
     "min": 2,
+    "cos": 1,
+    "sin": 1,
 }
 
 

@@ -47,6 +47,8 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "softplus": lambda x: np.logaddexp(0, x),
     "max": np.maximum,
     "min": np.minimum,
+    "cos": lambda x: np.cos(x, dtype=float),
+    "sin": lambda x: np.sin(x, dtype=float),
 }
 
 

@@ -150,6 +150,27 @@ class Decoder(Builder):
         y = op(f"{MS}GroupQueryAttention", *qkv, *past, *self.lengths, **heads)
         return self.linear(op("Mul", y, op("Sigmoid", gate)), WIDTH, 128)
 
+    def computed_rotary(self, x, axes=None):
+        """Without tables. `axes` names each pair's axis of positions."""
+        op = self.op
+        places = op("Cast", self.axes if axes else self.positions, to=FLOAT)
+        if axes:
+            places = op("Gather", op("Transpose", places, perm=[1, 2, 0]), axes, axis=2)
+        else:
+            places = op("Unsqueeze", places, [-1])
+        angles = op("Mul", places, np.float32(50.0 ** -np.linspace(0, 1, 6)))
+        waves = [op("Mul", op(wave, angles), np.float32(1.2)) for wave in ("Cos", "Sin")]
+
+        def prepare(heads):
+            y = self.linear(x, heads * 16)
+            y = self.by_head(y, 16, lambda y: op("RMSNormalization", y, self.gains(16)))
+            return op("RotaryEmbedding", y, *waves, num_heads=heads, rotary_embedding_dim=12)
+
+        qkv = prepare(4), prepare(2), self.linear(x, 32)
+        past, outputs = self.kv(2, 16)
+        heads = {"num_heads": 4, "kv_num_heads": 2, "outputs": outputs}
+        return self.linear(op(f"{MS}GroupQueryAttention", *qkv, *past, *self.lengths, **heads), 64)
+
     def masked_attention(self, x, size=16, window=CONTEXT, shared=False, sees=None, **attributes):
         """ONNX's own operator. V has a norm without weights."""
         op, tables = self.op, self.tables(size // 2)
@@ -274,6 +295,8 @@ ARCHITECTURES = {
     "hybrid, spelled out": [MASKED, partial(Decoder.delta_rule, spelled_out=True, scale=0.5)],
     "no attention": [Decoder.delta_rule, Decoder.mlp],
     "rotary in sections": [partial(Decoder.gated_attention, layout=0)],
+    "computed rotary": [Decoder.computed_rotary, Decoder.mlp],
+    "computed rotary on axes": [partial(Decoder.computed_rotary, axes=[0, 1, 2, 0, 1, 0])],
     "rotary on one head": [MASKED, Decoder.one_head_rotated_in_part],
     "experts": [Decoder.delta_rule, EXPERTS, GROUPED, partial(EXPERTS, count=9, k=4)],
     "experts, not renormalised": [GROUPED, partial(EXPERTS, normalize_routing_weights=0)],

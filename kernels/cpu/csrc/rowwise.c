@@ -44,7 +44,7 @@ static void select_columns(const void *args, const step *step, int task) {
     }
 }
 
-enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAXIMUM, MINIMUM };
+enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAXIMUM, MINIMUM, COS, SIN };
 
 typedef struct {
     rows_view a, b, c, out;  // operands that the function lacks have width 0
@@ -54,6 +54,12 @@ typedef struct {
 INLINE vec operand(rows_view view, int row, int column) {
     if (view.width > 1) return load_some(row_of(view, row) + column, view.width - column);
     return splat(view.width ? *row_of(view, row) : 0);
+}
+
+// Rotary angles reach millions of radians, which only libm's exact reduction brings back to one turn.
+INLINE vec each_lane(float (*function)(float), vec x) {
+    for (int i = 0; i < LANES; i++) x[i] = function(x[i]);
+    return x;
 }
 
 INLINE vec apply(int function, vec a, vec b, vec c) {
@@ -72,6 +78,8 @@ INLINE vec apply(int function, vec a, vec b, vec c) {
         case SOFTPLUS: return softplus(a);
         case MAXIMUM: return larger(a, b);
         case MINIMUM: return smaller(a, b);
+        case COS: return each_lane(cosf, a);
+        case SIN: return each_lane(sinf, a);
         default: return a;
     }
 }

@@ -2,10 +2,16 @@
 #include "common.cuh"
 
 // plan.MAP_ARITY's order
-enum Function { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAX, MIN, FUNCTIONS };
+enum Function { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAX, MIN, COS, SIN, FUNCTIONS };
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
+
+// From -1 to 1. Rotary angles reach millions of radians, for which cosf would go through local memory.
+DEVICE float half_turns(float angle) {
+    const double turns = angle * 0.15915494309189535;
+    return 2 * (turns - rint(turns));
+}
 
 DEVICE float activate(int function, float x) {
     switch (function) {
@@ -23,6 +29,8 @@ DEVICE float apply(int function, float a, float b, float c) {
     case SOFTPLUS: return softplus(a);
     case MAX: return a > b || a != a ? a : b;  // unlike fmaxf, these pass NaN on
     case MIN: return a < b || a != a ? a : b;
+    case COS: return cospif(half_turns(a));
+    case SIN: return sinpif(half_turns(a));
     case ADD: return a + b;
     case SUB: return a - b;
     case MUL: return a * b;

@@ -69,7 +69,7 @@ def test_each_layout_of_gate_and_up_equals_the_interleaved_one(tmp_path, fusion)
     np.testing.assert_allclose(Sequence(on_cpu(folder)).feed(TOKENS[:20]), expected, 0, 3e-4)
 
 
-@pytest.mark.parametrize("name", ["hybrid", "rotary in sections"])
+@pytest.mark.parametrize("name", ["hybrid", "rotary in sections", "computed rotary on axes"])
 def test_each_rotary_pair_follows_its_own_axis(packages, name):
     axes = np.random.default_rng(1).integers(0, CONTEXT, (3, 1, 20))
     sequence, logits = Sequence(on_cpu(packages[name])), []

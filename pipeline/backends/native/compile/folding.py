@@ -130,6 +130,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Neg": np.negative,
     "Exp": np.exp,
     "Sqrt": np.sqrt,
+    "Cos": np.cos,
+    "Sin": np.sin,
     "Max": lambda *xs: reduce(np.maximum, xs),
     "Min": lambda *xs: reduce(np.minimum, xs),
     "Equal": np.equal,

@@ -16,7 +16,10 @@ from greenroom.pipeline.backends.native.compile.rules import (
 from greenroom.pipeline.backends.native.compile.rules.node import Rule
 
 # These have a function of the same name in plan.MAP_ARITY.
-_MAPS = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Equal", "Where", "Sigmoid", "Tanh", "Softplus")
+_MAPS = (
+    *("Add", "Sub", "Mul", "Div", "Max", "Min", "Equal", "Where"),
+    *("Sigmoid", "Tanh", "Softplus", "Cos", "Sin"),
+)
 
 _STANDARD: dict[str, Rule] = {
     **dict.fromkeys(MOVES, views.move),

@@ -14,6 +14,7 @@ struct alignas(16) uint4 {
 #define expf __builtin_expf
 #define erff __builtin_erff
 #define tanhf __builtin_tanhf
+#define rint __builtin_rint
 #define exp2f __builtin_exp2f
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
@@ -28,6 +29,8 @@ struct alignas(16) uint4 {
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
+inline float cospif(float x) { return __builtin_cos(x * 3.141592653589793); }
+inline float sinpif(float x) { return __builtin_sin(x * 3.141592653589793); }
 inline uint4 __ldcs(const uint4 *place) { return *place; }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
