@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.kernels.plan import AppendKV, Buffer, CacheGroup, Gather, Plan, pages_for, reads
+from greenroom.kernels.plan import Buffer, CacheGroup, Gather, Plan, pages_for, reads
 from greenroom.kernels.step import record_dtype
 
 
@@ -53,11 +53,7 @@ def footprint(plan: Plan, capacity: Capacity) -> int:
     """The bytes that a loaded plan takes beside its blocks, but for vectors and tables."""
     sizes: dict[object, int] = {"records": capacity.rows * record_dtype(plan).itemsize}
     sizes |= {op: sum(weight.nbytes for weight in op.weights) for op in plan.products}
-    for op in plan.ops:
-        if isinstance(op, Gather):
-            sizes[op.table] = op.table.nbytes
-        elif isinstance(op, AppendKV) and op.rotary:
-            sizes[op.rotary.cos] = 2 * 4 * op.rotary.cos.array.size
+    sizes |= {op.table: op.table.nbytes for op in plan.ops if isinstance(op, Gather)}
 
     storage: dict[Buffer, Any] = dict.fromkeys(rows.buffer for rows in plan.inputs.values())
     assign_storage(plan, capacity, storage, partial(np.broadcast_to, np.float32(0)))

@@ -43,16 +43,10 @@ Linear = _struct(
 )
 AppendKV = _struct(
     "append_args",
-    q=View,
-    k=View,
-    v=View,
-    out=View,
+    **dict.fromkeys(("q", "k", "v", "cos", "sin", "out"), View),
     cache=Cache,
     q_norm=Norm,
     k_norm=Norm,
-    cos=c_void_p,
-    sin=c_void_p,
-    pairs=c_int32,
     interleaved=c_int32,
 )
 Attend = _struct(

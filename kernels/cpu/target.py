@@ -4,7 +4,7 @@ import ctypes
 import threading
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, assert_never
+from typing import assert_never
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -105,10 +105,13 @@ class CpuExecutor(Executor):
     def run(self, ops: Ops, extent: Extent) -> None:
         for op in ops:
             if op not in self._programs:
-                self._programs[op] = self.capture((op,), extent)
+                self._programs[op] = self._program((op,))
             self._programs[op](extent)
 
     def capture(self, ops: Ops, bucket: Extent) -> Replay:
+        return self._program(ops)
+
+    def _program(self, ops: Ops) -> Replay:
         """One C call that runs all of `ops`, on a step of any size."""
         target = self._target
         instructions = [instruction for op in ops for instruction in self._instructions(op)]
@@ -167,10 +170,13 @@ class CpuExecutor(Executor):
                     activation=ACTIVATIONS.index(op.activation),
                 )
             case ops.AppendKV():
-                qkv = view(op.q), view(op.k), view(op.v)
+                operands = (
+                    *map(view, (op.q, op.k, op.v, op.cos, op.sin)),
+                    out,
+                    self._cache(op.cache),
+                )
                 norms = norm(op.q_norm), norm(op.k_norm)
-                args = abi.AppendKV(*qkv, out, self._cache(op.cache), *norms, *self._rotary(op))
-                return ["append_kv"], args
+                return ["append_kv"], abi.AppendKV(*operands, *norms, op.interleaved)
             case ops.Attend():
                 window = min(op.window or _NO_WINDOW, _NO_WINDOW)
                 settings = op.scale, window, op.sinks, op.softcap, *self._attention_parts
@@ -300,12 +306,6 @@ class CpuExecutor(Executor):
             return abi.Norm()
         vectors = map(self._float_address, (norm.weight, norm.bias))
         return abi.Norm(*vectors, norm.epsilon, norm.size, norm.centered)
-
-    def _rotary(self, op: ops.AppendKV) -> tuple[Any, ...]:
-        if (rotary := op.rotary) is None:
-            return ()
-        tables = map(self._float_address, (rotary.cos, rotary.sin))
-        return *tables, rotary.pairs, rotary.interleaved
 
     def _cache(self, cache: ops.Cache) -> ctypes.Structure:
         keys, values = (half.ctypes.data for half in self.pools[cache])

@@ -46,7 +46,7 @@ DeltaRule = Struct(
     scale=np.float32,
 )
 Cache = Struct(keys=Pointer, values=Pointer, tables=Table, heads=Int, length=Int)
-Rotary = Struct(cos=Pointer, sin=Pointer, pairs=Int, interleaved=Int)
+Rotary = Struct(cos=View, sin=View, interleaved=Int)
 Projections = Struct(q=View, k=View, v=View, q_norm=Norm, k_norm=Norm, rotary=Rotary)
 Attention = Struct(out=View, scale=np.float32, softcap=np.float32, window=Int, sinks=Int)
 Sampling = Struct(

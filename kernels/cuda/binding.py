@@ -96,8 +96,8 @@ class Binder:
             case ops.Gather():
                 return tiling.gather(op, rows), (view(op.index), self._weights.table(op.table), out)
             case ops.Rotate():
-                angles = view(op.cos), view(op.sin), abi.Int(op.interleaved)
-                return tiling.rotate(op, rows), (view(op.x), *angles, self._norm(op.norm), out)
+                preparation = self._norm(op.norm), self._rotary(op)
+                return tiling.rotate(op, rows), (view(op.x), *preparation, out)
             case ops.Select():
                 columns = self._table_for(op, np.array(op.columns, abi.Int))
                 return tiling.by_column("select_columns", op, rows), (view(op.x), columns, out)
@@ -232,14 +232,14 @@ class Binder:
         return summaries, self._zeros("tickets", wanted)
 
     def _projections(self, op: ops.AppendKV) -> Array:
-        rotary = abi.Rotary()
-        if op.rotary:
-            cos, sin = map(self._weights.floats, (op.rotary.cos, op.rotary.sin))
-            pairing = {"pairs": op.rotary.pairs, "interleaved": op.rotary.interleaved}
-            rotary = abi.Rotary(cos=cos, sin=sin, **pairing)
+        rotary = self._rotary(op)
         q, k, v = map(self._view, (op.q, op.k, op.v))
         q_norm, k_norm = map(self._norm, (op.q_norm, op.k_norm))
         return abi.Projections(q=q, k=k, v=v, q_norm=q_norm, k_norm=k_norm, rotary=rotary)
+
+    def _rotary(self, op: ops.AppendKV | ops.Rotate) -> Array:
+        cos, sin = map(self._view, (op.cos, op.sin))
+        return abi.Rotary(cos=cos, sin=sin, interleaved=op.interleaved)
 
     def _rows(self, rows: Rows) -> DeviceMatrix:
         matrix: DeviceMatrix = self._executor.view(rows)

@@ -11,7 +11,6 @@ from greenroom.kernels.plan.attention import (
     AppendKV,
     Attend,
     Cache,
-    Rotary,
     Rotate,
 )
 from greenroom.kernels.plan.groups import FULL, PAGE_TOKENS, RECURRENT, CacheGroup, pages_for
@@ -73,7 +72,6 @@ __all__ = [
     "Plan",
     "PlanError",
     "Recurrent",
-    "Rotary",
     "Rotate",
     "RowByRow",
     "Rows",

@@ -3,35 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from greenroom.kernels.plan.operands import (
-    Constant,
-    Norm,
-    Rows,
-    require,
-)
+from greenroom.kernels.plan.operands import Norm, Rows, require
 
 MAX_HEAD_SIZE = 512
 
 
-@dataclass(frozen=True)
-class Rotary:
-    """Tables of [positions, pairs]. A head's columns past the pairs do not rotate."""
-
-    cos: Constant
-    sin: Constant
-    interleaved: bool = False
-
-    def __post_init__(self) -> None:
-        cos, sin = self.cos.array, self.sin.array
-        require(cos.ndim == 2 and cos.size and cos.shape == sin.shape, "bad rotary tables")
-
-    @property
-    def positions(self) -> int:
-        return len(self.cos.array)
-
-    @property
-    def pairs(self) -> int:
-        return int(self.cos.array.shape[1])
+def _check_rotary(cos: Rows | None, sin: Rows | None, head_size: int) -> None:
+    require((cos and cos.width) == (sin and sin.width), "the cosines do not match the sines")
+    require(not cos or 2 * cos.width <= head_size, "rotary is wider than a head")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +36,10 @@ class Cache:
 
 @dataclass(frozen=True, eq=False)
 class Rotate:
-    """Normalise each head and rotate it by the row's own angles, as AppendKV does by position."""
+    """Normalise each head, and turn each pair of its columns by the row's angle for that pair.
+
+    A head's columns past the pairs do not rotate.
+    """
 
     x: Rows
     cos: Rows
@@ -68,8 +50,7 @@ class Rotate:
     norm: Norm | None = None
 
     def __post_init__(self) -> None:
-        require(self.cos.width == self.sin.width, "bad rotary tables")
-        require(2 * self.cos.width <= self.head_size, "rotary is wider than a head")
+        _check_rotary(self.cos, self.sin, self.head_size)
         require(self.x.width % self.head_size == 0, "the input does not fit its heads")
         require(self.x.width == self.out.width, "the output's width does not match")
         require(not self.norm or self.norm.size == self.head_size, "bad head norm")
@@ -77,14 +58,16 @@ class Rotate:
 
 @dataclass(frozen=True, eq=False)
 class AppendKV:
-    """Normalise and rotate q and k, write k and v into the row's page, and leave q in `out`."""
+    """Prepare q and k as Rotate does, write k and v into the row's page, and leave q in `out`."""
 
     q: Rows
     k: Rows
     v: Rows
     cache: Cache
     out: Rows
-    rotary: Rotary | None = None
+    cos: Rows | None = None
+    sin: Rows | None = None
+    interleaved: bool = False
     q_norm: Norm | None = None
     k_norm: Norm | None = None
 
@@ -93,7 +76,7 @@ class AppendKV:
         require(self.k.width == self.v.width == self.cache.width, "K or V does not fit its heads")
         require(self.q.width % self.cache.width == 0, "the query heads do not share KV evenly")
         require(self.q.width == self.out.width, "the output's width does not match")
-        require(not self.rotary or 2 * self.rotary.pairs <= size, "rotary is wider than a head")
+        _check_rotary(self.cos, self.sin, size)
         require(all(n.size == size for n in (self.q_norm, self.k_norm) if n), "bad head norm")
 
 

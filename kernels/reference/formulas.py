@@ -9,7 +9,7 @@ import numpy as np
 from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
-from greenroom.kernels.plan import Constant, Norm, Rotary, Rows
+from greenroom.kernels.plan import Constant, Norm, Rows
 
 
 def floats(constant: ops.Weight) -> Array:
@@ -63,21 +63,19 @@ def normalize(x: Array, norm: Norm | None) -> Array:
     return result.reshape(x.shape)
 
 
-def rotate(heads: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
-    pairs = np.arange(len(cos))
-    first = 2 * pairs if interleaved else pairs
-    second = first + (1 if interleaved else len(cos))
+def prepare_heads(
+    op: ops.Rotate | ops.AppendKV, heads: Array, norm: Norm | None, get: Callable[[Rows], Array]
+) -> Array:
+    heads = normalize(heads, norm)
+    if not (op.cos and op.sin):
+        return heads
+    cos, sin, pairs = get(op.cos), get(op.sin), np.arange(op.cos.width)
+    first = 2 * pairs if op.interleaved else pairs
+    second = first + (1 if op.interleaved else len(pairs))
     rotated = heads.copy()
     rotated[:, first] = heads[:, first] * cos - heads[:, second] * sin
     rotated[:, second] = heads[:, second] * cos + heads[:, first] * sin
     return rotated
-
-
-def rotate_at(heads: Array, rotary: Rotary | None, position: int) -> Array:
-    if rotary is None:
-        return heads
-    cos, sin = (table.array[position].astype(np.float32) for table in (rotary.cos, rotary.sin))
-    return rotate(heads, cos, sin, interleaved=rotary.interleaved)
 
 
 def softmax(x: Array) -> Array:

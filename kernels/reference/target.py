@@ -87,10 +87,8 @@ class ReferenceExecutor(Executor):
             case ops.Select():
                 return get(op.x)[list(op.columns)]
             case ops.Rotate():
-                heads = formulas.normalize(get(op.x), op.norm).reshape(-1, op.head_size)
-                return formulas.rotate(
-                    heads, get(op.cos), get(op.sin), interleaved=op.interleaved
-                ).ravel()
+                heads = get(op.x).reshape(-1, op.head_size)
+                return formulas.prepare_heads(op, heads, op.norm, get).ravel()
             case ops.TopK():
                 return formulas.top_k(get(op.x), op.out.width // 2)
             case ops.Softmax():
@@ -107,7 +105,7 @@ class ReferenceExecutor(Executor):
             case ops.CumSum():
                 return self.view(op.x)[self._segment_of(row)["first_row"] : row + 1].sum()
             case ops.AppendKV():
-                return self._append(op, row, get(op.q), get(op.k), get(op.v))
+                return self._append(op, row, get)
             case ops.Attend():
                 return self._attend(op, row, get(op.q))
             case ops.Feed():
@@ -162,12 +160,11 @@ class ReferenceExecutor(Executor):
         pages = self.tables[self.plan.groups[cache]][self._segment_of(row)["lane"]]
         return pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
-    def _append(self, op: ops.AppendKV, row: int, q: Array, k: Array, v: Array) -> Array:
-        position = int(self._rows["position"][row])
-        q, k, v = (x.reshape(-1, op.cache.head_size) for x in (q, k, v))
-        k = formulas.rotate_at(formulas.normalize(k, op.k_norm), op.rotary, position)
-        self.pools[op.cache][:, self._places(op.cache, row, position)] = k, v
-        return formulas.rotate_at(formulas.normalize(q, op.q_norm), op.rotary, position).ravel()
+    def _append(self, op: ops.AppendKV, row: int, get: Callable[[Rows], Array]) -> Array:
+        q, k, v = (get(rows).reshape(-1, op.cache.head_size) for rows in (op.q, op.k, op.v))
+        place = self._places(op.cache, row, self._rows["position"][row])
+        self.pools[op.cache][:, place] = formulas.prepare_heads(op, k, op.k_norm, get), v
+        return formulas.prepare_heads(op, q, op.q_norm, get).ravel()
 
     def _attend(self, op: ops.Attend, row: int, q: Array) -> Array:
         position, _, _, first, last, _ = self._rows[row]

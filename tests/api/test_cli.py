@@ -12,6 +12,7 @@ import greenroom
 from greenroom.cli.doctor import clashes
 from greenroom.cli.main import main
 from greenroom.kernels.capture import CaptureError
+from greenroom.kernels.cpu import abi
 from greenroom.kernels.cpu.target import CpuExecutor
 from greenroom.pipe import Pipeline
 from support import plain_ort
@@ -187,7 +188,7 @@ def test_verify_fails_wrong_logits_and_a_capture_that_does_not_work(cli, tiny_ll
     code, out, _ = cli("verify", tiny_llama, *LOCAL)
     assert (code, out.splitlines()[-1]) == (1, "MISMATCH: native captured nothing")
 
-    monkeypatch.setattr(CpuExecutor, "_rotary", lambda *_: ())
+    monkeypatch.setattr(CpuExecutor, "_norm", lambda *_: abi.Norm())
     code, out, _ = cli("verify", tiny_llama, "--no-capture", *LOCAL)
     assert (code, "KL divergence is above" in out) == (1, True)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from greenroom.kernels import plan as ops
-from greenroom.kernels.plan import Cache, Constant, Norm, PlanError, Rotary, Rows
+from greenroom.kernels.plan import Cache, Constant, Norm, PlanError, Rows
 
 row = Rows.new
 GATED = {"gated": True, "activation": "silu"}
@@ -39,8 +39,8 @@ def append(q=8, k=4, v=4, **options):
         (lambda: Cache(1, 513), "go up to 512"),
         (lambda: append(v=3), "K or V"),
         (lambda: append(q=6), "evenly"),
-        (lambda: append(rotary=Rotary(ones(9, 3), ones(9, 3))), "wider than a head"),
-        (lambda: Rotary(ones(9, 2), ones(8, 2)), "rotary tables"),
+        (lambda: append(cos=row(3), sin=row(3)), "wider than a head"),
+        (lambda: append(cos=row(2)), "do not match the sines"),
         (lambda: append(k_norm=Norm(ones(2), 0)), "head norm"),
         (lambda: ops.Attend(row(4), Cache(1, 4), 1.0, row(4), window=0), "window"),
         (lambda: ops.Attend(row(4), Cache(1, 4), np.nan, row(4)), "scale"),

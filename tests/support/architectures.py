@@ -61,7 +61,7 @@ class Decoder(Builder):
 
     def tables(self, pairs):
         angles = np.outer(np.arange(CONTEXT), 50.0 ** -np.linspace(0, 1, pairs))
-        return [wave(angles).astype(np.float32) for wave in (np.cos, np.sin)]
+        return [self._constant(wave(angles).astype(np.float32)) for wave in (np.cos, np.sin)]
 
     @cached_property
     def mask(self):

@@ -198,14 +198,13 @@ def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, f
     words = [f"{key}{value}" for key, value in settings.items() if value]
     name = "-".join([f"attention-{heads}x{group}x{size}", *words, *features])
     make = _Maker(name, [length, 35, 3])
-    angles = make.random.uniform(0, 2 * np.pi, (length, pairs))
-    tables = [Constant(None, wave(angles).astype(F32)) for wave in (np.cos, np.sin)]
     kv, width = ops.Cache(heads, size), heads * group * size
     append = ops.AppendKV(
         *(make.rows(columns) for columns in (width, kv.width, kv.width)),
         kv,
         Rows.new(width),
-        ops.Rotary(*tables, "interleaved" in features) if pairs else None,
+        *(make.rows(pairs, partial(make.random.uniform, -1, 1)) if pairs else None for _ in "cs"),
+        "interleaved" in features,
         *([make.norm(size), make.norm(size)] if "norms" in features else []),
     )
     softcap = 3.0 * ("softcap" in features)

@@ -198,6 +198,10 @@ class _DecoderBuilder(Builder):
         logits = self.output("logits", "batch", "tokens", VOCABULARY)
         op("MatMul", y, self.w["head"], outputs=[logits])
 
+    @cached_property
+    def _tables(self):
+        return self._constant(self.w["cos"]), self._constant(self.w["sin"])
+
     def _linear(self, x, layer, *names):
         y = self.op("MatMul", x, np.hstack([self.w[layer, name] for name in names]))
         biases = np.hstack([self.w[layer, name, "bias"] for name in names])
@@ -243,8 +247,7 @@ class _DecoderBuilder(Builder):
             *qkv,
             *past,
             *(self.op("Cast", length, to=TensorProto.INT32) for length in (last, total)),
-            self.w["cos"],
-            self.w["sin"],
+            *self._tables,
             "position_ids" if toy.position_ids else "",
             outputs=[f"attention_{layer}", *present],
             num_heads=HEADS,
@@ -255,7 +258,7 @@ class _DecoderBuilder(Builder):
         )
 
     def _spelled_out(self, q, k, v, past, present):
-        op, tables = self.op, (self.w["cos"], self.w["sin"])
+        op, tables = self.op, self._tables
         q, k, v = (
             op("Transpose", op("Reshape", x, [0, 0, -1, HEAD]), perm=[0, 2, 1, 3])
             for x in (q, k, v)

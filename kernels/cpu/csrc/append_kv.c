@@ -3,16 +3,14 @@
 #include "rotary.h"
 
 typedef struct {
-    rows_view q, k, v, out;
+    rows_view q, k, v, cos, sin, out;  // without rotary, cos and sin have width 0
     kv_cache cache;
     row_norm q_norm, k_norm;
-    const float *cos, *sin;  // [positions][pairs]
-    int32_t pairs, interleaved;
+    int32_t interleaved;
 } append_args;
 
-static void prepare_head(const append_args *op, const float *x, row_norm norm, int position, float *restrict out) {
-    const size_t angles = (size_t)position * op->pairs;
-    rotate_head(x, op->cache.head_size, &norm, op->cos + angles, op->sin + angles, op->pairs, op->interleaved, out);
+static void prepare_head(const append_args *op, const float *x, const row_norm *norm, int row, float *restrict out) {
+    rotate_head(x, op->cache.head_size, norm, row_of(op->cos, row), row_of(op->sin, row), op->cos.width, op->interleaved, out);
 }
 
 // Writes x[i] to slot `first + i * stride` of a panel.
@@ -35,10 +33,10 @@ static void append_row(const append_args *op, const step *step, int row, int hea
     const int page = page_of(cache, step, row, position / PAGE_TOKENS), token = position % PAGE_TOKENS;
 
     for (int column = head * group * size; column < (head + 1) * group * size; column += size)
-        prepare_head(op, row_of(op->q, row) + column, op->q_norm, position, row_of(op->out, row) + column);
+        prepare_head(op, row_of(op->q, row) + column, &op->q_norm, row, row_of(op->out, row) + column);
 
     float key[MAX_HEAD_SIZE];
-    prepare_head(op, row_of(op->k, row) + head * size, op->k_norm, position, key);
+    prepare_head(op, row_of(op->k, row) + head * size, &op->k_norm, row, key);
     scatter(key, size, cache->format, key_panel(cache, head, page), token, PAGE_TOKENS);
 
     const float *value = row_of(op->v, row) + head * size;

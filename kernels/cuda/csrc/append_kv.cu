@@ -8,7 +8,7 @@ KERNEL(WARPS * WARP) append_kv(Step step, Projections from, Cache cache, View ou
     if (is_idle(step, row) || job >= cache.heads * (2 + GROUP)) return;
     const Role role = Role(min(job / cache.heads, (int)QUERY));
     const int head = job - role * cache.heads, position = row_at(step, row).position;
-    const HeadShare share = prepare_head(from, role, row, head, position);
+    const HeadShare share = prepare_head(from, role, row, head);
     if (role == QUERY)
         store_head<HEAD>(row_of(out, row) + head * HEAD, share);
     else

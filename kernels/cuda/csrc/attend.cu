@@ -107,7 +107,7 @@ KERNEL(WARPS * WARP, 1) attend(Step step, Projections from, Cache cache, Attenti
     for (int job = warp; job < SHARE + 2 * appends; job += WARPS) {
         const Role role = job < SHARE ? QUERY : Role(job - SHARE);
         const int number = role == QUERY ? first_query + min(job, members - 1) : head;
-        const HeadShare share = prepare_head(from, role, row, number, position);
+        const HeadShare share = prepare_head(from, role, row, number);
         if (role == QUERY)
             store_head<STRIDE>(queries[job], share);
         else

@@ -33,13 +33,10 @@ DEVICE long long offset_of(Cache cache, Pages pages, int head, unsigned position
 
 enum Role { KEY, VALUE, QUERY };
 
-DEVICE HeadShare prepare_head(const Projections &from, Role role, int row, int head, int position) {
+DEVICE HeadShare prepare_head(const Projections &from, Role role, int row, int head) {
     const float *x = row_of(role == QUERY ? from.q : role == KEY ? from.k : from.v, row) + head * HEAD;
     const Norm norm = role == QUERY ? from.q_norm : role == KEY ? from.k_norm : Norm{};
-    Rotary rotary = role == VALUE ? Rotary{} : from.rotary;
-    const long long first_angle = (long long)position * rotary.pairs;
-    rotary.cos += first_angle, rotary.sin += first_angle;
-    return rotated(x, norm, rotary);
+    return rotated(x, norm, role == VALUE ? Rotary{} : from.rotary, row);
 }
 
 DEVICE void store_kv(Cache cache, Role role, long long offset, const HeadShare &head) {

@@ -23,9 +23,9 @@ def test_a_step_is_one_upload_one_graph_and_one_download(tmp_path, standin, rout
     cuda, batch = on_cuda(tmp_path, routed=routed, toy=Toy()), requests(*lengths)
     for request in batch:
         cuda.prefill(request)
-    # Five kernels a layer; the feed, the second tensor's product, two takes, the head, the draw and
-    # its score; two look-ups. No step reaches a new page, whose number would be one more upload.
-    kernels = 2 * 5 + 7 + (0 if routed else 2 * 2)
+    # Five kernels a layer; the feed, cos and sin, the second tensor's product, two takes, the head,
+    # the draw and its score; two look-ups. No step reaches a new page, which would be an upload.
+    kernels = 2 * 5 + 9 + (0 if routed else 2 * 2)
     for _ in range(2):
         standin.counts.clear()
         cuda.step(batch)

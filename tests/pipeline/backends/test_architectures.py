@@ -113,6 +113,14 @@ def test_a_recurrent_layer_is_six_operations(tmp_path, spelled_out):
     ]
 
 
+@pytest.mark.parametrize("name", ["hybrid", "computed rotary", "computed rotary on axes"])
+def test_rotary_and_the_heads_norms_are_part_of_the_append(packages, name):
+    body = lower(packages[name]).plan.body
+    [append] = [op for op in body if isinstance(op, ops.AppendKV)]
+    assert all((append.cos, append.q_norm, append.k_norm))
+    assert not any(isinstance(op, ops.Rotate | ops.Normalize) for op in body)
+
+
 def test_the_encoders_output_is_projected_once_for_a_request(packages):
     plan = lower(packages["encoder output"]).plan
     assert list(map(type, plan.prime)) == [ops.Linear, ops.AppendKV]

@@ -29,6 +29,11 @@ def lower(folder):
     return lower_decoder(read_package(folder), with_embedding=True).plan
 
 
+def with_tables(layers):
+    """The first layer looks up the cosines and sines for them all."""
+    return [layers[0], ops.Gather, ops.Gather, *layers[1:]]
+
+
 def arithmetic(operations):
     ways_in_and_out = (ops.Feed, ops.Take, ops.Sample, ops.Score)
     return [type(op) for op in operations if not isinstance(op, ways_in_and_out)]
@@ -36,7 +41,7 @@ def arithmetic(operations):
 
 def test_a_layer_is_six_operations_and_its_weights_stay_16_bits(tiny_llama):
     plan = lower(tiny_llama)
-    assert arithmetic(plan.ops) == [ops.Gather, *LAYER * 2, ops.Linear]
+    assert arithmetic(plan.ops) == [ops.Gather, *with_tables(LAYER * 2), ops.Linear]
     assert {op.format for op in plan.ops if isinstance(op, ops.Linear)} == {"bfloat16"}
     assert isinstance(plan.body[-1], ops.Attend)
 
@@ -48,7 +53,7 @@ def test_a_layer_is_six_operations_and_its_weights_stay_16_bits(tiny_llama):
 )
 def test_other_arrangements_are_six_operations_too(tmp_path, toy):
     plan = lower(toy.write(tmp_path))
-    assert arithmetic(plan.body + plan.head) == [ops.Linear, *LAYER * 2, ops.Linear]
+    assert arithmetic(plan.body + plan.head) == [ops.Linear, *with_tables(LAYER * 2), ops.Linear]
 
 
 def random_graph(random, path, width=12):

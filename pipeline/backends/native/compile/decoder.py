@@ -119,11 +119,7 @@ def _split_head(ops: Sequence[Op]) -> tuple[Sequence[Op], Sequence[Op]]:
 def _position_tables(ops: Sequence[Op], positions: Sequence[PerToken]) -> Iterator[int]:
     """The length of each table that is read by position."""
     indices = {value.rows.buffer for value in positions}
-    for op in ops:
-        if isinstance(op, plan.AppendKV) and op.rotary:
-            yield op.rotary.positions
-        elif isinstance(op, plan.Gather) and op.index.buffer in indices:
-            yield op.shape[0]
+    return (op.shape[0] for op in ops if isinstance(op, plan.Gather) and op.index.buffer in indices)
 
 
 def _carried_inputs(spec: PipelineSpec) -> dict[str, Past]:

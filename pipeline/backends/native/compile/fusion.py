@@ -149,6 +149,16 @@ def _residual(op: Op, flow: Dataflow) -> Op:
     return op
 
 
+def _rotation(op: Op, flow: Dataflow) -> Op:
+    if isinstance(op, AppendKV):
+        q, k = flow.writer(op.q), flow.writer(op.k)
+        if isinstance(q, Rotate) and isinstance(k, Rotate):
+            is_alike = (q.cos, q.sin, q.interleaved) == (k.cos, k.sin, k.interleaved)
+            if is_alike and q.head_size == k.head_size == op.cache.head_size:
+                return replace(op, q=q.x, k=k.x, cos=q.cos, sin=q.sin, interleaved=q.interleaved)
+    return op
+
+
 def _norms(op: Op, flow: Dataflow) -> Op:
     def normalised(rows: Rows, size: int) -> tuple[Rows, Norm | None]:
         if isinstance(before := flow.writer(rows), Normalize) and before.norm.size == size:
@@ -203,7 +213,7 @@ def _merge_siblings(ops: Sequence[Op], results: Sequence[Rows], apart: Collectio
 _REWRITES = (
     *(_silu, _scaled_norm),
     *(_delta_gates, _delta_norm, _delta_output),
-    *(_bias, _activation, _gate, _residual, _norms),
+    *(_bias, _activation, _gate, _residual, _rotation, _norms),
 )
 
 

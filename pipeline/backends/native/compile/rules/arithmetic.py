@@ -1,6 +1,7 @@
 """Products, look-ups and elementwise functions."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -117,9 +118,14 @@ def gather(node: Node, table: Input, index: Input) -> list[Input]:
         return views.take(node, table, index)
     table = expect(table, Constant, "the table")
     require(node.attributes.get("axis", 0) == 0 and table.array.ndim == 2, "it does not pick rows")
-    out = PerToken.new(index.dims + table.shape[1:], table.array.dtype, lead=index.lead)
-    node.emit(plan.Gather(table, index.rows, out.rows))
-    return [out]
+    rows = look_up(node, table, index.rows)
+    return [PerToken(rows, index.dims + table.shape[1:], table.array.dtype, lead=index.lead)]
+
+
+def look_up(node: Node, table: Constant, index: Rows) -> Rows:
+    """Once, however many layers read their angles from the table."""
+    gather = plan.Gather(table, index, Rows.new(table.shape[-1]))
+    return node.tape.once((table, index), partial(node.emit, gather))
 
 
 def cumsum(node: Node, x: Input, axis: Input) -> list[Input]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from greenroom.kernels import plan
-from greenroom.kernels.plan import Cache, Constant, Norm, Rotary, Rows, require
+from greenroom.kernels.plan import Cache, Constant, Norm, Rows, require
 from greenroom.pipeline.backends.native.compile.rules import arithmetic
 from greenroom.pipeline.backends.native.compile.rules.masks import window_behind
 from greenroom.pipeline.backends.native.compile.rules.node import (
@@ -167,25 +167,10 @@ def _shared_cache(key: Stored, value: Input, layouts: Sequence[str]) -> Cache:
 
 
 def _extend(node: Node, cache: Cache, past: Sequence[Input], q: Rows, k: Rows, v: Rows) -> Rows:
-    """Append to the cache, rotating on the way where that is possible. Returns the queries."""
+    """Append to the cache. Returns the queries."""
     for output, half in enumerate(past, start=1):
         node.continues(half, output)
-    (plain_q, rotary), (plain_k, same) = (_unrotated(node, rows, cache) for rows in (q, k))
-    if rotary == same:
-        return node.emit(plan.AppendKV(plain_q, plain_k, v, cache, Rows.new(q.width), rotary))
     return node.emit(plan.AppendKV(q, k, v, cache, Rows.new(q.width)))
-
-
-def _unrotated(node: Node, rows: Rows, cache: Cache) -> tuple[Rows, Rotary | None]:
-    """AppendKV rotates only by tables of the token's place in its sequence."""
-    tape = node.tape
-    rotate = tape.writer(rows)
-    if isinstance(rotate, plan.Rotate) and rotate.head_size == cache.head_size and tape.positions:
-        match tape.writer(rotate.cos), tape.writer(rotate.sin):
-            case plan.Gather(Constant() as cos, first), plan.Gather(Constant() as sin, second):
-                if first == second == tape.positions.rows:
-                    return rotate.x, Rotary(cos, sin, rotate.interleaved)
-    return rows, None
 
 
 def _attend(

@@ -9,14 +9,13 @@ import numpy as np
 from greenroom.kernels import plan
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.plan import Constant, Rows, require
+from greenroom.pipeline.backends.native.compile.rules import arithmetic
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, expect, vector
 from greenroom.pipeline.backends.native.compile.values import PerToken
 
 
 def look_up(node: Node, table: Input, positions: Rows) -> Rows:
-    table = expect(table, Constant, "a rotary table")
-    gather = plan.Gather(table, positions, Rows.new(table.shape[-1]))
-    return node.tape.once((table, positions), partial(node.emit, gather))
+    return arithmetic.look_up(node, expect(table, Constant, "a rotary table"), positions)
 
 
 def standard(node: Node, x: Input, cos: Input, sin: Input, positions: Input = None) -> list[Input]:
