@@ -116,14 +116,15 @@ class DecoderActor(Actor):
             sampler.accept(token)
 
         known = wire.unpack_tensors(spec, parcels[: order["prompt_parcels"]])
-        inputs = SequenceInputs(spec, known, len(prompt), order["positions"])
+        inputs = SequenceInputs(spec, known, prompt, order["positions"])
         if later := parcels[order["prompt_parcels"] :]:
             rows = routed_rows(spec, wire.unpack_tensors(spec, later), len(generated))
             inputs.generated = [
                 {port: array[:, at : at + 1] for port, array in rows.items()}
                 for at in range(len(generated))
             ]
-        sequence = Sequence(order["id"], prompt + generated, len(prompt), order["content_hashes"])
+        media, spans = order["content_hashes"], inputs.spans
+        sequence = Sequence(order["id"], prompt + generated, len(prompt), media, spans)
         return Job(sequence, sampler, inputs, send, order["flush_seconds"])
 
 

@@ -57,6 +57,7 @@ Attend = _struct(
     scale=c_float,
     window=c_int32,
     sinks=c_int32,
+    is_causal=c_int32,
     softcap=c_float,
     parts=c_void_p,
     parts_bytes=c_int64,

@@ -179,7 +179,8 @@ class CpuExecutor(Executor):
                 return ["append_kv"], abi.AppendKV(*operands, *norms, op.interleaved)
             case ops.Attend():
                 window = min(op.window or _NO_WINDOW, _NO_WINDOW)
-                settings = op.scale, window, op.sinks, op.softcap, *self._attention_parts
+                reach = window, op.sinks, op.is_causal
+                settings = op.scale, *reach, op.softcap, *self._attention_parts
                 args = abi.Attend(view(op.q), out, self._cache(op.cache), *settings)
                 return ["attend", "merge_attention"], args
             case ops.Normalize():

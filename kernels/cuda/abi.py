@@ -48,7 +48,9 @@ DeltaRule = Struct(
 Cache = Struct(keys=Pointer, values=Pointer, tables=Table, heads=Int, length=Int)
 Rotary = Struct(cos=View, sin=View, interleaved=Int)
 Projections = Struct(q=View, k=View, v=View, q_norm=Norm, k_norm=Norm, rotary=Rotary)
-Attention = Struct(out=View, scale=np.float32, softcap=np.float32, window=Int, sinks=Int)
+Attention = Struct(
+    out=View, scale=np.float32, softcap=np.float32, window=Int, sinks=Int, is_causal=Int
+)
 Sampling = Struct(
     **dict.fromkeys(("logits", "adjusted", "biases", "out"), View),
     **dict.fromkeys(("history", "masks"), Table),

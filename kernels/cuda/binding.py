@@ -192,7 +192,8 @@ class Binder:
     def _attend(self, op: ops.Attend, bucket: Extent) -> list[Bound]:
         cache, window = self._cache(op.cache), min(op.window or _NO_WINDOW, _NO_WINDOW)
         scores = {"scale": op.scale, "softcap": op.softcap}
-        args = abi.Attention(out=self._view(op.out), **scores, window=window, sinks=op.sinks)
+        reach = {"window": window, "sinks": op.sinks, "is_causal": op.is_causal}
+        args = abi.Attention(out=self._view(op.out), **scores, **reach)
         fits_tensor_cores = not self._exact and op.cache.head_size <= tiling.MAX_PROMPT_HEAD
         is_shared_out = bucket.longest > 1 and fits_tensor_cores
 

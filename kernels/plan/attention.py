@@ -85,6 +85,7 @@ class Attend:
     """Attention over the row's range of keys.
 
     With a window, position p sees of them only the first `sinks` and those after p - window.
+    If it `is_causal` it sees none after p, though the range may reach further for other layers.
     With a `softcap` c, a scaled score s becomes c * tanh(s / c).
     """
 
@@ -95,6 +96,7 @@ class Attend:
     window: int | None = None
     sinks: int = 0
     softcap: float = 0
+    is_causal: bool = False
 
     def __post_init__(self) -> None:
         require(self.q.width % self.cache.width == 0, "the query heads do not share KV evenly")

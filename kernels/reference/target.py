@@ -168,6 +168,7 @@ class ReferenceExecutor(Executor):
 
     def _attend(self, op: ops.Attend, row: int, q: Array) -> Array:
         position, _, _, first, last, _ = self._rows[row]
+        last = position if op.is_causal else last
         seen = np.arange(op.cache.length) if op.cache.length else np.arange(first, last + 1)
         if op.window:
             seen = seen[(seen < op.sinks) | (seen > position - op.window)]

@@ -48,7 +48,8 @@ class Chunk:
     `pages` cover the chunk too. They only grow while a sequence has its lane, but one that has slid
     out of its window may become -1.
     `states` are blocks by how many tokens each has seen: that of `start` is read, later ones made.
-    `extras` holds routed tensors as [1, tokens, ...] and the request's fixed ones, by port.
+    `extras` holds routed tensors as [1, tokens, ...] and the request's fixed ones, by port. It also
+    has the positions and the last keys, where they are not simply counted.
     """
 
     lane: int
@@ -76,10 +77,15 @@ class Limits:
     pages: int | None = None  # in each group; None: as many as suit `memory`
     memory: int | None = None  # bytes for weights, buffers and blocks; None: a share of the host's
     batch: int = MAX_BATCH
+    span: int = 0  # tokens that see each other, and so share a step even if they exceed `chunk`
+
+    @property
+    def longest_chunk(self) -> int:
+        return max(self.chunk, self.span)
 
     @property
     def rows(self) -> int:
-        return self.chunk + self.batch
+        return self.longest_chunk + self.batch
 
     @property
     def wanted(self) -> int:

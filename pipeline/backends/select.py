@@ -52,7 +52,8 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
             memory = gpu_budget(
                 *Device().free_and_total_bytes(), memory=memory, share=own.gpu_share
             )
-        return Limits(context, options.prefill_chunk, options.kv_pages, memory)
+        span = spec.io.bidirectional.longest if spec.io.bidirectional else 0
+        return Limits(context, options.prefill_chunk, options.kv_pages, memory, span=span)
 
     def native(on_cuda: bool) -> PipelineDecoderComponent:
         absorbs, quantising = _may_absorb_embedding(spec, engine), options.precision in BITS

@@ -64,7 +64,7 @@ def _count_pages(
     windows = {group: size for group, size in page_bytes.items() if group.window}
     if windows and FULL in page_bytes:
         # A batch's own, and as many again for the prefix cache; but one whole context comes first.
-        each = {group: group.most_pages(limits.context, limits.chunk) for group in windows}
+        each = {group: group.most_pages(limits.context, limits.longest_chunk) for group in windows}
         spare = room - pages_for(limits.context) * page_bytes[FULL]
         fitting = spare // sum(each[group] * size for group, size in windows.items())
         served = min(2 * limits.batch, max(fitting, _LEAST_WINDOWS))

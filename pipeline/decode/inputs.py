@@ -7,6 +7,7 @@ import numpy as np
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.backends.seams import ComponentSession
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.package.spans import last_keys
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors, owner
 from greenroom.pipeline.prompt.builder import Prompt
 
@@ -60,7 +61,7 @@ class SequenceInputs:
     """
 
     def __init__(
-        self, spec: PipelineSpec, known: Tensors, prompt_len: int, positions: Array | None = None
+        self, spec: PipelineSpec, known: Tensors, prompt: list[int], positions: Array | None = None
     ) -> None:
         decoder = spec.decoder
         self.held = {endpoint: spec.resolve(endpoint, known) for endpoint in spec.held_inputs}
@@ -68,10 +69,11 @@ class SequenceInputs:
         self._fixed = {
             p: self.held[e] for p in decoder.inputs if (e := decoder.endpoint(p)) in self.held
         }
-        self._prompt = routed_rows(spec, known, prompt_len)
-        self._prompt_len = prompt_len
+        self.spans = spec.io.spans_in(prompt)
+        self._prompt = routed_rows(spec, known, len(prompt))
+        self._prompt_len = len(prompt)
         self._positions = positions
-        self._positions_port = spec.io.positions
+        self._io = spec.io
 
     def extras(self, start: int, end: int) -> Tensors:
         length = self._prompt_len
@@ -81,8 +83,10 @@ class SequenceInputs:
         extras = self._fixed | (parts[0] if parts else {})
         if len(parts) > 1:
             extras |= {p: np.concatenate([part[p] for part in parts], axis=1) for p in parts[0]}
-        if self._positions is not None and self._positions_port:
-            extras[self._positions_port] = _continued(self._positions, start, end)[:, None]
+        if self._positions is not None and self._io.positions:
+            extras[self._io.positions] = _continued(self._positions, start, end)[:, None]
+        if start < length and self._io.last_keys:
+            extras[self._io.last_keys] = last_keys(self.spans, start, end)[None]
         return extras
 
 

@@ -75,7 +75,8 @@ class DecodeLoop:
         self._source = source
         self._flights: deque[_Flight] = deque()
         limits = decoder.limits
-        policy = Policy(limits.context, limits.batch, limits.chunk, limits.wanted, share_prefixes)
+        sizes = limits.context, limits.batch, limits.chunk, limits.wanted
+        policy = Policy(*sizes, share_prefixes, limits.span)
         self.scheduler = Scheduler(decoder.blocks, policy, decoder.release)
 
     def add(self, job: Job) -> None:

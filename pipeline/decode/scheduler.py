@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from greenroom.kernels.plan import PAGE_TOKENS, CacheGroup
 from greenroom.pipeline.decode.cache.keepers import PageKeeper, keepers_for
 from greenroom.pipeline.decode.sequence import Part, Sequence
-from greenroom.pipeline.errors import OverloadedError
+from greenroom.pipeline.errors import InputError, OverloadedError
+from greenroom.pipeline.package.spans import around
 from greenroom.pipeline.prompt.room import Room
 
 MAX_QUEUED = 512
@@ -25,6 +26,11 @@ class Policy:
     chunk: int  # rows of prompts in one step. Each running answer has one more
     wanted: int  # rows of one step that get logits; at least `batch`
     share_prefixes: bool = True
+    span: int = 0  # rows of a span that is longer than `chunk`, and so has a step to itself
+
+    @property
+    def longest_part(self) -> int:
+        return max(self.chunk, self.span)
 
 
 class Scheduler:
@@ -39,7 +45,7 @@ class Scheduler:
     ) -> None:
         self.policy = policy
         self.shares = policy.share_prefixes and bool(blocks)
-        self.keepers = keepers_for(blocks, chunk=policy.chunk, shares=self.shares)
+        self.keepers = keepers_for(blocks, chunk=policy.longest_part, shares=self.shares)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -53,6 +59,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         Room(self.policy.context, self.max_length).check(len(sequence.tokens))
+        self._check_spans(sequence)
         is_resumed = len(sequence.tokens) > sequence.prompt_len  # it was let in once already
         if len(self.waiting) >= MAX_QUEUED and not is_resumed:
             raise OverloadedError(f"the queue is full: {MAX_QUEUED} requests are waiting")
@@ -75,17 +82,21 @@ class Scheduler:
         while True:
             spare_logits = self.policy.wanted - len(self.running) - scored
             if served < len(self.running):
-                part = self._next_part(self.running[served], budget, spare_logits)
-                served += 1
+                sequence, served = self.running[served], served + 1
+                rows = self._rows_for(sequence, budget)
+                part = self._next_part(sequence, rows, spare_logits)
             elif budget and spare_logits and self._admit():
                 continue
             else:
                 return parts
             if part and self._make_room(part):
                 parts.append(part)
-                part.sequence.scheduled = part.end
-                budget -= 0 if _is_decoding(part.sequence, part.start) else part.end - part.start
+                sequence.scheduled = part.end
+                if not _is_decoding(sequence, part.start):
+                    budget = max(0, budget - (part.end - part.start))
                 scored += max(0, len(part.scored) + part.draws - 1)
+            if around(sequence.spans, sequence.scheduled + budget):
+                budget = 0  # younger prompts do not pass a span that waits for the next step
 
     def commit(self, part: Part) -> None:
         """Parts come in the order in which they were scheduled, and all their tokens are known."""
@@ -94,6 +105,23 @@ class Scheduler:
             keeper.commit(sequence, part.end)
         sequence.computed = part.end
         sequence.unscored = sequence.unscored[len(part.scored) :]
+
+    def _check_spans(self, sequence: Sequence) -> None:
+        longest, most = max(map(len, sequence.spans), default=0), self.policy.longest_part
+        if longest > most:
+            raise InputError(
+                f"the prompt has {longest} placeholders in a row, which must share a step, "
+                f"but a step holds {most}; raise --prefill-chunk"
+            )
+        if sequence.spans and sequence.unscored:
+            raise InputError("prompt_logprobs cannot be given where a picture's tokens see ahead")
+
+    def _rows_for(self, sequence: Sequence, budget: int) -> int:
+        """Those of the budget that split no span. A step's first prompt may overdraw it for one."""
+        start = sequence.scheduled
+        split = around(sequence.spans, start + budget)
+        overdraws = split.start == start and budget == self.policy.chunk
+        return (split.stop if overdraws else split.start) - start
 
     def _next_part(self, sequence: Sequence, budget: int, spare_logits: int) -> Part | None:
         start, length, unscored = sequence.scheduled, len(sequence.tokens), sequence.unscored
@@ -135,7 +163,7 @@ class Scheduler:
         sequence = self.waiting[0]
         # The last token is always computed, for its logits, and so are those to be scored.
         usable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
-        most = usable // PAGE_TOKENS if self.shares else 0
+        most = sequence.whole_pages(usable // PAGE_TOKENS) if self.shares else 0
         hit = self._longest_hit(sequence, most)
         # Without pages, nothing would show where two prompts part, so only an equal one waits.
         next_page = hit if self._paged else most - 1
@@ -162,7 +190,7 @@ class Scheduler:
         while True:
             hit = most
             for keeper in self.keepers:
-                hit = keeper.longest_hit(sequence, hit)
+                hit = sequence.whole_pages(keeper.longest_hit(sequence, hit))
             if hit == most:
                 return hit
             most = hit
@@ -172,7 +200,8 @@ class Scheduler:
         last = sequence.prompt_len - 1
         pages = {last // PAGE_TOKENS, (last - _REWRITTEN_TAIL) // PAGE_TOKENS}
         pages |= {keeper.longest_hit(sequence, most) for keeper in self._paged}
-        return tuple(page * PAGE_TOKENS for page in sorted(pages) if page > 0)
+        whole = {sequence.whole_pages(page) for page in pages}
+        return tuple(page * PAGE_TOKENS for page in sorted(whole) if page > 0)
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

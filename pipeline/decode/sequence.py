@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from greenroom.kernels.plan import PAGE_TOKENS, CacheGroup
+from greenroom.pipeline.package.spans import around
 
 
 @dataclass(eq=False)
@@ -14,6 +15,7 @@ class Sequence:
     tokens: list[int]
     prompt_len: int
     media: list[tuple[int, bytes]] = field(default_factory=list)  # first position, content hash
+    spans: list[range] = field(default_factory=list)  # of tokens that see each other
     limit: int = 2**31  # the length at which it ends, if nothing ends it sooner
     waits_for_inputs: bool = False  # of its last token
     unscored: range = range(0)  # prompt positions whose logits are still wanted
@@ -32,16 +34,26 @@ class Sequence:
     _keys: list[bytes] = field(default_factory=list)
 
     def key(self, page: int) -> bytes:
-        """Names all up to the end of a page: the page before, its tokens, the media that start."""
+        """Names all that a page depends on: the page before, its tokens, the media that start.
+
+        One that ends inside a span depends on the rest of that span too.
+        """
         while len(self._keys) <= page:
             first = len(self._keys) * PAGE_TOKENS
-            tokens = array("q", self.tokens[first : first + PAGE_TOKENS]).tobytes()
+            end = around(self.spans, first + PAGE_TOKENS).stop
+            tokens = array("q", self.tokens[first:end]).tobytes()
             digest = hashlib.blake2b(b"".join(self._keys[-1:]) + tokens, digest_size=16)
             for start, content_hash in self.media:
-                if first <= start < first + PAGE_TOKENS:
+                if first <= start < end:
                     digest.update(b"%d:%b" % (start, content_hash))
             self._keys.append(digest.digest())
         return self._keys[page]
+
+    def whole_pages(self, most: int) -> int:
+        """The most pages, up to `most`, that do not end inside a span."""
+        while span := around(self.spans, most * PAGE_TOKENS):
+            most = span.start // PAGE_TOKENS
+        return most
 
 
 class Part(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.graph import Port
+from greenroom.pipeline.package.spans import Bidirectional
 
 Tensors = dict[str, Array]
 
@@ -62,10 +63,18 @@ class DecoderIO:
     # A window to put on a graph that has none of its own.
     window: int | None = None
     sinks: int = 0
+    bidirectional: Bidirectional | None = None
+
+    @property
+    def last_keys(self) -> str | None:
+        return self.bidirectional.port if self.bidirectional else None
+
+    def spans_in(self, prompt: Sequence[int]) -> list[range]:
+        return self.bidirectional.spans_in(prompt) if self.bidirectional else []
 
     @property
     def inputs(self) -> set[str]:
-        named = (self.mask, self.positions, self.cache_flag, self.logits_to_keep)
+        named = (self.mask, self.positions, self.last_keys, self.cache_flag, self.logits_to_keep)
         return {*filter(None, named), *self.kv, *self.state, *self.first_call}
 
     @property
@@ -247,13 +256,15 @@ class PipelineSpec:
             raise ModelError(f"{decoder.endpoint(io.logits)} has no fixed vocabulary size")
         if not (decoder.token_input or self.per_token_inputs(decoder)):
             raise ModelError(f"neither token ids nor embeddings reach {decoder.name}")
-        for name in filter(None, (decoder.token_input, io.positions)):
+        for name in filter(None, (decoder.token_input, io.positions, io.last_keys)):
             if (port := decoder.inputs.get(name)) and port.dtype.kind != "i":
                 raise ModelError(f"{decoder.endpoint(name)} is {port}, not integers")
         if io.logits_to_keep and decoder.inputs[io.logits_to_keep].dtype.kind != "i":
             raise ModelError(f"{decoder.endpoint(io.logits_to_keep)} is not an integer")
         if io.cache_flag and decoder.inputs[io.cache_flag].dtype != bool:
             raise ModelError(f"{decoder.endpoint(io.cache_flag)} is not a bool")
+        if io.bidirectional and io.window:
+            raise ModelError("`sink_tokens` cannot put a window on a decoder with `bidirectional`")
         if not self.position_axes:
             raise ModelError(f"{io.positions} has no fixed number of axes")
         if io.grids and not self.port(io.grids):

@@ -24,6 +24,7 @@ from greenroom.pipeline.decode.inputs import (
 )
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.graph import Graph
+from greenroom.pipeline.package.spans import around
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import Prompt
 from greenroom.pipeline.prompt.room import Room
@@ -102,7 +103,7 @@ def _inputs(spec: PipelineSpec, sessions: Sessions, prompt: Prompt) -> SequenceI
     for component in components_to_run(spec, prompt):
         outputs = sessions[component.name].run(spec.feeds(component, prompt.input_ids, known))
         known |= routed_outputs(spec, component, outputs)
-    return SequenceInputs(spec, known, len(prompt.input_ids), prompt.positions)
+    return SequenceInputs(spec, known, prompt.input_ids, prompt.positions)
 
 
 def _reference(
@@ -129,7 +130,9 @@ def _follow(
     """The logits before each token of the answer, and how many steps were captured."""
     tokens = prompt + answer
     track = Track(decoder, 0, len(tokens) - 1)
-    cuts = [*range(0, len(prompt), decoder.limits.chunk), *range(len(prompt), len(tokens))]
+    splits = (around(inputs.spans, cut) for cut in range(0, len(prompt), decoder.limits.chunk))
+    ends = {end for span in splits for end in (span.start, span.stop)}
+    cuts = sorted({*ends, *range(len(prompt), len(tokens))})
     logits, captured = [], 0
     for start, end in pairwise(cuts):
         first = start if decoder.use_kv else 0

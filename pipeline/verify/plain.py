@@ -37,6 +37,7 @@ class PlainDecoder:
             decoder.token_input: [tokens],
             io.mask: np.ones((1, self._length)),
             io.positions: np.arange(start, self._length),
+            io.last_keys: np.arange(start, self._length),
             io.cache_flag: start > 0,
             io.logits_to_keep: 1,
         }

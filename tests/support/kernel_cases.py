@@ -192,7 +192,7 @@ def sample(vocabulary, banned=(), length=16):
 def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, features=()):
     """AppendKV and Attend over three sequences: chunks of prefill, then decode steps.
 
-    `features` are any of "interleaved", "norms" and "softcap".
+    `features` are any of "interleaved", "norms", "softcap" and "causal".
     """
     settings = {"len": length, "pairs": pairs, "window": window, "sinks": sinks}
     words = [f"{key}{value}" for key, value in settings.items() if value]
@@ -208,7 +208,8 @@ def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, f
         *([make.norm(size), make.norm(size)] if "norms" in features else []),
     )
     softcap = 3.0 * ("softcap" in features)
-    attend = ops.Attend(append.out, kv, 2 * size**-0.5, Rows.new(width), window, sinks, softcap)
+    settings = window, sinks, softcap, "causal" in features
+    attend = ops.Attend(append.out, kv, 2 * size**-0.5, Rows.new(width), *settings)
     cut = length - 20
     steps = [
         [Span(0, 0, cut)],
@@ -230,9 +231,9 @@ def full_attention(heads, group, size, length):
     return make.case(append, attend, rounds=True)
 
 
-def packed_attention(heads, group, size, window=None):
+def packed_attention(heads, group, size, **settings):
     """Runs of rows that see each other: some also all before them, and others nothing else."""
-    case = attention(heads, group, size, length=300, window=window)
+    case = attention(heads, group, size, length=300, **settings)
     runs = [(0, 9, 0), (9, 50, 0), (50, 51, 50), (51, 280, 51), (280, 297, 0)]
 
     def keys(position):
@@ -394,7 +395,11 @@ ATTENTION = [
     full_attention(2, 1, 64, 70),
     full_attention(1, 2, 24, 300),
 ]
-PACKED = [packed_attention(2, 3, 24), packed_attention(1, 1, 16, window=40)]
+PACKED = [
+    packed_attention(2, 3, 24),
+    packed_attention(1, 1, 16, window=40),
+    packed_attention(1, 2, 16, features=["causal"]),
+]
 ROWWISE = [
     *(normalize(*sizes) for sizes in [(1, 1, 1), (17, 67, 1), (5, 20, 3), (33, 576, 1)]),
     normalize(5, 21, 3, centered=True),

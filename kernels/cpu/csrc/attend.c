@@ -12,6 +12,7 @@ typedef struct {
     kv_cache cache;
     float scale;
     int32_t window, sinks;  // without a window, `window` is INT32_MAX
+    int32_t is_causal;
     float softcap;
     char *parts;  // where threads leave their stretches' sums for gr_merge_attention
     int64_t parts_bytes;
@@ -44,7 +45,8 @@ static int query_group(const attend_args *op) { return op->q.width / (op->cache.
 static key_range keys_seen(const attend_args *op, const step *step, int row) {
     if (op->cache.length) return (key_range){0, 0, op->cache.length - 1};
     const row_record *own = row_at(step, row);
-    return (key_range){own->first_key, max(own->first_key, own->position - op->window + 1), own->last_key};
+    const int last = op->is_causal ? own->position : own->last_key;
+    return (key_range){own->first_key, max(own->first_key, own->position - op->window + 1), last};
 }
 
 // Sets the scores of what a query cannot see to -inf, whatever the page held there.

@@ -11,6 +11,7 @@ struct Attention {
     float softcap;
     int window;
     int sinks;
+    int is_causal;
 };
 
 // Both in base 2.
@@ -29,7 +30,7 @@ struct KeyRange {
 DEVICE KeyRange keys_seen(Step step, int row, Cache cache, const Attention &op) {
     if (cache.length) return {0, 0, cache.length - 1};
     const Row &own = row_at(step, row);
-    return {own.first_key, max(own.first_key, own.position - op.window + 1), own.last_key};
+    return {own.first_key, max(own.first_key, own.position - op.window + 1), op.is_causal ? own.position : own.last_key};
 }
 
 // A range's keys, numbered without a gap.

@@ -39,6 +39,7 @@ class Feeds:
         generated: list[tuple[str | None, ArrayLike]] = [
             (self._tokens, chunk.tokens[start:end]),
             (self._positions, np.arange(start, end)),
+            (io.last_keys, np.arange(start, end)),
             (io.mask, np.ones(total)),
             (io.cache_flag, start > 0),
             (io.logits_to_keep, len(chunk.wants) or 1),
@@ -50,8 +51,9 @@ class Feeds:
     def part(self, chunk: Chunk, start: int, end: int) -> Chunk:
         own = slice(start - chunk.start, end - chunk.start)
         extras = chunk.extras | {port: chunk.extras[port][:, own] for port in self._routed}
-        if self._positions in extras:
-            extras[self._positions] = extras[self._positions][..., own]
+        for port in (self._positions, self._io.last_keys):
+            if port in extras:
+                extras[port] = extras[port][..., own]
         first_wanted = chunk.end - len(chunk.wants)
         wants = chunk.wants[max(0, start - first_wanted) : max(0, end - first_wanted)]
         return replace(chunk, start=start, end=end, extras=extras, wants=wants)

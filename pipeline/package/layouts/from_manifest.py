@@ -11,6 +11,7 @@ from greenroom.pipeline.package.layouts import manifest as schema
 from greenroom.pipeline.package.layouts.completion import DEFAULT_CONTEXT, complete, read_settings
 from greenroom.pipeline.package.layouts.spelling import unknown_keys
 from greenroom.pipeline.package.layouts.undeclared import resolve_decoder_ports, resolve_step_ports
+from greenroom.pipeline.package.spans import Bidirectional
 from greenroom.pipeline.package.spec import Component, DecoderIO, PipelineSpec, owner
 
 logger = logging.getLogger(__name__)
@@ -169,7 +170,12 @@ class _Reader:
             state={pair.input: pair.output for pair in ports.state_pairs},
             window=attention.sliding_window if is_imposed else None,
             sinks=(attention.sink_tokens or 0) if is_imposed and attention.sliding_window else 0,
+            bidirectional=_bidirectional(ports.bidirectional) if ports.bidirectional else None,
         )
+
+
+def _bidirectional(spans: schema.Spans) -> Bidirectional:
+    return Bidirectional(spans.last_key_input, frozenset(spans.token_ids), spans.max_span)
 
 
 def _lone_decoder(folder: Path) -> schema.Pipeline:

@@ -102,6 +102,12 @@ class StatePair(Section):
     update: Literal["replace"] = "replace"
 
 
+class Spans(Section):
+    last_key_input: str
+    token_ids: Annotated[TokenIds, Field(min_length=1)]
+    max_span: Annotated[int, Field(ge=1, le=8192)]
+
+
 class Ports(Section):
     unread = "inputs outputs kv_update"
 
@@ -112,6 +118,7 @@ class Ports(Section):
     audio_features_input: str | None = None
     attention_mask_input: str | None = None
     position_ids_input: str | None = None
+    bidirectional: Spans | None = None
     logits_output: str | None = None
     hidden_output: str | None = None
     kv_inputs: list[str] = []

@@ -24,7 +24,8 @@ def resolve_decoder_ports(
 
     def taken() -> set[str | None]:
         named = (ports.token_input, ports.attention_mask_input, ports.position_ids_input)
-        return {*fed, *carried, *ports.optional_inputs, *named}
+        last_keys = ports.bidirectional.last_key_input if ports.bidirectional else None
+        return {*fed, *carried, *ports.optional_inputs, *named, last_keys}
 
     if not ports.kv_inputs:
         _refuse_undeclared_kv(graph, taken())

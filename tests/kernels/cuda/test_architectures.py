@@ -75,6 +75,26 @@ def test_cross_kv_and_shared_kv_give_the_logits_of_plain_onnx_runtime(tmp_path):
     np.testing.assert_allclose(cuda.logits(), expected, rtol=0, atol=3e-4)
 
 
+def test_a_captured_span_gives_the_logits_of_plain_onnx_runtime(tmp_path):
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("pydantic")
+    from greenroom.pipeline.package.reader import read_package
+    from support.bidirectional import PICTURE, last_keys, plain_logits, write
+
+    lowered = lower_decoder(read_package(write(tmp_path)), with_embedding=True)
+    cuda = NativeDecoder(lowered, CudaTarget(exact=True), LIMITS, capture=True)
+    prompts = [[3, *[PICTURE] * 5, 4], [PICTURE, PICTURE, 9]]
+    chunks = [
+        Request(prompt, lane)
+        .start(cuda, 8)
+        .chunk(0, len(prompt), lambda tokens: {"last_keys": last_keys(tokens)}, len(prompt))
+        for lane, prompt in enumerate(prompts)
+    ]
+    assert cuda.step(chunks).was_captured
+    expected = np.concatenate([plain_logits(tmp_path, prompt) for prompt in prompts])
+    np.testing.assert_allclose(cuda.logits(), expected, rtol=0, atol=3e-4)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [

@@ -16,7 +16,7 @@ from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.decode.sequence import Sequence
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
-from support import architectures, plain_ort
+from support import architectures, bidirectional, plain_ort
 from support.architectures import ARCHITECTURES, GROUPED, VOCABULARY, Decoder, plain_logits
 from support.blocks import check_owners
 from support.pipelines import token_ids
@@ -38,7 +38,8 @@ class Harness:
         constraint = regex and Constraints(self.spec).start(compile_constraint(None, regex, None))
         settings = Sampling(max_tokens=count, **settings)
         sampler = Sampler(settings, len(prompt), self.spec.vocab_size, constraint)
-        inputs = SequenceInputs(self.spec, {}, len(prompt))
+        inputs = SequenceInputs(self.spec, {}, prompt)
+        sequence.spans = inputs.spans
         self.loop.add(Job(sequence, sampler, inputs, self.sent.setdefault(sequence, []).append))
         return sequence
 
@@ -69,7 +70,8 @@ def models(tmp_path_factory):
         "windowed": (partial(GROUPED, local_window_size=20), Decoder.mlp, GROUPED),
         "hybrid": ARCHITECTURES["hybrid"],
     }
-    return {n: architectures.write(tmp_path_factory.mktemp(n), *own) for n, own in layers.items()}
+    made = {n: architectures.write(tmp_path_factory.mktemp(n), *own) for n, own in layers.items()}
+    return made | {"bidirectional": bidirectional.write(tmp_path_factory.mktemp("spans"))}
 
 
 def random_request(random, stems):
@@ -89,7 +91,7 @@ def random_request(random, stems):
     }
 
 
-@pytest.mark.parametrize("name", ["dense", "windowed", "hybrid"])
+@pytest.mark.parametrize("name", ["dense", "windowed", "hybrid", "bidirectional"])
 def test_no_mix_of_chunks_hits_preemptions_cancels_and_faults_changes_a_bit(
     models, name, generators
 ):
@@ -105,10 +107,14 @@ def test_no_mix_of_chunks_hits_preemptions_cancels_and_faults_changes_a_bit(
             threads=int(random.integers(1, 3)),
         )
         loop, stems, requests = harness.loop, random.integers(0, VOCABULARY, (2, 70)).tolist(), {}
+        if name == "bidirectional":
+            stems[0][10:45] = stems[1][30:65] = [bidirectional.PICTURE] * 35
         fail_now_and_then(loop.decoder, random)
         while len(requests) < 16 or loop.jobs:
             if len(requests) < 16 and random.random() < 0.25:
                 request = random_request(random, stems)
+                if harness.spec.io.spans_in(request["prompt"]):
+                    request["prompt_logprobs"] = None
                 requests[harness.add(**request)] = request
             if loop.jobs and random.random() < 0.02:
                 loop.cancel(int(random.choice(list(loop.jobs))))

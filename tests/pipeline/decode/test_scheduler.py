@@ -9,9 +9,11 @@ from greenroom.kernels.plan import FULL, PAGE_TOKENS, RECURRENT, CacheGroup
 from greenroom.pipeline.decode.cache.pool import FREED
 from greenroom.pipeline.decode.scheduler import MAX_QUEUED, Policy, Scheduler
 from greenroom.pipeline.decode.sequence import Sequence
+from greenroom.pipeline.package.spans import Bidirectional
 from support.blocks import check_owners
 
 WINDOW = CacheGroup("window", 64)
+PICTURES = Bidirectional("last_keys", frozenset([1]), 70)
 
 
 class World:
@@ -33,7 +35,9 @@ class World:
         truth, media = [0], dict(media)
         for position in range(sequence.limit):
             token = tokens[position] if position < len(tokens) else truth[-1] % 3
-            truth.append(hash((truth[-1], token, *media.get(position, b""))))
+            span = next((span for span in sequence.spans if position in span), [position])
+            seen = [byte for at in span for byte in media.get(at, b"")]
+            truth.append(hash((truth[-1], token, span[-1], *seen)))
         self.truths[sequence] = truth
         self.live.append(sequence)
         return sequence
@@ -46,7 +50,10 @@ class World:
     def turn(self):
         parts = self.scheduler.schedule()
         assert sum(len(part.scored) + part.draws for part in parts) <= self.policy.wanted
-        assert sum(p.end - p.start for p in parts) <= self.policy.chunk + self.policy.batch
+        assert sum(p.end - p.start for p in parts) <= self.policy.longest_part + self.policy.batch
+        prompts = [range(p.start, p.end) for p in parts if p.start < p.sequence.prompt_len]
+        if sum(map(len, prompts)) > self.policy.chunk:
+            assert len(prompts) == 1 and any(prompts[0] in p.sequence.spans for p in parts)
         for part in parts:
             self._compute(part)
         self.flights += [parts] if parts else []
@@ -72,6 +79,7 @@ class World:
     def _compute(self, part):
         sequence, truth = part.sequence, self.truths[part.sequence]
         assert not part.is_void
+        assert not any(cut in span[1:] for cut in (part.start, part.end) for span in sequence.spans)
         for group, table in sequence.pages.items():
             for position in range(part.end if group.grows else 0):
                 place = group, table[position // PAGE_TOKENS], position % PAGE_TOKENS
@@ -123,6 +131,38 @@ def test_random_arrivals_cancels_and_evictions(seed):
     world.drain()
     assert not any(pool.holders for pool in world.pools.values())
     assert any(sequence.cached_tokens for sequence in world.finished)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_spans_are_never_cut_nor_confused(seed):
+    """Equal tokens may lie in spans of other lengths, or before other pictures of the same span."""
+    rng = random.Random(seed)
+    window = CacheGroup("window", rng.choice([2, 20, 70]))
+    groups = [[FULL], [window], [FULL, window], [RECURRENT, FULL]][seed % 4]
+    blocks = {group: rng.randint(9, 20) + 9 * (group == RECURRENT) for group in groups}
+    world = World(blocks, runs_ahead=seed >= 8, chunk=rng.choice([7, 32, 100]), span=70)
+    for _ in range(300):
+        action = rng.random()
+        if action < 0.12:
+            first, size = rng.choice([0, 20, 32]), rng.choice([12, 32, 44, 70])
+            second = [0, *[1] * 30] * rng.randint(0, 1)
+            tokens = [0] * first + [1] * size + second + [0] * rng.choice([0, 1, 40])
+            media = [(first + rng.choice([0, size - 1]), rng.choice([b"cat", b"dog"]))]
+            world.add(tokens, rng.randint(1, 60), media, spans=PICTURES.spans_in(tokens))
+        elif action < 0.15 and world.live:
+            world.end(rng.choice(world.live))
+        world.turn()
+    world.drain()
+    assert not any(pool.holders for pool in world.pools.values())
+    assert any(sequence.cached_tokens for sequence in world.finished)
+
+
+def test_a_span_waits_for_a_step_with_room_and_no_younger_prompt_passes_it():
+    world = World(40, chunk=50, span=70)
+    world.add([9] * 100, spans=[range(20, 90)])
+    world.add([8] * 30)
+    steps = [[(part.start, part.end) for part in world.turn()] for _ in range(3)]
+    assert steps == [[(0, 20)], [(20, 90)], [(90, 100), (0, 30)]]
 
 
 def test_one_step_takes_running_answers_and_several_prompts():

@@ -37,6 +37,7 @@ class DecoderPlan:
     axes_port: str | None = None  # where a chunk's extras have the values of AXES
     # For each of the plan's frames: its tensor's shape, whose last axis but one counts the frames.
     frame_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    last_keys_port: str | None = None  # where a chunk's extras have the last key of each row
 
 
 def lower_decoder(
@@ -67,6 +68,9 @@ def lower_decoder(
     if io.mask:
         dtype = decoder.inputs[io.mask].dtype
         values[io.mask] = Probed(tuple(np.ones((1, probe.total), dtype) for probe in tape.probes))
+    if io.last_keys:
+        dtype = decoder.inputs[io.last_keys].dtype
+        values[io.last_keys] = Probed(tuple(p.last_keys[None].astype(dtype) for p in tape.probes))
     compiled = compile(Graph(decoder.path), values, [io.logits], tape, quantising=quantising)
     logits = compiled.outputs[io.logits].rows
     if logits.width != spec.vocab_size or logits.buffer in tape.frames:
@@ -101,7 +105,8 @@ def lower_decoder(
         body=tuple(body),
         head=tuple(head),
     )
-    return DecoderPlan(result, bool(embed), context, io.positions if axes else None, shapes)
+    axes_port = io.positions if axes else None
+    return DecoderPlan(result, bool(embed), context, axes_port, shapes, io.last_keys)
 
 
 def _split_head(ops: Sequence[Op]) -> tuple[Sequence[Op], Sequence[Op]]:

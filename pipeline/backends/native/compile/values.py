@@ -22,6 +22,13 @@ class Probe(NamedTuple):
     def total(self) -> int:
         return self.past + self.new
 
+    @property
+    def last_keys(self) -> Array:
+        """If the graph asks for them: all new tokens but the first and the last are one span."""
+        keys = np.arange(self.past, self.total)
+        keys[1:-1] = self.total - 2
+        return keys
+
 
 def probes_for(context: int) -> tuple[Probe, ...]:
     """The last one fills the context, so that it shows any window."""

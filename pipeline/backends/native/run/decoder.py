@@ -98,11 +98,20 @@ class NativeDecoder(PipelineDecoderComponent):
             tokens if len(tokens) == count else [*tokens, FED_BACK],
             inputs,
             is_supplied,
+            keys=self._keys(chunk),
             states=chunk.states,
             wants=chunk.wants,
             new_pages=new_pages,
             prefix=chunk.tokens[:start] if is_new else (),
         )
+
+    def _keys(self, chunk: Chunk) -> list[tuple[int, int]] | None:
+        if (port := self._lowered.last_keys_port) not in chunk.extras:
+            return None
+        lasts = chunk.extras[port].ravel().tolist()
+        if not all(own <= last < chunk.end for own, last in enumerate(lasts, chunk.start)):
+            raise ValueError("a chunk ends inside a span")
+        return [(0, last) for last in lasts]
 
     def _check(self, chunk: Chunk) -> None:
         start, end, limits = chunk.start, chunk.end, self.limits

@@ -12,7 +12,7 @@ from dataclasses import replace
 from greenroom.kernels import plan
 from greenroom.kernels.plan import Cache, Constant, Norm, Rows, require
 from greenroom.pipeline.backends.native.compile.rules import arithmetic
-from greenroom.pipeline.backends.native.compile.rules.masks import window_behind
+from greenroom.pipeline.backends.native.compile.rules.masks import Reach, reach_of
 from greenroom.pipeline.backends.native.compile.rules.node import (
     Input,
     Node,
@@ -84,8 +84,8 @@ def _any_attention(
         else:
             q = _extend(node, cache, past, q, k, v)
     require(size == cache.head_size, "Q does not fit its heads")
-    window = None if cache.length else window_behind(node.tape.probes, mask, is_causal=is_causal)
-    return _attend(node, query, q, cache, window)
+    reach = Reach() if cache.length else reach_of(node.tape.probes, mask, is_causal=is_causal)
+    return _attend(node, query, q, cache, reach)
 
 
 def _head_size(x: PerToken, heads: int | None) -> int:
@@ -105,7 +105,7 @@ def group_query(node: Node, *inputs: Input) -> list[Input]:
     settings = node.settings(
         smooth_softmax=[-1, 0],
         sliding_window_cache=[0, 1],  # only how the operator would lay out its cache
-        causal=[1],
+        causal=[1, 0],
         do_rotary=[0, 1],
         rotary_interleaved=[0, 1],
     )
@@ -141,9 +141,11 @@ def group_query(node: Node, *inputs: Input) -> list[Input]:
 
     size = node.attributes.get("local_window_size", -1)
     require(size == -1 or 0 < size < 2**31, f"local_window_size={size} is not supported")
-    masked = window_behind(node.tape.probes, mask, is_causal=True) if mask else None
-    window = min(filter(None, (masked, window_of(node.attributes))), default=None)
-    return [*_attend(node, query, q, cache, window)]
+    reach = Reach(is_causal=True)
+    if mask or not settings["causal"]:
+        reach = reach_of(node.tape.probes, mask, is_causal=settings["causal"])
+    window = min(filter(None, (reach.window, window_of(node.attributes))), default=None)
+    return [*_attend(node, query, q, cache, reach._replace(window=window))]
 
 
 def _require_length(node: Node, value: Input, offset: int, role: str) -> None:
@@ -174,9 +176,9 @@ def _extend(node: Node, cache: Cache, past: Sequence[Input], q: Rows, k: Rows, v
 
 
 def _attend(
-    node: Node, query: PerToken, q: Rows, cache: Cache, window: int | None
+    node: Node, query: PerToken, q: Rows, cache: Cache, reach: Reach
 ) -> tuple[PerToken, Input, Input]:
     scale = node.attributes.get("scale") or cache.head_size**-0.5
-    softcap = node.attributes.get("softcap", 0)
-    out = node.emit(plan.Attend(q, cache, scale, Rows.new(q.width), window, softcap=softcap))
+    settings = {"softcap": node.attributes.get("softcap", 0), **reach._asdict()}
+    out = node.emit(plan.Attend(q, cache, scale, Rows.new(q.width), **settings))
     return query.holding(out), Stored(cache, "key"), Stored(cache, "value")
