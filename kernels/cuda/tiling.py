@@ -177,8 +177,8 @@ def elementwise(op: ops.Map, rows: int) -> Tiling:
 
 
 def gather(op: ops.Gather, rows: int) -> Tiling:
-    strips = Line(op.format, op.out.width).strips
-    return Tiling(Kernel.of("gather", Weight=op.format), (ceil_div(strips, 128), rows), (128,))
+    grid = ceil_div(Line(op.format, op.shape[1]).strips, 128), rows, op.index.width
+    return Tiling(Kernel.of("gather", Weight=op.format), grid, (128,))
 
 
 def normalize(op: ops.Normalize, rows: int) -> Tiling:

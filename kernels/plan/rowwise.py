@@ -54,15 +54,15 @@ class Map:
 
 @dataclass(frozen=True, eq=False)
 class Gather:
-    """out = table[index]. A negative index counts from the end; one outside gives NaN."""
+    """table[i] for each index, side by side. A negative one counts back; one outside gives NaN."""
 
     table: Weight
     index: Rows
     out: Rows
 
     def __post_init__(self) -> None:
-        require(self.shape[1:] == (self.out.width,), "the table is not a matrix")
-        require(self.format and self.index.width == 1, "a token has several indices")
+        require(self.format and len(self.shape) == 2, "the table is not a matrix")
+        require(self.out.width == self.index.width * self.shape[1], "shapes do not match")
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -80,10 +80,11 @@ class ReferenceExecutor(Executor):
             case ops.Map():
                 return formulas.FUNCTIONS[op.function](*map(get, op.args))
             case ops.Gather():
-                index, entries = get(op.index)[0], op.shape[0]
-                return (
-                    formulas.entry(op.table, int(index)) if -entries <= index < entries else np.nan
-                )
+                found = np.full((op.index.width, op.shape[1]), np.nan)
+                for entry, index in zip(found, get(op.index), strict=True):
+                    if -op.shape[0] <= index < op.shape[0]:
+                        entry[:] = formulas.entry(op.table, int(index))
+                return found.ravel()
             case ops.Select():
                 return get(op.x)[list(op.columns)]
             case ops.Rotate():

@@ -112,15 +112,17 @@ def elementwise(function, rows, width, operands="rrr"):
     return make.case(ops.Map(function, tuple(map(operand, operands)), Rows.new(width)))
 
 
-def gather(width, dtype, entries=11, transposed=False):
+def gather(width, dtype, entries=11, transposed=False, count=1):
     """Every index from one below the valid ones to one above them."""
-    indices = np.array([*range(-entries - 1, entries + 1), 2**40, np.nan])[:, None]
-    make = _Maker(f"gather-{width}-{dtype}{'-transposed' * transposed}", [len(indices)])
+    indices = np.array([*range(-entries - 1, entries + 1), 2**40, np.nan]).reshape(-1, count)
+    make = _Maker(f"gather-{count}x{width}-{dtype}{'-transposed' * transposed}", [len(indices)])
     sizes = (width, entries) if dtype in QUANTIZED else (entries, width)
     table = make.weight(*sizes, dtype)
     if transposed:
         table = Constant(None, np.asfortranarray(table.array))
-    return make.case(ops.Gather(table, make.rows(1, lambda _: indices), Rows.new(width)))
+    return make.case(
+        ops.Gather(table, make.rows(count, lambda _: indices), Rows.new(count * width))
+    )
 
 
 def cumsum(lengths):
@@ -409,6 +411,7 @@ ROWWISE = [
     elementwise("equal", 40, 1, "rs"),
     *(gather(width, dtype) for width in (1, 37) for dtype in (*WEIGHT_DTYPES, *QUANTIZED)),
     *(gather(37, dtype, transposed=True) for dtype in WEIGHT_DTYPES),
+    *(gather(37, dtype, count=2) for dtype in (WEIGHT_DTYPES[0], *QUANTIZED)),
     cumsum([70]),
     cumsum([1, 33, 1, 1, 5]),
 ]

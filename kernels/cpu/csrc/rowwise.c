@@ -118,16 +118,16 @@ static void widen(const char *from, number_format format, int width, float *out)
     }
 }
 
-static void widen_entry(const gather_args *op, int64_t entry, float *out) {
+static void widen_entry(const gather_args *op, int64_t entry, int width, float *out) {
     const char *from = op->table + entry * op->entry_stride;
-    const int run = op->column_stride == format_bytes(op->format) ? op->out.width : 1;
-    for (int i = 0; i < op->out.width; i += run) widen(from + i * op->column_stride, op->format, run, out + i);
+    const int run = op->column_stride == format_bytes(op->format) ? width : 1;
+    for (int i = 0; i < width; i += run) widen(from + i * op->column_stride, op->format, run, out + i);
 }
 
-static void widen_blocks(const gather_args *op, size_t entry, float *out) {
-    const size_t first = entry * ceil_div(op->out.width, BLOCK) * BLOCK;
+static void widen_blocks(const gather_args *op, size_t entry, int width, float *out) {
+    const size_t first = entry * ceil_div(width, BLOCK) * BLOCK;
     const uint8_t *codes = (const uint8_t *)op->table;
-    for (size_t i = first; i < first + op->out.width; i++) {
+    for (size_t i = first; i < first + width; i++) {
         const int code = op->format == Q8 ? codes[i] : codes[i / 2] >> i % 2 * 4 & 15;
         *out++ = (code - op->zeros[i / BLOCK]) * op->scales[i / BLOCK];
     }
@@ -135,17 +135,19 @@ static void widen_blocks(const gather_args *op, size_t entry, float *out) {
 
 static void gather(const void *args, const step *step, int task) {
     const gather_args *op = args;
-    const int width = op->out.width;
+    const int width = op->out.width / op->index.width;
     FOR_TASK_ROWS(row) {
-        double index = *row_of(op->index, row);
-        float *out = row_of(op->out, row);
-        if (index < 0) index += op->entries;
-        if (!(index >= 0 && index < op->entries))
-            for (int i = 0; i < width; i++) out[i] = NAN;
-        else if (is_quantized(op->format))
-            widen_blocks(op, index, out);
-        else
-            widen_entry(op, index, out);
+        for (int n = 0; n < op->index.width; n++) {
+            double index = row_of(op->index, row)[n];
+            float *out = row_of(op->out, row) + n * width;
+            if (index < 0) index += op->entries;
+            if (!(index >= 0 && index < op->entries))
+                for (int i = 0; i < width; i++) out[i] = NAN;
+            else if (is_quantized(op->format))
+                widen_blocks(op, index, width, out);
+            else
+                widen_entry(op, index, width, out);
+        }
     }
 }
 
