@@ -15,6 +15,7 @@ from greenroom.pipeline.backends.native.compile.values import PerToken
 
 
 def look_up(node: Node, table: Input, positions: Rows) -> Rows:
+    require(positions.width == 1, "a token has several indices")
     return arithmetic.look_up(node, expect(table, Constant, "a rotary table"), positions)
 
 
