@@ -16,6 +16,7 @@ from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
 from greenroom.pipeline.prompt.media.pictures import ImageSource
 from greenroom.pipeline.prompt.media.sounds import AudioSource
 from greenroom.pipeline.prompt.processors.base import Resolution
+from greenroom.pipeline.prompt.text.channels import CHANNEL, FINAL
 from greenroom.pipeline.prompt.text.detokenizer import Detokenizer
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.prompt.text.unicode import well_formed
@@ -86,6 +87,7 @@ class Request:
     hidden: Collection[int] = ()  # tokens that the text leaves out
     includes_stop: bool = False  # the text shows the string or the token that ended it
     continues: bool = False  # the answer is more of the prompt's text, not a turn of its own
+    channel_markers: Mapping[int, str] | None = None  # if the text is that of its channels
     check: Callable[[str], None] | None = None  # raises if a finished text breaks its schema
 
     def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
@@ -95,6 +97,7 @@ class Request:
             hidden=self.hidden,
             includes_stop=self.includes_stop,
             continues=self.continues,
+            channel_markers=self.channel_markers,
         )
 
 
@@ -128,15 +131,28 @@ def build_request(
         )
         for i in range(output.n)
     ]
+    markers = {} if "input_ids" in given else builder.channel_markers
+    is_final = bool(markers) and _leaves_out_channels(sampling.grammar, markers)
+    is_raw = output.keep_special_tokens or (
+        output.skip_special_tokens is False and "tools" not in given
+    )
+    lead = FINAL if is_final else ""
     return Request(
-        _build_prompt(builder, conversation, given, resolution, sampling.max_tokens),
+        _build_prompt(builder, conversation, given, resolution, sampling.max_tokens, lead),
         choices,
         output.stop,
         output.keep_special_tokens,
         hidden=_hidden_tokens(builder, output),
         includes_stop=output.include_stop_str_in_output,
+        channel_markers=None if is_final or is_raw else markers,
         check=schema.check_text if schema and schema.unenforced else None,
     )
+
+
+def _leaves_out_channels(grammar: str | None, markers: Mapping[int, str]) -> bool:
+    """Such a grammar is for the final channel, which the prompt must then open."""
+    number = next(number for number, name in markers.items() if name == CHANNEL)
+    return grammar is not None and CHANNEL not in grammar and f"<[{number}]>" not in grammar
 
 
 def _hidden_tokens(builder: PromptBuilder, output: _Output) -> frozenset[int]:
@@ -156,6 +172,7 @@ def _build_prompt(
     given: Mapping[str, Any],
     resolution: Resolution,
     max_tokens: int | None,
+    lead: str,
 ) -> Prompt:
     images, audio, tools = _listed(given, "images"), _listed(given, "audio"), given.get("tools")
     if "input_ids" in given:
@@ -169,7 +186,7 @@ def _build_prompt(
     else:
         chat = "" if conversation is None else conversation
         prompt = builder.from_chat(
-            chat, images, resolution, audio=audio, tools=tools, max_tokens=max_tokens
+            chat, images, resolution, audio=audio, tools=tools, max_tokens=max_tokens, lead=lead
         )
 
     if not isinstance(tensors := given.get("tensors", {}), Mapping):

@@ -22,10 +22,11 @@ from greenroom.pipeline.prompt.media.sounds import AudioSource
 from greenroom.pipeline.prompt.messages import Conversation, Tools, normalize
 from greenroom.pipeline.prompt.processors.base import Grid, Resolution
 from greenroom.pipeline.prompt.room import Room
+from greenroom.pipeline.prompt.text.channels import channel_markers
 from greenroom.pipeline.prompt.text.framing import framing_tokens
 from greenroom.pipeline.prompt.text.template import ChatTemplate, ChatTemplates
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
-from greenroom.pipeline.prompt.tools.prompt import explain_tools
+from greenroom.pipeline.prompt.tools.prompt import for_template
 
 _NO_TEMPLATE = ChatTemplate("{{ messages[0].content }}", {})
 
@@ -80,6 +81,11 @@ class PromptBuilder:
             return frozenset()
         return framing_tokens(self._spec, self.tokenizer, self.templates.default)
 
+    @cached_property
+    def channel_markers(self) -> dict[int, str]:
+        template, tokenizer = self.templates.default, self.tokenizer
+        return channel_markers(template.source, tokenizer.added) if template and tokenizer else {}
+
     def from_ids(self, input_ids: Sequence[int]) -> Prompt:
         try:
             ids = list(map(operator.index, input_ids))
@@ -99,7 +105,9 @@ class PromptBuilder:
         audio: Sequence[AudioSource] = (),
         tools: Tools | None = None,
         max_tokens: int | None = None,
+        lead: str = "",
     ) -> Prompt:
+        """`lead` is written after the template's text, as the start of the answer."""
         tokenizer = self.tokenizer
         if tokenizer is None:
             raise InputError("this package has no tokenizer, so it takes only input_ids")
@@ -107,13 +115,12 @@ class PromptBuilder:
         if template is None and (tools or not isinstance(prompt, str)):
             raise InputError("this model has no chat template, so it takes no messages or tools")
         messages, sources = normalize(prompt, {"image": images, "audio": audio}, tools)
-        if template and template.would_drop(messages, tools):
-            messages, tools = explain_tools(messages, tools or []), None
         intakes = {modality: self._intake(modality, tokenizer) for modality in sources}
         markers = {modality: intake.markup.marker for modality, intake in intakes.items()}
         encode = partial(tokenizer.encode_guarded, with_bos=template is None)
         template = template or _NO_TEMPLATE
-        text = template.render(tokenizer.guard(messages), markers, tokenizer.guard(tools))
+        messages, tools = for_template(template, tokenizer, messages, tools)
+        text = template.render(messages, markers, tools) + lead
 
         def ids_with(attached: Mapping[str, list[Attachment]]) -> list[int]:
             expanded = text

@@ -1,7 +1,7 @@
 """A model's chat template, rendered as transformers renders it, in a sandbox."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -22,6 +22,8 @@ from greenroom.pipeline.prompt.text.vocabulary import named_tokens, read_config
 
 _PROBE = "greenroom-probe"
 _QUESTION = {"role": "user", "content": "?"}
+_CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on this length
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _FILES = [
     ("default", "chat_template.jinja"),
@@ -34,14 +36,35 @@ class _GenerationTag(ext.Extension):
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: Parser) -> list[nodes.Node]:
+    def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def _one_tool(name: str) -> Tools:
     function = {"name": name, "description": "", "parameters": _NO_PARAMETERS}
     return [{"type": "function", "function": function}]
+
+
+def _calling(*names: str) -> Message:
+    functions = ({"name": name, "arguments": {}} for name in names)
+    calls = [{"id": _CALL_ID, "type": "function", "function": each} for each in functions]
+    return {"role": "assistant", "tool_calls": calls}
+
+
+def _with_thoughts(message: Message) -> Message:
+    """Templates know them by several names."""
+    thoughts = next((message[key] for key in _REASONING_KEYS if key in message), None)
+    if thoughts is None:
+        return message
+    return {"thinking": thoughts} | message | {"reasoning_content": thoughts}
+
+
+def _described(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    function = tool.get("function")
+    if not isinstance(function, Mapping) or "description" in function:
+        return tool
+    return {**tool, "function": {**function, "description": ""}}
 
 
 def _refuse(message: str) -> NoReturn:
@@ -79,17 +102,23 @@ class ChatTemplate:
 
     @cached_property
     def reads_tools(self) -> bool:
-        return self._shows([_QUESTION], _one_tool(_PROBE))
+        return bool(self._shown([_QUESTION], _one_tool(_PROBE)))
 
-    def would_drop(self, messages: list[Message], tools: Tools | None) -> bool:
-        """Whether it has no place for these tools, or for the calls in these messages."""
-        has_calls = any(message.get("tool_calls") for message in messages)
-        if not (tools or has_calls) or self.reads_tools:
-            return False
-        call = {"id": "1", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
-        return bool(tools) or not self._shows(
-            [_QUESTION, {"role": "assistant", "tool_calls": [call]}]
+    @cached_property
+    def reads_system_tools(self) -> bool:
+        """Whether it takes the tools as JSON in the system message, as Phi-4-mini's does."""
+        return bool(self._shown([{"role": "system", "content": "", "tools": _PROBE}, _QUESTION]))
+
+    @cached_property
+    def calls_a_turn(self) -> int | None:
+        """How many of a turn's calls it writes: 0, 1, or None for all. It may refuse more."""
+        one, two = (
+            self._shown([_QUESTION, _calling(*names)], self._probe_tools)
+            for names in ([_PROBE], ["f", _PROBE])
         )
+        if one is None:
+            return None if self.reads_tools else 0
+        return None if two else min(one, 1)
 
     def frames(self) -> str:
         """What it writes around the turns of a chat, up to the last question."""
@@ -112,15 +141,16 @@ class ChatTemplate:
             for modality, marker in (markers or {}).items()
             if not (self._reads_parts and marker in self._probe([{"type": modality}]))
         }
-        messages = [self._readable(message, unknown) for message in messages]
+        messages = [self._readable(_with_thoughts(message), unknown) for message in messages]
         try:
             return self._render(messages, tools)
         except InputError:
-            # A turn of tool calls has no content, and many templates can only add strings.
+            # Many templates can only add strings, and these two may be missing.
             filled = [{"content": ""} | m for m in messages]
-            if filled == messages:
+            described = tools and list(map(_described, tools))
+            if (filled, described) == (messages, tools):
                 raise
-            return self._render(filled, tools)
+            return self._render(filled, described)
 
     def _readable(self, message: Message, markers: Mapping[str, str]) -> Message:
         """Unchanged, if the template can read it as it is."""
@@ -130,21 +160,40 @@ class ChatTemplate:
                 {"type": "text", "text": markers[part["type"]]} if part["type"] in markers else part
                 for part in content
             ]
-            joined = parts if self._reads_parts else "".join(part["text"] for part in parts)
-            return message | {"content": joined}
+            is_text = all(part["type"] == "text" for part in parts)
+            if not self._reads_parts or (is_text and message["role"] in self._roles_of_strings):
+                return message | {"content": "".join(part["text"] for part in parts)}
+            return message | {"content": parts}
         if self._reads_parts and not self._reads_strings:
             return message | {"content": [{"type": "text", "text": content or ""}]}
         return message
 
-    def _shows(self, messages: list[Message], tools: Tools | None = None) -> bool:
+    @cached_property
+    def _roles_of_strings(self) -> set[str]:
+        """Those whose parts it would print as a list, or cut short, though it reads a user's."""
+        parts = [{"type": "text", "text": _PROBE, "unread": _PROBE}] * 2
+        chats: dict[str, Callable[[Message], list[Message]]] = {
+            "system": lambda turn: [turn, _QUESTION],
+            "assistant": lambda turn: [_QUESTION, turn, _QUESTION],
+            "tool": lambda turn: [_QUESTION, {"content": ""} | _calling("f"), turn],
+        }
+        turn = {"content": parts, "tool_call_id": _CALL_ID}
+        counts = {r: self._try(chat(turn | {"role": r})).count(_PROBE) for r, chat in chats.items()}
+        return {role for role, count in counts.items() if count != 2 and self._reads_strings}
+
+    def _shown(self, messages: list[Message], tools: Tools | None = None) -> int | None:
+        """How often the probe comes out. None if the template refuses."""
         try:
-            return _PROBE in self.render(messages, tools=tools)
+            return self.render(messages, tools=tools).count(_PROBE)
         except InputError:
-            return False
+            return None
 
     def _probe(self, content: object) -> str:
+        return self._try([{"role": "user", "content": content}])
+
+    def _try(self, messages: list[Message]) -> str:
         try:
-            return self._render([{"role": "user", "content": content}], self._probe_tools)
+            return self._render(messages, self._probe_tools)
         except InputError:
             return ""
 

@@ -1,6 +1,7 @@
 """Parting an answer into its text and its tool calls, as it streams."""
 
-from greenroom.pipeline.prompt.tools.dialects import Dialect, Schemas, ToolCall
+from greenroom.pipeline.prompt.tools.dialects import Dialect
+from greenroom.pipeline.prompt.tools.notations import Schemas, ToolCall
 
 # Without their white space.
 _BARE_STARTS = ('{"name":', '[{"name":', '{"type":"function"')

@@ -1,14 +1,17 @@
 """Grammars, in llguidance's Lark, that hold tool calls to their functions' schemas."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from greenroom.pipeline.prompt.tools.dialects import Dialect, Schemas
+from greenroom.pipeline.prompt.text import channels
+from greenroom.pipeline.prompt.tools.dialects import Dialect
+from greenroom.pipeline.prompt.tools.notations import Schemas
 from greenroom.pipeline.schemas.schema import Schema
 
 _LIST = '"[" call (", " call)* "]"'
 _ANY_TEXT = "TEXT: /(?s:.*)/"
+_THOUGHT_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>")
 
 
 def calls_only(schemas: Schemas, *, parallel: bool) -> str:
@@ -35,6 +38,8 @@ def calls_or_answer(
             return ""
         return f"<[{added[marker]}]>" if marker in added else json.dumps(marker)
 
+    if dialect.has_channels:
+        return _on_channels(schemas, answer, spelt)
     opening, closing = dialect.opening, dialect.closing
     listed = _LIST if parallel else '"[" call "]"'
     rest = f'("\\n" | " ")? (call | {listed}) "\\n"? {spelt(closing)}' if opening else "call"
@@ -45,13 +50,36 @@ def calls_or_answer(
     elif opening is None:
         rules += [r"start: calls | /\s*[^\s{\[](?s:.*)/"]
     elif opening in added:
-        thoughts = [spelt(marker) for marker in ("<think>", "</think>") if marker in added]
+        thoughts = [spelt(marker) for marker in _THOUGHT_TAGS if marker in added]
         spelt_out = f"/(?s:.*)/ {json.dumps(opening)} /(?s:.*)/"
         text = f"TEXT? (({' | '.join(thoughts)}) TEXT?)*" if thoughts else "TEXT?"
         rules += [f"start: {text} ({spelt(opening)} calls)?", f"{_ANY_TEXT} & ~({spelt_out})"]
     else:
         rules += ["start: TEXT | head calls", f"head[lazy]: TEXT {spelt(opening)}", _ANY_TEXT]
     return "\n".join(rules)
+
+
+def _on_channels(
+    schemas: Schemas, answer: Mapping[str, Any] | None, spelt: Callable[[str], str]
+) -> str:
+    """Any number of messages of analysis or commentary, and then one call or the answer."""
+    start, channel, constrain, message, end = map(
+        spelt,
+        (channels.START, channels.CHANNEL, channels.CONSTRAIN, channels.MESSAGE, channels.END),
+    )
+
+    def call(name: str, schema: Mapping[str, Any]) -> str:
+        to = json.dumps(f" to=functions.{name}")
+        header = f'({to} {channel} "commentary" | {channel} "commentary" {to})'
+        return f'{header} (" "? {constrain} | " ") "json" {message} {arguments_schema(schema).rule}'
+
+    final = "TEXT?" if answer is None else Schema.of(answer).rule
+    rules = [
+        f'start: aside* (call | {channel} "final" {message} {final})',
+        f'aside: {channel} ("analysis" | "commentary") {message} TEXT? {end} {start} "assistant"',
+        "call: " + " | ".join(call(name, schema) for name, schema in schemas.items()),
+    ]
+    return "\n".join([*rules, _ANY_TEXT])
 
 
 def _call_rule(schemas: Schemas, key: str) -> str:

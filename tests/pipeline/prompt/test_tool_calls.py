@@ -9,8 +9,9 @@ from llguidance import LLMatcher, LLTokenizer
 
 from greenroom.pipeline.decode.sampling.grammar import compile_constraint
 from greenroom.pipeline.prompt.tools.calls import CallReader
-from greenroom.pipeline.prompt.tools.dialects import BARE, TAGGED, ToolCall, dialect_of
+from greenroom.pipeline.prompt.tools.dialects import BARE, TAGGED, dialect_of
 from greenroom.pipeline.prompt.tools.grammar import calls_or_answer
+from greenroom.pipeline.prompt.tools.notations import ToolCall
 
 _PROPERTIES = {
     "zip": {"type": "string"},
@@ -42,6 +43,8 @@ WRITTEN = {
     "newer mistral": f"[TOOL_CALLS]weather[ARGS]{_JSON}[TOOL_CALLS]clock[CALL_ID]a1[ARGS]{{}}",
     "granite": f"<|tool_call|>[{_WEATHER}, {_CLOCK}]",
     "gemma": _GEMMA,
+    "lfm2": "<|tool_call_start|>[weather(zip='8001', days=[1, {\"é\": 'a,b:'}], hot=true), clock()]"
+    "<|tool_call_end|>",
 }
 
 
@@ -77,6 +80,29 @@ def test_each_dialect_is_read_whole_and_a_character_at_a_time(family):
 )
 def test_what_only_looks_like_a_call_stays_text(text):
     assert read(TAGGED, text) == read(BARE, text) == (text, [])
+
+
+PYTHONIC = dialect_of("", ["<|tool_call_start|>"])
+
+
+def test_pythonic_calls_may_have_names_and_strings_that_python_has_not():
+    text = "[get-time(from='a\nb=c(', to=(-1.5e-3, None), s=\"it's true\")]"
+    arguments = {"from": "a\nb=c(", "to": [-0.0015, None], "s": "it's true"}
+    assert PYTHONIC.parse(text, {"get-time": {}}) == [ToolCall("get-time", arguments)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["clock(1)", "clock(x=y)", "clock(x=clock())", "clock(x={1})", "clock(**{})", "[]", "(" * 999],
+    ids=lambda text: text[:20],
+)
+def test_pythonic_calls_have_only_named_literals(text):
+    assert PYTHONIC.parse(text, SCHEMAS) is None
+
+
+def test_gemmas_null_is_read_as_its_template_prints_it():
+    found = dialect_of(_GEMMA).parse('call:weather{hot:None,zip:<|"|>,None,<|"|>}', SCHEMAS)
+    assert found == [ToolCall("weather", {"hot": None, "zip": ",None,"})]
 
 
 def test_a_closing_in_a_string_closes_nothing():

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from greenroom.pipeline.prompt.text.template import ChatTemplates
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.prompt.tools.calls import CallReader
-from greenroom.pipeline.prompt.tools.dialects import BARE, TAGGED, ToolCall, dialect_of
+from greenroom.pipeline.prompt.tools.dialects import BARE
 from greenroom.pipeline.prompt.tools.grammar import arguments_schema, calls_only, calls_or_answer
+from greenroom.pipeline.prompt.tools.notations import ToolCall
+from greenroom.pipeline.prompt.tools.prompt import dialect_for
 from greenroom.pipeline.schemas.schema import Schema
 from greenroom.protocols.openai.chat_body import AllowedToolsChoice, ChatBody, Function, NamedTool
 from greenroom.protocols.openai.errors import Json
@@ -24,7 +26,7 @@ class ToolUse:
         self._functions, self._is_required = _callable(body)
         self._schemas = {f.name: f.parameters or _NO_ARGUMENTS for f in self._functions}
         template = templates.chosen(has_tools=bool(self._functions))
-        self._dialect = dialect_of(template.source) if template and template.reads_tools else TAGGED
+        self._dialect = dialect_for(template, tokenizer)
         self._is_parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
         if self._functions and (body.regex, body.grammar) != (None, None):
             raise invalid("tools", "they cannot be called under a regex or a grammar")
