@@ -66,8 +66,8 @@ def test_a_listed_token_is_one_in_the_prompt_the_answer_and_a_grammar(folder, wh
     assert request.detokenizer(builder.tokenizer).push(THINK) == "<think>"
     constraint = Constraints(spec).start(request.choices[0].grammar)
     constraint.accept(ord("a"))
-    constraint.mask(logits := np.zeros(spec.vocab_size, np.float32))
-    assert np.flatnonzero(logits == 0).tolist() == [END]
+    allowed = np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little")
+    assert np.flatnonzero(allowed).tolist() == [END]
 
 
 @pytest.mark.parametrize("where", ["added_tokens_decoder", "added_tokens.json"])
