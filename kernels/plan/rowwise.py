@@ -24,6 +24,8 @@ MAP_ARITY = {
     "min": 2,
     "cos": 1,
     "sin": 1,
+    "floor": 1,
+    "log": 1,
 }
 
 

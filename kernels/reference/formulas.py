@@ -49,6 +49,8 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "min": np.minimum,
     "cos": lambda x: np.cos(x, dtype=float),
     "sin": lambda x: np.sin(x, dtype=float),
+    "floor": np.floor,
+    "log": np.log,
 }
 
 

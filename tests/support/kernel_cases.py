@@ -101,6 +101,8 @@ def elementwise(function, rows, width, operands="rrr"):
             return make.random.integers(0, 3, shape)
         if function == "div":
             return make.random.uniform(0.5, 4, shape) * make.random.choice([-1, 1], shape)
+        if function == "log":
+            return np.exp(make.random.uniform(-9, 9, shape))
         if function in ("cos", "sin"):
             return make.random.uniform(-1, 1, shape) * 2.0 ** make.random.integers(0, 25, shape)
         return make.random.standard_normal(shape) * make.random.choice([1, 1, 1, 60], shape)

@@ -44,7 +44,7 @@ static void select_columns(const void *args, const step *step, int task) {
     }
 }
 
-enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAXIMUM, MINIMUM, COS, SIN };
+enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAXIMUM, MINIMUM, COS, SIN, FLOOR, LOG };
 
 typedef struct {
     rows_view a, b, c, out;  // operands that the function lacks have width 0
@@ -80,6 +80,8 @@ INLINE vec apply(int function, vec a, vec b, vec c) {
         case MINIMUM: return smaller(a, b);
         case COS: return each_lane(cosf, a);
         case SIN: return each_lane(sinf, a);
+        case FLOOR: return each_lane(floorf, a);
+        case LOG: return each_lane(logf, a);
         default: return a;
     }
 }

@@ -2,7 +2,7 @@
 #include "common.cuh"
 
 // plan.MAP_ARITY's order
-enum Function { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAX, MIN, COS, SIN, FUNCTIONS };
+enum Function { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAX, MIN, COS, SIN, FLOOR, LOG, FUNCTIONS };
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
@@ -31,6 +31,8 @@ DEVICE float apply(int function, float a, float b, float c) {
     case MIN: return a < b || a != a ? a : b;
     case COS: return cospif(half_turns(a));
     case SIN: return sinpif(half_turns(a));
+    case FLOOR: return floorf(a);
+    case LOG: return logf(a);
     case ADD: return a + b;
     case SUB: return a - b;
     case MUL: return a * b;

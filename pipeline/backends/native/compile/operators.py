@@ -18,7 +18,7 @@ from greenroom.pipeline.backends.native.compile.rules.node import Rule
 # These have a function of the same name in plan.MAP_ARITY.
 _MAPS = (
     *("Add", "Sub", "Mul", "Div", "Max", "Min", "Equal", "Where"),
-    *("Sigmoid", "Tanh", "Softplus", "Cos", "Sin"),
+    *("Sigmoid", "Tanh", "Softplus", "Cos", "Sin", "Floor", "Log"),
 )
 
 _STANDARD: dict[str, Rule] = {
