@@ -12,6 +12,7 @@ struct alignas(16) uint4 {
 };
 
 #define expf __builtin_expf
+#define floorf __builtin_floorf
 #define erff __builtin_erff
 #define tanhf __builtin_tanhf
 #define rint __builtin_rint
