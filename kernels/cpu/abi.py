@@ -62,7 +62,7 @@ Attend = _struct(
     parts=c_void_p,
     parts_bytes=c_int64,
 )
-Normalize = _struct("normalize_args", x=View, out=View, norm=Norm)
+Normalize = _struct("normalize_args", x=View, out=View, norm=Norm, residual=View)
 Map = _struct("map_args", a=View, b=View, c=View, out=View, function=c_int32)
 Gather = _struct(
     "gather_args",
@@ -100,7 +100,7 @@ Rotate = _struct(
 )
 Select = _struct("select_args", x=View, out=View, columns=c_void_p)
 Unary = _struct("unary_args", x=View, out=View)
-Mix = _struct("mix_args", parts=View, weights=View, residual=View, out=View)
+Mix = _struct("mix_args", parts=View, weights=View, residual=View, out=View, sums=c_int32)
 Convolve = _struct(
     "convolve_args",
     x=View,

@@ -184,7 +184,11 @@ class CpuExecutor(Executor):
                 args = abi.Attend(view(op.q), out, self._cache(op.cache), *settings)
                 return ["attend", "merge_attention"], args
             case ops.Normalize():
-                return ["normalize"], abi.Normalize(view(op.x), out, norm(op.norm))
+                return ["normalize"], abi.Normalize(
+                    view(op.x), out, norm(op.norm), view(op.residual)
+                )
+            case ops.NormScale():
+                return ["norm_scale"], abi.Normalize(view(op.x), out, norm(op.norm))
             case ops.Map():
                 function = list(MAP_ARITY).index(op.function)
                 return ["map"], abi.Map(*map(view, op.args), out=out, function=function)
@@ -202,7 +206,9 @@ class CpuExecutor(Executor):
             case ops.Softmax():
                 return ["softmax"], abi.Unary(view(op.x), out)
             case ops.Mix():
-                return ["mix"], abi.Mix(view(op.parts), view(op.weights), view(op.residual), out)
+                return ["mix"], abi.Mix(
+                    *map(view, (op.parts, op.weights, op.residual)), out, op.sums
+                )
             case ops.Experts():
                 return ["sort_choices", "stage_groups", "experts"], self._experts(op)
             case ops.Convolve():

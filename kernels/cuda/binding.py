@@ -89,7 +89,10 @@ class Binder:
                 args = (self._projections(op), self._cache(op.cache), out)
                 return tiling.append_kv(op, rows, self._kv_dtype), args
             case ops.Normalize():
-                return tiling.normalize(op, rows), (view(op.x), self._norm(op.norm), out)
+                x, residual = view(op.x), view(op.residual)
+                return tiling.normalize(op, rows), (x, self._norm(op.norm), residual, out)
+            case ops.NormScale():
+                return tiling.norm_scale(op, rows), (view(op.x), self._norm(op.norm), out)
             case ops.Map():
                 operands = (*op.args, None, None)[:3]
                 return tiling.elementwise(op, rows), (*map(view, operands), out)
@@ -103,7 +106,7 @@ class Binder:
                 return tiling.by_column("select_columns", op, rows), (view(op.x), columns, out)
             case ops.Mix():
                 parts = map(view, (op.parts, op.weights, op.residual))
-                return tiling.by_column("mix", op, rows), (*parts, out)
+                return tiling.by_column("mix", op, rows), (*parts, abi.Int(op.sums), out)
             case ops.TopK():
                 return tiling.by_row("top_k", rows), (view(op.x), out)
             case ops.Softmax():

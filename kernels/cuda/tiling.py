@@ -186,6 +186,10 @@ def normalize(op: ops.Normalize, rows: int) -> Tiling:
     return Tiling(Kernel.of("normalize"), (rows, op.x.width // op.norm.size), (warps * WARP,))
 
 
+def norm_scale(op: ops.NormScale, rows: int) -> Tiling:
+    return Tiling(Kernel.of("norm_scale"), (rows, op.out.width), (WARP,))
+
+
 def by_column(name: str, op: ops.Op, rows: int, **constants: int) -> Tiling:
     """A thread for each number of the output."""
     return Tiling(Kernel.of(name, **constants), (ceil_div(op.out.width, 256), rows), (256,))

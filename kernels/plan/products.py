@@ -12,7 +12,7 @@ from greenroom.kernels.plan.operands import (
     require,
 )
 
-ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")
+ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "tanh")
 
 
 @dataclass(frozen=True, eq=False)

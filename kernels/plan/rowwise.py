@@ -31,13 +31,29 @@ MAP_ARITY = {
 
 @dataclass(frozen=True, eq=False)
 class Normalize:
+    """out = norm(x) + residual"""
+
+    x: Rows
+    norm: Norm
+    out: Rows
+    residual: Rows | None = None
+
+    def __post_init__(self) -> None:
+        require(self.x.width == self.out.width, "the output's width does not match")
+        require(self.x.width % self.norm.size == 0, "the norm's weight does not fit the row")
+        require(not self.residual or self.residual.width == self.out.width, "bad residual")
+
+
+@dataclass(frozen=True, eq=False)
+class NormScale:
+    """What the norm multiplies each of its runs by: 1 / sqrt(mean square + epsilon)."""
+
     x: Rows
     norm: Norm
     out: Rows
 
     def __post_init__(self) -> None:
-        require(self.x.width == self.out.width, "the output's width does not match")
-        require(self.x.width % self.norm.size == 0, "the norm's weight does not fit the row")
+        require(self.x.width == self.out.width * self.norm.size, "the norm does not fit the row")
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,14 +141,20 @@ class Softmax:
 
 @dataclass(frozen=True, eq=False)
 class Mix:
-    """out = residual + the weighted sum of the parts, which lie side by side."""
+    """out = residual + weights @ parts, where each is a small matrix within the row.
+
+    The parts lie side by side, and so do their weighted sums and each sum's weights.
+    """
 
     parts: Rows
     weights: Rows | Constant
     out: Rows
     residual: Rows | None = None
+    sums: int = 1
 
     def __post_init__(self) -> None:
-        count = self.weights.width if isinstance(self.weights, Rows) else self.weights.array.size
-        require(self.parts.width == count * self.out.width, "the weights do not fit the parts")
+        weights = self.weights.width if isinstance(self.weights, Rows) else self.weights.array.size
+        (count, spare), (width, rest) = (divmod(n, self.sums) for n in (weights, self.out.width))
+        fits = self.parts.width == count * width and not (spare or rest)
+        require(fits, "the weights do not fit the parts")
         require(not self.residual or self.residual.width == self.out.width, "bad residual")

@@ -16,13 +16,15 @@ from greenroom.kernels.plan.rowwise import (
     Map,
     Mix,
     Normalize,
+    NormScale,
     Select,
     Softmax,
     TopK,
 )
 from greenroom.kernels.plan.sampling import Feed, Sample, Score, Take
 
-RowByRow = Linear | Experts | Normalize | Rotate | Select | Map | Gather | TopK | Softmax | Mix
+_Light = Normalize | NormScale | Rotate | Select | Map | Gather | TopK | Softmax | Mix
+RowByRow = Linear | Experts | _Light
 Op = RowByRow | Recurrent | CumSum | AppendKV | Attend | Feed | Take | Sample | Score
 Ops = tuple[Op, ...]
 

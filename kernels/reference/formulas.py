@@ -54,13 +54,20 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
 }
 
 
+def _runs(x: Array, norm: Norm) -> Array:
+    runs = x.reshape(-1, norm.size)
+    return runs - runs.mean(axis=1, keepdims=True) if norm.centered else runs
+
+
+def norm_scale(x: Array, norm: Norm) -> Array:
+    scale: Array = 1 / np.sqrt(np.mean(_runs(x, norm) ** 2, axis=1) + norm.epsilon)
+    return scale
+
+
 def normalize(x: Array, norm: Norm | None) -> Array:
     if norm is None:
         return x
-    groups = x.reshape(-1, norm.size)
-    if norm.centered:
-        groups = groups - groups.mean(axis=1, keepdims=True)
-    scale = 1 / np.sqrt(np.mean(groups**2, axis=1, keepdims=True) + norm.epsilon)
+    groups, scale = _runs(x, norm), norm_scale(x, norm)[:, np.newaxis]
     result: Array = groups * scale * floats(norm.weight) + (floats(norm.bias) if norm.bias else 0)
     return result.reshape(x.shape)
 

@@ -76,7 +76,10 @@ class ReferenceExecutor(Executor):
 
         match op:
             case ops.Normalize():
-                return formulas.normalize(get(op.x), op.norm)
+                normalized = formulas.normalize(get(op.x), op.norm)
+                return normalized + (get(op.residual) if op.residual else 0)
+            case ops.NormScale():
+                return formulas.norm_scale(get(op.x), op.norm)
             case ops.Map():
                 return formulas.FUNCTIONS[op.function](*map(get, op.args))
             case ops.Gather():
@@ -97,7 +100,8 @@ class ReferenceExecutor(Executor):
             case ops.Experts():
                 return formulas.experts(op, get(op.x), get(op.choices))
             case ops.Mix():
-                mixed = get(op.weights) @ get(op.parts).reshape(-1, op.out.width)
+                weights = get(op.weights).reshape(op.sums, -1)
+                mixed = (weights @ get(op.parts).reshape(weights.shape[1], -1)).ravel()
                 return mixed + (get(op.residual) if op.residual else 0)
             case ops.Convolve():
                 return self._advance(op, row, partial(formulas.convolve, op, x=get(op.x)))

@@ -278,6 +278,25 @@ class Decoder(Builder):
         y = op(f"{MS}{'Q' if bits else ''}MoE", x, router, *weights, **settings)
         return op(f"{MS}GatedAdd", y, self.mlp(x), op("Sigmoid", self.linear(x, 1)))
 
+    def streams(self, x):
+        """Gemma 3n's AltUp: four streams, mixed by what the token itself gives."""
+        op = self.op
+        streams = op("Reshape", x, [0, 0, 4, 16])
+        shares = op("Reshape", op("Tanh", self.linear(x, 12)), [0, 0, 3, 4])
+        mixed = op("MatMul", self.weight(4, 3), op("MatMul", shares, streams))
+        return op("Reshape", op("Add", streams, mixed), [0, 0, WIDTH])
+
+    def magnitudes(self, x):
+        """Gemma 3n's sparsity by the deviation, its matching of magnitudes, and a norm after."""
+        op, y, outputs = self.op, self.linear(x, WIDTH), [f"{x}_standard", "", f"{x}_scale"]
+        op("LayerNormalization", y, self.gains(WIDTH), -self.gains(WIDTH), outputs=outputs)
+        y = op("Div", op("Relu", outputs[0]), outputs[2])
+        wanted = op("Sqrt", op("ReduceSumSquare", op("Reshape", x, [0, 0, 4, 16]), [-1]))
+        y = op("Reshape", y, [0, 0, 4, 16])
+        own = op("Max", op("Sqrt", op("ReduceMean", op("Mul", y, y), [-1])), np.float32(0.2))
+        y = op("Reshape", op("Mul", y, op("Div", wanted, own)), [0, 0, WIDTH])
+        return op("RMSNormalization", op("Tanh", y), self.gains(WIDTH))
+
     def every_expert(self, x):
         op, best = self.op, [f"{x}_best", f"{x}_chosen"]
         op("TopK", self.linear(x, 3), [2], outputs=best)
@@ -309,6 +328,7 @@ ARCHITECTURES = {
     "int8 experts, by column": [GROUPED, partial(EXPERTS, bits=8)],
     "experts without gates": [GROUPED, partial(EXPERTS, activation_type="silu", swiglu_fusion=0)],
     "every expert": [GROUPED, Decoder.every_expert],
+    "streams and magnitudes": [Decoder.streams, Decoder.magnitudes, GROUPED, Decoder.streams],
     "shared KV, by masks": [
         partial(MASKED, window=9, softcap=2.0),
         partial(MASKED, window=5, shared=True),

@@ -84,11 +84,19 @@ def linear(rows, depth, widths, dtype, *features):
     return make.case(op, rounds=dtype != F32)
 
 
-def normalize(rows, size, groups, centered=False):
-    make = _Maker(f"normalize-{rows}x{groups}x{size}{'-centered' * centered}", [rows])
+def normalize(rows, size, groups, centered=False, residual=False):
+    name = f"normalize-{rows}x{groups}x{size}{'-centered' * centered}{'-residual' * residual}"
+    make = _Maker(name, [rows])
     width, norm = size * groups, make.norm(size, BF16, centered=centered)
     x = make.rows(width, lambda shape: make.random.standard_normal(shape) + 9 * centered)
-    return make.case(ops.Normalize(x, norm, Rows.new(width)))
+    skip = make.rows(width) if residual else None
+    return make.case(ops.Normalize(x, norm, Rows.new(width), skip))
+
+
+def norm_scale(rows, size, groups, centered=False):
+    make = _Maker(f"norm_scale-{rows}x{groups}x{size}{'-centered' * centered}", [rows])
+    x = make.rows(size * groups, lambda shape: make.random.standard_normal(shape) + 2)
+    return make.case(ops.NormScale(x, make.norm(size, BF16, centered=centered), Rows.new(groups)))
 
 
 def elementwise(function, rows, width, operands="rrr"):
@@ -335,12 +343,13 @@ def softmax(width):
     return make.case(ops.Softmax(x, Rows.new(width)))
 
 
-def mix(count, width, *features):
+def mix(count, width, *features, sums=1):
     """`features` are any of "constant" and "residual"."""
-    make = _Maker("-".join([f"mix-{count}x{width}", *features]), [19])
-    weights = make.constant(count) if "constant" in features else make.rows(count)
-    residual = make.rows(width) if "residual" in features else None
-    return make.case(ops.Mix(make.rows(count * width), weights, Rows.new(width), residual))
+    make = _Maker("-".join([f"mix-{sums}x{count}x{width}", *features]), [19])
+    weights = (make.constant if "constant" in features else make.rows)(sums * count)
+    residual = make.rows(sums * width) if "residual" in features else None
+    out = Rows.new(sums * width)
+    return make.case(ops.Mix(make.rows(count * width), weights, out, residual, sums))
 
 
 def experts(rows, count, chosen, depth, width, dtype, activation=None):
@@ -377,6 +386,7 @@ LINEAR = [
     linear(70, 128, [700], BF16),
     linear(7, 45, [37], F32, "layer norm", "bias", "gelu"),
     linear(1, 64, [20, 20], BF16, "gated", "gelu_tanh"),
+    linear(3, 64, [4], F32, "norm", "tanh"),
     linear(14, 96, [33], F16, "layer norm", "bias", "gelu_tanh", "residual"),
     *(linear(1, 576, [192, 33, 31], dtype, "norm", "bias") for dtype in QUANTIZED),
     *(linear(29, 33, [41, 41], dtype, "layer norm", "gated") for dtype in QUANTIZED),
@@ -407,6 +417,9 @@ PACKED = [
 ROWWISE = [
     *(normalize(*sizes) for sizes in [(1, 1, 1), (17, 67, 1), (5, 20, 3), (33, 576, 1)]),
     normalize(5, 21, 3, centered=True),
+    normalize(18, 21, 3, residual=True),
+    norm_scale(18, 67, 1),
+    norm_scale(5, 300, 3, centered=True),
     *(elementwise(function, 19, 37) for function in MAP_ARITY),
     *(elementwise("sub", 3, 21, operands) for operands in ("rn", "vr", "sr", "nv")),
     elementwise("where", 5, 64, "nrv"),
@@ -444,6 +457,8 @@ MIXTURE = [
     *(softmax(width) for width in (1, 2, 37, 256)),
     mix(1, 37, "residual"),
     mix(8, 300),
+    mix(3, 101, "residual", sums=4),
+    mix(1, 21, "constant", sums=3),
     mix(3, 1, "constant"),
     *(experts(29, 5, 2, 67, 41, dtype, "silu") for dtype in (*WEIGHT_DTYPES, *QUANTIZED)),
     *(experts(7, 9, 3, 33, 70, dtype) for dtype in (*WEIGHT_DTYPES, *QUANTIZED)),

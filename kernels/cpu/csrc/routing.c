@@ -42,18 +42,22 @@ static void softmax(const void *args, const step *step, int task) {
 
 typedef struct {
     rows_view parts, weights, residual, out;  // residual.data may be null
+    int32_t sums;
 } mix_args;
 
 static void mix(const void *args, const step *step, int task) {
     const mix_args *op = args;
-    const int width = op->out.width;
+    const int width = op->out.width / op->sums, count = op->weights.width / op->sums;
     FOR_TASK_ROWS(row) {
-        const float *parts = row_of(op->parts, row), *weights = row_of(op->weights, row);
-        for (int i = 0; i < width; i += LANES) {
-            vec y = op->residual.data ? load_some(row_of(op->residual, row) + i, width - i) : (vec){0};
-            for (int part = 0; part < op->weights.width; part++)
-                y = fmadd(splat(weights[part]), load_some(parts + part * width + i, width - i), y);
-            store_some(row_of(op->out, row) + i, y, width - i);
+        for (int sum = 0; sum < op->sums; sum++) {
+            const float *parts = row_of(op->parts, row), *weights = row_of(op->weights, row) + sum * count;
+            for (int i = 0; i < width; i += LANES) {
+                const int column = sum * width + i;
+                vec y = op->residual.data ? load_some(row_of(op->residual, row) + column, width - i) : (vec){0};
+                for (int part = 0; part < count; part++)
+                    y = fmadd(splat(weights[part]), load_some(parts + part * width + i, width - i), y);
+                store_some(row_of(op->out, row) + column, y, width - i);
+            }
         }
     }
 }

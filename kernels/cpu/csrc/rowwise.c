@@ -1,4 +1,4 @@
-// The small operations: Normalize, Rotate, Select, Map, Gather and CumSum.
+// The small operations: Normalize, NormScale, Rotate, Select, Map, Gather and CumSum.
 #include "rotary.h"
 #include "row_tasks.h"
 
@@ -7,13 +7,25 @@ static int one_task(const void *args, const step *step) { return 1; }
 typedef struct {
     rows_view x, out;
     row_norm norm;
+    rows_view residual;  // its data may be null
 } normalize_args;
 
 static void normalize(const void *args, const step *step, int task) {
     const normalize_args *op = args;
+    const int width = op->x.width;
     FOR_TASK_ROWS(row) {
-        for (int i = 0; i < op->x.width; i += op->norm.size)
-            normalize_row(row_of(op->x, row) + i, &op->norm, row_of(op->out, row) + i);
+        float *out = row_of(op->out, row);
+        for (int i = 0; i < width; i += op->norm.size) normalize_row(row_of(op->x, row) + i, &op->norm, out + i);
+        for (int i = 0; op->residual.data && i < width; i += LANES)
+            store_some(out + i, load_some(out + i, width - i) + load_some(row_of(op->residual, row) + i, width - i), width - i);
+    }
+}
+
+static void norm_scale(const void *args, const step *step, int task) {
+    const normalize_args *op = args;
+    FOR_TASK_ROWS(row) {
+        for (int run = 0; run < op->out.width; run++)
+            row_of(op->out, row)[run] = moments_of(row_of(op->x, row) + run * op->norm.size, &op->norm).scale;
     }
 }
 
@@ -168,6 +180,7 @@ static void cumsum(const void *args, const step *step, int task) {
 }
 
 EXPORT const kernel gr_normalize = {count_row_runs, normalize};
+EXPORT const kernel gr_norm_scale = {count_row_runs, norm_scale};
 EXPORT const kernel gr_rotate = {count_row_runs, rotate};
 EXPORT const kernel gr_select = {count_row_runs, select_columns};
 EXPORT const kernel gr_map = {count_row_runs, map};

@@ -73,13 +73,14 @@ INLINE vec gelu(vec x) {
     return x * blend(x > 0, 1 - tail, tail);
 }
 
-typedef enum { NO_ACTIVATION, ACTIVATE_SILU, ACTIVATE_GELU, ACTIVATE_GELU_TANH } activation;  // plan.ACTIVATIONS
+typedef enum { NO_ACTIVATION, ACTIVATE_SILU, ACTIVATE_GELU, ACTIVATE_GELU_TANH, ACTIVATE_TANH } activation;  // plan.ACTIVATIONS
 
 INLINE vec activate(activation function, vec x) {
     switch (function) {
         case ACTIVATE_SILU: return silu(x);
         case ACTIVATE_GELU: return gelu(x);
         case ACTIVATE_GELU_TANH: return gelu_tanh(x);
+        case ACTIVATE_TANH: return hyperbolic_tangent(x);
         default: return x;
     }
 }

@@ -18,6 +18,7 @@ DEVICE float activate(int function, float x) {
     case SILU: return x * sigmoid(x);
     case GELU: return 0.5f * x * (1 + erff(0.7071067811865476f * x));
     case GELU_TANH: return x * sigmoid(1.5957691216057308f * (x + 0.044715f * x * x * x));  // (1 + tanh y) / 2 = sigmoid 2y
+    case TANH: return tanhf(x);
     default: return x;
     }
 }
@@ -25,7 +26,6 @@ DEVICE float activate(int function, float x) {
 DEVICE float apply(int function, float a, float b, float c) {
     switch (function) {
     case SIGMOID: return sigmoid(a);
-    case TANH: return tanhf(a);
     case SOFTPLUS: return softplus(a);
     case MAX: return a > b || a != a ? a : b;  // unlike fmaxf, these pass NaN on
     case MIN: return a < b || a != a ? a : b;

@@ -67,6 +67,7 @@ def other_tilings():
     for dtype in FORMATS:
         yield tiling.gather(*cases.gather(1, dtype).plan.body, 1)
     yield tiling.normalize(ops.Normalize(x, ops.Norm(Constant(None, np.ones(1)), 0), x), 1)
+    yield tiling.norm_scale(*cases.norm_scale(1, 1, 1).plan.body, 1)
     yield from (tiling.over_logits(name, x, 1) for name in ("sample", "score"))
     yield tiling.feed(1)
     yield from (tiling.by_row(name, 1) for name in ("cumsum", "top_k", "softmax"))

@@ -175,6 +175,15 @@ def _norms(op: Op, flow: Dataflow) -> Op:
     return op
 
 
+def _norm_residual(op: Op, flow: Dataflow) -> Op:
+    for skip, normed in _operand_orders(op, "add"):
+        norm = flow.private_writer(normed)
+        if isinstance(norm, Normalize) and isinstance(skip, Rows):
+            if skip.width == norm.out.width:
+                return replace(norm, residual=skip, out=op.out)
+    return op
+
+
 def _drop_unused(ops: Sequence[Op], results: Iterable[Rows]) -> list[Op]:
     """AppendKV needs no special case: its Attend reads the queries that it writes."""
     needed, kept = {rows.buffer for rows in results}, []
@@ -214,6 +223,7 @@ _REWRITES = (
     *(_silu, _scaled_norm),
     *(_delta_gates, _delta_norm, _delta_output),
     *(_bias, _activation, _gate, _residual, _rotation, _norms),
+    _norm_residual,  # last, so that the others need not ask whether a norm has one
 )
 
 

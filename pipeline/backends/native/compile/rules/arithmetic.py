@@ -20,11 +20,29 @@ def number(value: float) -> Constant:
 
 
 def matmul(node: Node, x: Input, weight: Input) -> list[Input]:
+    if isinstance(weight, PerToken) and len(weight.dims) == 2:
+        return [_mix(node, x, weight)]
     x, weight = vector(x, "the left side"), expect(weight, Constant, "the right side")
     require(weight.array.ndim == 2, "it is not rows by a matrix")
     out = x.like(weight.shape[1])
     node.emit(plan.Linear(x.rows, (weight,), out.rows))
     return [out]
+
+
+def _mix(node: Node, left: Input, parts: PerToken) -> PerToken:
+    """A product of small matrices within each token."""
+    weights: Rows | Constant
+    if isinstance(left, PerToken):
+        require((left.lead, left.fold) == (parts.lead, parts.fold), "the operands' axes differ")
+        weights, shape = left.rows, left.dims
+    else:
+        weights = expect(left, Constant, "the left side")
+        shape = weights.shape
+    is_within = parts.is_batched and shape[1:] == parts.dims[:1]
+    require(is_within, "it is not a product of matrices within a token")
+    out = PerToken.new((shape[0], parts.dims[1]), parts.dtype)
+    node.emit(plan.Mix(parts.rows, weights, out.rows, sums=shape[0]))
+    return out
 
 
 def apply(function: str, node: Node, *inputs: Input) -> PerToken:

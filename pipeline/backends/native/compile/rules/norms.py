@@ -8,7 +8,7 @@ import numpy as np
 from greenroom.kernels import plan
 from greenroom.kernels.plan import Constant, Norm, require
 from greenroom.pipeline.backends.native.compile.folding import axes_of
-from greenroom.pipeline.backends.native.compile.rules.arithmetic import apply
+from greenroom.pipeline.backends.native.compile.rules.arithmetic import apply, number
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, expect
 from greenroom.pipeline.backends.native.compile.values import PerToken, Squares
 
@@ -23,7 +23,16 @@ def norm(centered: bool, node: Node, x: Input, weight: Input, bias: Input = None
     x, weight = expect(x, PerToken, "the input"), expect(weight, Constant, "the weight")
     require(node.is_last_axis(x) and x.dims[-1:] == weight.shape, "it is not over the last axis")
     shift = expect(bias, Constant, "the bias") if bias else None
-    return [normalize(node, x, Norm(weight, node.attributes.get("epsilon", 1e-5), centered, shift))]
+    settings = Norm(weight, node.attributes.get("epsilon", 1e-5), centered, shift)
+    if node.operator == "LayerNormalization" and any(node.outputs[2:]):
+        return [normalize(node, x, settings), None, _scale(node, x, settings)]
+    return [normalize(node, x, settings)]
+
+
+def _scale(node: Node, x: PerToken, norm: Norm) -> PerToken:
+    out = x.like(1)
+    node.emit(plan.NormScale(x.rows, norm, out.rows))
+    return out
 
 
 def skip_norm(
@@ -52,8 +61,17 @@ def lp_norm(node: Node, x: Input) -> list[Input]:
 
 
 def _divided(node: Node, squares: Squares) -> PerToken:
+    return normalize(node, squares.x, _as_norm(squares))
+
+
+def _root(node: Node, squares: Squares) -> PerToken:
+    require(squares.is_root, "a sum of squares is supported only under a root")
+    return apply("div", node, number(squares.gain**0.5), _scale(node, squares.x, _as_norm(squares)))
+
+
+def _as_norm(squares: Squares) -> Norm:
     weight = Constant(None, np.full(squares.x.dims[-1], squares.gain**-0.5, np.float32))
-    return normalize(node, squares.x, Norm(weight, squares.epsilon / squares.gain or _TINY))
+    return Norm(weight, squares.epsilon / squares.gain or _TINY)
 
 
 def reduced_input(node: Node, x: Input, axes: Input) -> PerToken:
@@ -84,13 +102,20 @@ def square(node: Node, x: Input, exponent: Input) -> list[Input]:
 
 
 def continue_norm(node: Node, inputs: Sequence[Input]) -> list[Input]:
-    """The rule for any node that reads `Squares`: x / sqrt(squares + epsilon), step by step."""
+    """The rule for any node that reads `Squares`: x / sqrt(squares + epsilon), step by step.
+
+    A root that divides anything else, or multiplies it, is a magnitude, and is computed.
+    """
     match node.operator, inputs:
         case "Add", [Squares(is_root=False) as squares, Constant(array=epsilon)]:
             return [replace(squares, epsilon=squares.epsilon + float(epsilon.item()))]
         case "Sqrt", [Squares(is_root=False) as squares]:
             return [replace(squares, is_root=True)]
-        case "Div", [PerToken() as x, Squares(is_root=True) as squares]:
-            if replace(x, dtype=squares.x.dtype) == squares.x:
-                return [_divided(node, replace(squares, x=x))]
-    raise plan.PlanError("a sum of squares is supported only within a norm")
+        case "Div", [PerToken() as x, Squares(is_root=True) as squares] if (
+            replace(x, dtype=squares.x.dtype) == squares.x
+        ):
+            return [_divided(node, replace(squares, x=x))]
+        case "Div" | "Mul" | "Max" | "Min", _:
+            operands = (_root(node, x) if isinstance(x, Squares) else x for x in inputs)
+            return [apply(node.operator.lower(), node, *operands)]
+    raise plan.PlanError("a sum of squares is supported only within a norm or a magnitude")
