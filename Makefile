@@ -65,8 +65,9 @@ gpu-check:
 # Rewrites the expected tokens in tests/reference/, from transformers in an environment of its own.
 references:
 	test -d .reference || $(PYTHON) -m venv .reference
-	.reference/bin/pip install --quiet torch==2.13.0 transformers pillow ml-dtypes
+	.reference/bin/pip install --quiet torch torchvision timm transformers av num2words ml-dtypes
 	.reference/bin/python tests/reference/make_cases.py
+	.reference/bin/python tests/reference/make_families.py
 	.reference/bin/python tests/reference/media.py
 
 # --compile: without bytecode Ray takes more than twice as long to start.

@@ -1,9 +1,7 @@
 """From a Hugging Face checkpoint to an ONNX package, without torch."""
 
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +10,13 @@ from pydantic import ValidationError
 from tqdm.auto import tqdm
 
 from greenroom.pipeline.convert.checkpoint import Checkpoint
-from greenroom.pipeline.convert.config import ModelConfig, with_value
-from greenroom.pipeline.convert.families import idefics3, llama, qwen, whisper
+from greenroom.pipeline.convert.config import Model, with_value
+from greenroom.pipeline.convert.families import FAMILIES
 from greenroom.pipeline.convert.writer import PackageWriter
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.files import is_file, read_mapping
 from greenroom.pipeline.package.layouts import manifest
 from greenroom.pipeline.package.reader import read_package
-
-# A family's config, and the function that writes its graphs and returns its part of the manifest.
-FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Any, PackageWriter], dict[str, Any]]]] = {
-    "llama": (llama.LlamaConfig, llama.convert),
-    "qwen2": (qwen.Qwen2Config, llama.convert),
-    "qwen3": (qwen.Qwen3Config, llama.convert),
-    "idefics3": (idefics3.Idefics3Config, idefics3.convert),
-    "whisper": (whisper.WhisperConfig, whisper.convert),
-}
 
 # All that decides whether a model converts, short of its weights.
 CONFIG_FILES = ("config.json", "generation_config.json")
@@ -49,7 +38,7 @@ COPIED_FILES = (
 
 @dataclass(frozen=True)
 class Recipe:
-    write_graphs: Callable[[PackageWriter], dict[str, Any]]
+    model: Model
     settings: dict[str, Any]  # for the manifest
 
 
@@ -63,9 +52,8 @@ def read_recipe(checkpoint: Path, source: str) -> Recipe:
     if raw.get("quantization_config"):
         described = f"quantization_config is {raw['quantization_config']!r:.120}"
         raise ModelError(f"{source} is a quantised checkpoint, which is not supported: {described}")
-    schema, write = FAMILIES[kind]
     try:
-        config = schema.model_validate(raw)
+        model = FAMILIES[kind].model_validate(raw).model()
         generation = _generation_config(checkpoint, raw)
         defaults = manifest.Generation.model_validate(generation)
         settings = {"generation": defaults.model_dump(exclude_none=True)}
@@ -73,7 +61,7 @@ def read_recipe(checkpoint: Path, source: str) -> Recipe:
             settings["tokens"] = manifest.Tokens.model_validate(generation).model_dump()
     except ValidationError as error:
         raise ModelError(f"the config of {source} is not supported: {with_value(error)}") from None
-    return Recipe(partial(write, config), settings)
+    return Recipe(model, settings)
 
 
 def copied_files(checkpoint: Path) -> list[Path]:
@@ -94,7 +82,7 @@ def convert(source_folder: Path, folder: Path, source: str, *, progress: bool = 
         desc="Converting", total=checkpoint.size, unit="B", unit_scale=True, disable=not progress
     )
     with bar, PackageWriter(checkpoint, folder, bar.update) as writer:
-        content = recipe.write_graphs(writer)
+        content = recipe.model.write(writer)
         bar.update(checkpoint.size - bar.n)
 
     header = {

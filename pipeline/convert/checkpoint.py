@@ -1,6 +1,6 @@
 """A checkpoint's safetensors files, read one tensor at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,13 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._shards
 
+    def find(self, prefixes: Sequence[str], *, having: str = "") -> str:
+        """Where this checkpoint keeps a module that has had several names; else the first."""
+        has = (
+            p for p in prefixes if any(name.startswith(f"{p}.{having}") for name in self._shards)
+        )
+        return next(has, prefixes[0])
+
     def layers(self, prefix: str, count: int) -> Iterator[str]:
         """The layers' names. Leaving some out would give a model that runs, and is wrong."""
         if any(name.startswith(f"{prefix}.{count}.") for name in self._shards):
@@ -50,7 +57,8 @@ class Checkpoint:
             return True
         return np.array_equal(self.tensor(table, shape), self.tensor(head, shape))
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Array:
+    def tensor(self, name: str, shape: tuple[int, ...], entry: int | None = None) -> Array:
+        """All of it, or one entry of its first axis."""
         name = self._aliases.get(name, name)
         if name not in self:
             raise ModelError(f"the checkpoint in {self.folder} has no tensor {name}")
@@ -59,7 +67,7 @@ class Checkpoint:
             raise ModelError(f"{name} has the shape {found}, but the config says {shape}")
         if header.get_dtype() not in _DTYPES:
             raise ModelError(f"{name} is {header.get_dtype()}; {', '.join(_DTYPES)} are supported")
-        array: Array = self._shards[name].get_tensor(name)
+        array: Array = self._shards[name].get_tensor(name) if entry is None else header[entry]
         return array
 
 

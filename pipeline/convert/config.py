@@ -1,19 +1,50 @@
 """What the configs of all families share."""
 
-from typing import Literal
+from abc import abstractmethod
+from typing import Annotated, Any, Literal, Protocol, get_args
 
-from pydantic import ValidationError
+from pydantic import AliasChoices, Field, ValidationError, model_validator
 
+from greenroom.pipeline.convert.writer import PackageWriter
 from greenroom.pipeline.errors import one_line
 from greenroom.pipeline.package.layouts.manifest import Section, Unsupported
 
+LayerCount = Annotated[int, Field(ge=1, le=1024)]
 
-class ModelConfig(Section):
+
+class Model(Protocol):
+    def write(self, package: PackageWriter) -> dict[str, Any]:
+        """Write its graphs, and return its part of the manifest."""
+
+
+class Config(Section):
     """transformers obeys these in any model. Defaults are its own, which it may leave unsaved."""
 
     per_layer_config: Unsupported = None
     transformers_weights: Unsupported = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, content: Any) -> Any:
+        """Where a field may be None, null says so: a null window is no window."""
+        if not isinstance(content, dict):
+            return content
+        nullable = {n for n, f in cls.model_fields.items() if type(None) in get_args(f.annotation)}
+        return {k: value for k, value in content.items() if value is not None or k in nullable}
+
+
+class ModelConfig(Config):
+    """A family is one of these: a function from `config.json` to the records of its model."""
+
     is_causal: Literal[True] = True
+
+    @abstractmethod
+    def model(self) -> Model: ...
+
+
+def spelled(default: Any, *keys: str) -> Any:
+    """A field that has had several keys, of which the first wins."""
+    return Field(default, validation_alias=AliasChoices(*keys))
 
 
 def with_value(error: ValidationError) -> str:

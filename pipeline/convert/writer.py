@@ -1,6 +1,6 @@
 """Writing ONNX graphs that compute in float32 and keep their weights as the checkpoint has them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,15 +41,22 @@ class PackageWriter:
     def store(self, name: str, array: Array) -> TensorProto:
         if array.nbytes < _INLINE_BYTES:
             return onnx.numpy_helper.from_array(array, name)
+        return self.store_pieces(name, [array], array.shape)
+
+    def store_pieces(self, name: str, pieces: Iterable[Array], shape: Sequence[int]) -> TensorProto:
+        """One after another, and in the type of the first."""
         if name not in self._stored:
             self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-            place = {"location": WEIGHT_FILE, "offset": self._file.tell(), "length": array.nbytes}
-            self._file.write(np.ascontiguousarray(array).view(np.uint8).data)
-            self._advance(array.nbytes)
+            start, dtype = self._file.tell(), None
+            for piece in pieces:
+                dtype = piece.dtype if dtype is None else dtype
+                self._file.write(np.ascontiguousarray(piece, dtype).view(np.uint8).data)
+                self._advance(piece.nbytes)
+            place = {"location": WEIGHT_FILE, "offset": start, "length": self._file.tell() - start}
             self._stored[name] = TensorProto(
                 name=name,
-                dims=array.shape,
-                data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+                dims=shape,
+                data_type=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
                 data_location=TensorProto.EXTERNAL,
                 external_data=[{"key": key, "value": str(value)} for key, value in place.items()],
             )
@@ -91,15 +98,30 @@ class GraphWriter:
     def ints(self, value: int | list[int]) -> str:
         return self.constant(f"int64 {value}", np.array(value, np.int64))
 
-    def stored(self, name: str, shape: tuple[int, ...], edit: Edit = np.asarray) -> str:
-        """A checkpoint's tensor, in the checkpoint's own type."""
-        return self.constant(name, edit(self.package.checkpoint.tensor(name, shape)))
+    def number(self, value: float) -> str:
+        return self.constant(f"float32 {value}", np.array(value, np.float32))
+
+    def stacked(self, name: str, count: int, read: Callable[[int], Array]) -> str:
+        """A constant of [count, ...], of which one entry at a time is in memory."""
+        shape = count, *read(0).shape
+        self._graph.initializer.append(
+            self.package.store_pieces(name, map(read, range(count)), shape)
+        )
+        return name
+
+    def stored(
+        self, name: str, shape: tuple[int, ...], edit: Edit = np.asarray, part: str = ""
+    ) -> str:
+        """A checkpoint's tensor, in its own type. `part` tells apart several edits of one."""
+        return self.constant(name + part, edit(self.package.checkpoint.tensor(name, shape)))
 
     def widen(self, value: str) -> str:
         return self.op("Cast", value, to=TensorProto.FLOAT)
 
-    def weight(self, name: str, shape: tuple[int, ...], edit: Edit = np.asarray) -> str:
-        return self.widen(self.stored(name, shape, edit))
+    def weight(
+        self, name: str, shape: tuple[int, ...], edit: Edit = np.asarray, part: str = ""
+    ) -> str:
+        return self.widen(self.stored(name, shape, edit, part))
 
     def linear(
         self,
@@ -109,16 +131,17 @@ class GraphWriter:
         outputs: int,
         *,
         bias: bool = True,
+        part: str = "",
         edit_inputs: Edit = np.asarray,
         edit_outputs: Edit = np.asarray,
     ) -> str:
         """torch.nn.Linear. A missing bias is zero. The edits work on the last axis."""
         weight = self.weight(
-            f"{layer}.weight", (outputs, inputs), lambda w: edit_outputs(edit_inputs(w).T)
+            f"{layer}.weight", (outputs, inputs), lambda w: edit_outputs(edit_inputs(w).T), part
         )
         y = self.op("MatMul", x, weight)
         if bias and f"{layer}.bias" in self.package.checkpoint:
-            y = self.op("Add", y, self.weight(f"{layer}.bias", (outputs,), edit_outputs))
+            y = self.op("Add", y, self.weight(f"{layer}.bias", (outputs,), edit_outputs, part))
         return y
 
     def tied_head(self, x: str, token_table: str) -> str:
@@ -129,10 +152,10 @@ class GraphWriter:
         return self.op("LayerNormalization", x, *terms, epsilon=epsilon)
 
     def finish(self, value: str, name: str, shape: Shape) -> None:
-        """Make the last node's result the graph's first output."""
-        node = self._graph.node[-1]
-        assert node.output[0] == value
-        node.output[0] = name
+        """Make a node's result the graph's first output, under this name."""
+        for node in self._graph.node:
+            for names in (node.input, node.output):
+                names[:] = [name if each == value else each for each in names]
         self._graph.output.insert(0, _value_info(name, np.float32, shape))
 
     def save(self, filename: str) -> str:

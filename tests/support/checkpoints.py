@@ -27,9 +27,14 @@ def _byte_symbols():
     return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
 
 
-# A byte's id is its value.
-VOCABULARY = [*_byte_symbols(), *map("".join, MERGES), *SPECIAL_TOKENS]
-TOKEN_IDS = {token: number for number, token in enumerate(VOCABULARY)}
+def token_ids(special_tokens):
+    """A byte's id is its value."""
+    tokens = [*_byte_symbols(), *map("".join, MERGES), *special_tokens]
+    return {token: number for number, token in enumerate(tokens)}
+
+
+TOKEN_IDS = token_ids(SPECIAL_TOKENS)
+VOCABULARY = list(TOKEN_IDS)
 
 LLAMA = {
     "model_type": "llama",
@@ -277,13 +282,14 @@ def _write(folder, config, weights, dtype, template, *, eos):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", {"eos_token_id": TOKEN_IDS[eos]})
-    _write_json(folder / "tokenizer.json", _tokenizer())
+    _write_json(folder / "tokenizer.json", tokenizer(SPECIAL_TOKENS))
     roles = {"bos_token": "<|im_start|>", "eos_token": eos, "pad_token": "<|endoftext|>"}
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
     _write_json(folder / "tokenizer_config.json", roles | settings)
 
 
-def _tokenizer():
+def tokenizer(special_tokens):
+    ids = token_ids(special_tokens)
     switches = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     byte_level = {
         "type": "ByteLevel",
@@ -294,14 +300,14 @@ def _tokenizer():
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": TOKEN_IDS[token], "content": token, "special": True, **switches}
-            for token in SPECIAL_TOKENS
+            {"id": ids[token], "content": token, "special": True, **switches}
+            for token in special_tokens
         ],
         "normalizer": None,
         "pre_tokenizer": byte_level,
         "post_processor": None,
         "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": TOKEN_IDS, "merges": MERGES},
+        "model": {"type": "BPE", "vocab": ids, "merges": MERGES},
     }
 
 

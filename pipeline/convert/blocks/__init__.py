@@ -1,1 +1,1 @@
-"""Parts of a graph that several families write."""
+"""The records that a family describes its model with, and the writers of their graphs."""

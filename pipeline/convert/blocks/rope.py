@@ -1,11 +1,15 @@
 """Rotary positions: their settings, and the frequencies that follow from them."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
 from greenroom.kernels.arrays import Array
+from greenroom.pipeline.convert.writer import GraphWriter
 from greenroom.pipeline.package.layouts.manifest import Section
 
 ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the first that is set hides all of the other
@@ -13,42 +17,106 @@ _ORIGINAL = "original_max_position_embeddings"
 _NEEDED = {"linear": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
 
 
+@dataclass(frozen=True)
+class Rotation:
+    """Column n of a head turns with column n + pairs. Those past `width` stay."""
+
+    frequencies: tuple[float, ...]
+    gain: float = 1  # of cos and sin
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
+
+    def write_waves(self, graph: GraphWriter, positions: str) -> list[str]:
+        """cos and sin, from float positions whose last axis has one for each pair, or for all."""
+        name = f"{positions} frequencies in {graph.scope}"
+        frequencies = graph.constant(name, np.array(self.frequencies, np.float32))
+        angles = graph.op("Mul", positions, frequencies)
+        waves = [graph.op(wave, angles) for wave in ("Cos", "Sin")]
+        return [graph.op("Mul", w, graph.number(self.gain)) if self.gain != 1 else w for w in waves]
+
+
 class Rope(Section):
-    kind: Literal["default", "linear", "llama3"] = Field(
+    kind: Literal["default", "mrope", "linear", "llama3", "yarn"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat = 10000
-    partial_rotary_factor: float = 1  # unless it scales, transformers rotates a whole head anyway
-    factor: PositiveFloat = 1
+    partial_rotary_factor: float = Field(1, gt=0, le=1)
+    mrope_section: tuple[int, int, int] | None = None
+    factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+    # llama3
     low_freq_factor: float = 1
     high_freq_factor: float = 4
-    original_max_position_embeddings: PositiveInt | None = None
+    # yarn
+    attention_factor: float | None = None
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    mscale: float = 0
+    mscale_all_dim: float = 0
+    truncate: bool = True
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name in _NEEDED.get(self.kind, ()):
             if name not in self.model_fields_set:
                 raise ValueError(f"{self.kind} scaling needs a {name}")
-        if self.kind != "default" and self.partial_rotary_factor != 1:
-            raise ValueError(f"partial_rotary_factor {self.partial_rotary_factor} cannot be scaled")
         if self.low_freq_factor > self.high_freq_factor:
             raise ValueError("low_freq_factor is above high_freq_factor")
+        if self.kind == "yarn" and self.rope_theta == 1:
+            raise ValueError("a rope_theta of 1 cannot be scaled by YaRN")
         return self
 
-    def frequencies(self, head_size: int, context: int) -> Array:
-        """In float32, as transformers has them: far positions magnify any other rounding."""
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    @property
+    def is_scaled(self) -> bool:
+        return self.kind not in ("default", "mrope")
+
+    def rotation(self, width: int, context: int) -> Rotation:
+        """Of a head's first `width` columns.
+
+        In float32, as transformers has it: far positions magnify any other rounding.
+        """
+        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
         plain: Array = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-        if self.kind != "llama3":
-            return plain / np.float32(self.factor if self.kind == "linear" else 1)
+        original = self.original_max_position_embeddings or context
+        factor, gain = self.factor or context / original, 1.0
         # Waves that turn often in the original context stay; slow ones stretch; the rest blend.
-        turns = plain * (self.original_max_position_embeddings or context) / (2 * np.pi)
-        kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
-        scaled: Array = (plain * (kept + (1 - kept) / self.factor)).astype(np.float32)
-        return scaled
+        match self.kind:
+            case "linear":
+                scaled = plain / np.float32(factor)
+            case "llama3":
+                turns = plain * original / (2 * np.pi)
+                kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
+                scaled = plain * (kept + (1 - kept) / factor)
+            case "yarn":
+                kept = np.interp(np.arange(len(plain)), self._blended(width, original), [1, 0])
+                scaled, gain = plain * (kept + (1 - kept) / factor), self._yarn_gain(factor)
+            case _:
+                scaled = plain
+        return Rotation(tuple(scaled.astype(np.float32).tolist()), gain)
+
+    def _blended(self, width: int, original: int) -> tuple[float, float]:
+        """The pairs whose waves turn `beta_fast` and `beta_slow` times in the original context."""
+        first, last = (
+            width / 2 * math.log(original / (math.tau * turns), self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, width - 1)
+        return first, last if last != first else last + 0.001
+
+    def _yarn_gain(self, factor: float) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = math.log(max(factor, 1)) / 10
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
 
 
-def with_rope_gathered(config: dict[str, Any]) -> dict[str, Any]:
+def with_rope_gathered(config: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """With all its rotary settings under one of `ROPE_KEYS`, ranked as in transformers."""
 
     def set_in(section: dict[str, Any], *names: str) -> dict[str, Any]:
@@ -60,5 +128,5 @@ def with_rope_gathered(config: dict[str, Any]) -> dict[str, Any]:
         if nested := [name for name, value in rope.items() if isinstance(value, dict)]:
             raise ValueError(f"{key} differs by type of layer: {', '.join(nested)}")
         fallbacks = set_in(config, "rope_theta", "partial_rotary_factor")
-        rope = fallbacks | set_in(rope, *rope) | set_in(config, _ORIGINAL)
+        rope = {**defaults, **fallbacks, **set_in(rope, *rope), **set_in(config, _ORIGINAL)}
     return {name: config[name] for name in config.keys() - ROPE_KEYS} | {key: rope}

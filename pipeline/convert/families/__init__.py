@@ -1,1 +1,25 @@
-"""The families of checkpoints that convert."""
+"""The architectures that convert, by the `model_type` of their config."""
+
+from greenroom.pipeline.convert.config import ModelConfig
+from greenroom.pipeline.convert.families import (
+    idefics3,
+    lfm2,
+    llama,
+    mistral,
+    qwen,
+    qwen3_5,
+    whisper,
+)
+
+FAMILIES: dict[str, type[ModelConfig]] = {
+    "idefics3": idefics3.Idefics3,
+    "lfm2": lfm2.Lfm2,
+    "llama": llama.Llama,
+    "mistral": mistral.Mistral,
+    "qwen2": qwen.Qwen2,
+    "qwen3": qwen.Qwen3,
+    "qwen3_5_moe_text": qwen3_5.Qwen35MoeText,
+    "qwen3_5_text": qwen3_5.Qwen35Text,
+    "qwen3_moe": qwen.Qwen3Moe,
+    "whisper": whisper.Whisper,
+}

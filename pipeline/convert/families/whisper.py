@@ -1,38 +1,67 @@
 """Whisper: an audio encoder that also computes every layer's cross K and V, and a decoder."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import AliasChoices, Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
-from greenroom.pipeline.convert.blocks.attention import CachedAttention
-from greenroom.pipeline.convert.config import ModelConfig
-from greenroom.pipeline.convert.families.llama import SEQUENCE
-from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
+from greenroom.pipeline.convert.blocks.attention import Attention
+from greenroom.pipeline.convert.blocks.decoder import HEAD_MULTIPLE, SEQUENCE, Decoder
+from greenroom.pipeline.convert.blocks.ffn import Dense
+from greenroom.pipeline.convert.blocks.norms import LayerNorm
+from greenroom.pipeline.convert.blocks.products import Product, products
+from greenroom.pipeline.convert.blocks.stack import Layer, Norms, Stack
+from greenroom.pipeline.convert.blocks.tower import Tower
+from greenroom.pipeline.convert.config import LayerCount, ModelConfig, spelled
+from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter, Shape
 from greenroom.pipeline.package.layouts.manifest import TokenIds
 
 _ENCODER, _DECODER = "model.encoder", "model.decoder"
 _HALVES = {"key": "k_proj", "value": "v_proj"}
-_HEAD_MULTIPLE = 8  # what ONNX Runtime's GroupQueryAttention demands
 _EPSILON = 1e-5
+_NORMS = Norms(LayerNorm("self_attn_layer_norm", _EPSILON), LayerNorm("final_layer_norm", _EPSILON))
 
 
-def _overridable(default: int, *names: str) -> Any:
+def _gelu(graph: GraphWriter, x: str) -> str:
+    return graph.op("Gelu", x)
+
+
+@dataclass(frozen=True)
+class _CrossAttention:
+    heads: int
+    kv_shape: Shape
+
+    def write(self, stack: Stack, x: str) -> str:
+        graph, width = stack.graph, stack.width
+        query, out = products("encoder_attn.{}_proj", "q", "out", has_bias=True)
+        q = query.write(stack, x, width, width)
+        kv = [graph.input(f"cross_{half}_{stack.number}", "f4", self.kv_shape) for half in _HALVES]
+        y = graph.op("com.microsoft.MultiHeadAttention", q, *kv, num_heads=self.heads)
+        return out.write(stack, y, width, width)
+
+
+@dataclass(frozen=True)
+class _ListeningLayer(Layer):
+    cross: _CrossAttention
+
+    def mix(self, stack: Stack, x: str) -> str:
+        norm = LayerNorm("encoder_attn_layer_norm", _EPSILON)
+        return stack.add_branch(super().mix(stack, x), norm, self.cross)
+
+
+class Whisper(ModelConfig):
     """transformers lets a key that all models have replace Whisper's own."""
-    return Field(default, validation_alias=AliasChoices(*names))
 
-
-class WhisperConfig(ModelConfig):
     vocab_size: PositiveInt = 51865
     num_mel_bins: PositiveInt = 80
-    d_model: PositiveInt = _overridable(384, "hidden_size", "d_model")
-    encoder_layers: PositiveInt = _overridable(4, "num_hidden_layers", "encoder_layers")
-    encoder_attention_heads: PositiveInt = _overridable(
+    d_model: PositiveInt = spelled(384, "hidden_size", "d_model")
+    encoder_layers: LayerCount = spelled(4, "num_hidden_layers", "encoder_layers")
+    encoder_attention_heads: PositiveInt = spelled(
         6, "num_attention_heads", "num_key_value_heads", "encoder_attention_heads"
     )
     encoder_ffn_dim: PositiveInt = 1536
-    decoder_layers: PositiveInt = 4
+    decoder_layers: LayerCount = 4
     decoder_attention_heads: PositiveInt = 6
     decoder_ffn_dim: PositiveInt = 1536
     max_source_positions: PositiveInt = 1500
@@ -46,137 +75,97 @@ class WhisperConfig(ModelConfig):
     def _check_heads(self) -> Self:
         if self.d_model % self.encoder_attention_heads:
             raise ValueError("encoder_attention_heads does not divide d_model")
-        if self.d_model % (self.decoder_attention_heads * _HEAD_MULTIPLE):
-            raise ValueError(f"a decoder head's size is not a multiple of {_HEAD_MULTIPLE}")
+        if self.d_model % (self.decoder_attention_heads * HEAD_MULTIPLE):
+            raise ValueError(f"a decoder head's size is not a multiple of {HEAD_MULTIPLE}")
         return self
 
-    @property
-    def head_size(self) -> int:
-        return self.d_model // self.decoder_attention_heads
+    def model(self) -> Self:
+        return self
+
+    def write(self, package: PackageWriter) -> dict[str, Any]:
+        crossing = self._write_encoder(GraphWriter(package))
+        decoder = self._write_decoder(GraphWriter(package))
+        io = {
+            "token_input": "input_ids",
+            "position_ids_input": "position_ids",
+            "logits_output": "logits",
+            **decoder.io,
+        }
+        pipeline = {
+            "models": {
+                "encoder": {"filename": "encoder.onnx", "type": "audio_encoder"},
+                "decoder": {"filename": "decoder.onnx", "type": "decoder", "io": io},
+            },
+            "dataflow": [{"from": f"encoder.{port}", "to": f"decoder.{port}"} for port in crossing],
+            "strategy": {"kind": "autoregressive", "decoder": "decoder"},
+        }
+        model = decoder.describe(context=self.max_target_positions, vocab_size=self.vocab_size)
+        return {"model": model, "tokens": {"eos_token_id": self.eos_token_id}, "pipeline": pipeline}
 
     @property
-    def cross_shape(self) -> tuple[str | int, ...]:
+    def _cross_shape(self) -> tuple[str, int, int, int]:
         """Head-major, which MultiHeadAttention reads in place at every step."""
-        return ("batch", self.decoder_attention_heads, self.max_source_positions, self.head_size)
+        heads = self.decoder_attention_heads
+        return "batch", heads, self.max_source_positions, self.d_model // heads
 
+    def _blocks(self, heads: int, inner: int) -> tuple[Attention, Dense]:
+        q, v, out = products("self_attn.{}_proj", "q", "v", "out", has_bias=True)
+        qkv = q, Product("self_attn.k_proj"), v
+        up, down = products("fc{}", *"12", has_bias=True)
+        return Attention(heads, heads, self.d_model // heads, qkv, out), Dense(
+            inner, _gelu, up, down
+        )
 
-class _Stack:
-    """The pre-norm blocks that the encoder and the decoder are both made of."""
+    def _write_encoder(self, graph: GraphWriter) -> list[str]:
+        """Returns its outputs."""
+        width, length, graph.scope = self.d_model, self.max_source_positions, _ENCODER
+        x = graph.input("input_features", np.float32, ("batch", self.num_mel_bins, 2 * length))
+        for name, channels, stride in (("conv1", self.num_mel_bins, 1), ("conv2", width, 2)):
+            kernel = graph.weight(f"{_ENCODER}.{name}.weight", (width, channels, 3))
+            bias = graph.weight(f"{_ENCODER}.{name}.bias", (width,))
+            x = _gelu(graph, graph.op("Conv", x, kernel, bias, pads=[1, 1], strides=[stride]))
+        positions = graph.weight(f"{_ENCODER}.embed_positions.weight", (length, width))
+        x = graph.op("Add", graph.op("Transpose", x, perm=[0, 2, 1]), positions)
 
-    def __init__(self, config: WhisperConfig, package: PackageWriter, prefix: str) -> None:
-        self.graph = GraphWriter(package)
-        self.graph.scope = self._prefix = prefix
-        self._width = config.d_model
+        layer = Layer(_NORMS, *self._blocks(self.encoder_attention_heads, self.encoder_ffn_dim))
+        x = Tower(graph, width).write(x, f"{_ENCODER}.layers", [layer] * self.encoder_layers)[-1]
+        x = graph.layer_norm(x, f"{_ENCODER}.layer_norm", width, _EPSILON)
 
-    def layers(self, count: int) -> Iterator[str]:
-        for layer in self.graph.package.checkpoint.layers(f"{self._prefix}.layers", count):
-            self.graph.scope = layer
-            yield layer
-        self.graph.scope = self._prefix
+        _, heads, _, size = self._cross_shape
+        ports, in_heads = [], graph.ints([0, 0, heads, size])
+        for number in range(self.decoder_layers):
+            for half, projection in _HALVES.items():
+                name = f"{_DECODER}.layers.{number}.encoder_attn.{projection}"
+                y = graph.linear(x, name, width, width, bias=half == "value")
+                port = graph.output(f"cross_{half}_{number}", self._cross_shape)
+                y = graph.op("Reshape", y, in_heads)
+                ports.append(graph.op("Transpose", y, perm=[0, 2, 1, 3], outputs=[port]))
+        graph.save("encoder.onnx")
+        return ports
 
-    def norm(self, x: str, layer: str) -> str:
-        return self.graph.layer_norm(x, layer, self._width, _EPSILON)
+    def _write_decoder(self, graph: GraphWriter) -> Decoder:
+        width, heads, graph.scope = self.d_model, self.decoder_attention_heads, _DECODER
+        table = f"{_DECODER}.embed_tokens.weight", (self.vocab_size, width)
+        checkpoint = graph.package.checkpoint
+        is_tied = self.tie_word_embeddings and checkpoint.tie(*table, head="proj_out.weight")
+        tokens = graph.stored(*table)
+        places = graph.stored(
+            f"{_DECODER}.embed_positions.weight", (self.max_target_positions, width)
+        )
+        embeddings = [
+            graph.widen(graph.op("Gather", table, graph.input(port, np.int64, SEQUENCE)))
+            for port, table in (("input_ids", tokens), ("position_ids", places))
+        ]
+        x, decoder = graph.op("Add", *embeddings), Decoder(graph, width)
 
-    def project(self, x: str, layer: str) -> str:
-        bias = not layer.endswith("k_proj")
-        return self.graph.linear(x, layer, self._width, self._width, bias=bias)
-
-    def attention_inputs(self, x: str, attention: str, names: str) -> list[str]:
-        normed = self.norm(x, f"{attention}_layer_norm")
-        return [self.project(normed, f"{attention}.{name}_proj") for name in names]
-
-    def add_attended(self, x: str, attended: str, attention: str) -> str:
-        return self.graph.op("Add", x, self.project(attended, f"{attention}.out_proj"))
-
-    def add_mlp(self, x: str, layer: str, inner: int) -> str:
-        graph = self.graph
-        y = self.norm(x, f"{layer}.final_layer_norm")
-        y = graph.op("Gelu", graph.linear(y, f"{layer}.fc1", self._width, inner))
-        return graph.op("Add", x, graph.linear(y, f"{layer}.fc2", inner, self._width))
-
-
-def convert(config: WhisperConfig, package: PackageWriter) -> dict[str, Any]:
-    cross_ports = _write_encoder(config, _Stack(config, package, _ENCODER))
-    attention = _write_decoder(config, _Stack(config, package, _DECODER))
-    io = {
-        "token_input": "input_ids",
-        "position_ids_input": "position_ids",
-        "logits_output": "logits",
-        **attention.io,
-    }
-    pipeline = {
-        "models": {
-            "encoder": {"filename": "encoder.onnx", "type": "audio_encoder"},
-            "decoder": {"filename": "decoder.onnx", "type": "decoder", "io": io},
-        },
-        "dataflow": [{"from": f"encoder.{port}", "to": f"decoder.{port}"} for port in cross_ports],
-        "strategy": {"kind": "autoregressive", "decoder": "decoder"},
-    }
-    model = attention.describe(context=config.max_target_positions, vocab_size=config.vocab_size)
-    return {"model": model, "tokens": {"eos_token_id": config.eos_token_id}, "pipeline": pipeline}
-
-
-def _write_encoder(config: WhisperConfig, stack: _Stack) -> list[str]:
-    """Returns its outputs."""
-    graph, width, length = stack.graph, config.d_model, config.max_source_positions
-    x = graph.input("input_features", np.float32, ("batch", config.num_mel_bins, 2 * length))
-    for name, channels, stride in (("conv1", config.num_mel_bins, 1), ("conv2", width, 2)):
-        kernel = graph.weight(f"{_ENCODER}.{name}.weight", (width, channels, 3))
-        bias = graph.weight(f"{_ENCODER}.{name}.bias", (width,))
-        x = graph.op("Gelu", graph.op("Conv", x, kernel, bias, pads=[1, 1], strides=[stride]))
-    positions = graph.weight(f"{_ENCODER}.embed_positions.weight", (length, width))
-    x = graph.op("Add", graph.op("Transpose", x, perm=[0, 2, 1]), positions)
-
-    heads = config.encoder_attention_heads
-    for layer in stack.layers(config.encoder_layers):
-        qkv = stack.attention_inputs(x, f"{layer}.self_attn", "qkv")
-        attended = graph.op("com.microsoft.MultiHeadAttention", *qkv, num_heads=heads)
-        x = stack.add_attended(x, attended, f"{layer}.self_attn")
-        x = stack.add_mlp(x, layer, config.encoder_ffn_dim)
-    x = stack.norm(x, f"{_ENCODER}.layer_norm")
-
-    ports, in_heads = [], graph.ints([0, 0, config.decoder_attention_heads, config.head_size])
-    for number in range(config.decoder_layers):
-        for half, projection in _HALVES.items():
-            y = stack.project(x, f"{_DECODER}.layers.{number}.encoder_attn.{projection}")
-            port = graph.output(f"cross_{half}_{number}", config.cross_shape)
-            y = graph.op("Reshape", y, in_heads)
-            ports.append(graph.op("Transpose", y, perm=[0, 2, 1, 3], outputs=[port]))
-    graph.save("encoder.onnx")
-    return ports
-
-
-def _write_decoder(config: WhisperConfig, stack: _Stack) -> CachedAttention:
-    graph, width, heads = stack.graph, config.d_model, config.decoder_attention_heads
-    table = f"{_DECODER}.embed_tokens.weight", (config.vocab_size, width)
-    checkpoint = graph.package.checkpoint
-    tied = config.tie_word_embeddings and checkpoint.tie(*table, head="proj_out.weight")
-    tokens = graph.stored(*table)
-    places = graph.stored(
-        f"{_DECODER}.embed_positions.weight", (config.max_target_positions, width)
-    )
-    embeddings = [
-        graph.widen(graph.op("Gather", table, graph.input(port, np.int64, SEQUENCE)))
-        for port, table in (("input_ids", tokens), ("position_ids", places))
-    ]
-    x = graph.op("Add", *embeddings)
-
-    attention = CachedAttention(graph, heads, heads, config.head_size)
-    for number, layer in enumerate(stack.layers(config.decoder_layers)):
-        qkv = stack.attention_inputs(x, f"{layer}.self_attn", "qkv")
-        x = stack.add_attended(x, attention.attend(number, qkv), f"{layer}.self_attn")
-
-        [query] = stack.attention_inputs(x, f"{layer}.encoder_attn", "q")
-        cross = [graph.input(f"cross_{h}_{number}", "f4", config.cross_shape) for h in _HALVES]
-        attended = graph.op("com.microsoft.MultiHeadAttention", query, *cross, num_heads=heads)
-        x = stack.add_attended(x, attended, f"{layer}.encoder_attn")
-        x = stack.add_mlp(x, layer, config.decoder_ffn_dim)
-
-    x = stack.norm(x, f"{_DECODER}.layer_norm")
-    if tied:
-        logits = graph.tied_head(x, tokens)
-    else:
-        logits = graph.linear(x, "proj_out", width, config.vocab_size, bias=False)
-    graph.finish(logits, "logits", (*SEQUENCE, config.vocab_size))
-    graph.save("decoder.onnx")
-    return attention
+        cross = _CrossAttention(heads, self._cross_shape)
+        layer = _ListeningLayer(_NORMS, *self._blocks(heads, self.decoder_ffn_dim), cross)
+        x = decoder.write(x, f"{_DECODER}.layers", [layer] * self.decoder_layers)[-1]
+        x = graph.layer_norm(x, f"{_DECODER}.layer_norm", width, _EPSILON)
+        if is_tied:
+            logits = graph.tied_head(x, tokens)
+        else:
+            logits = graph.linear(x, "proj_out", width, self.vocab_size, bias=False)
+        graph.finish(logits, "logits", (*SEQUENCE, self.vocab_size))
+        graph.save("decoder.onnx")
+        return decoder

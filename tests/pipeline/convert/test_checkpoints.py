@@ -123,10 +123,10 @@ def test_a_tied_head_that_is_saved_twice_is_stored_once(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "problem"),
     [
-        ({"model_type": "mamba"}, "unsupported architecture 'mamba'; llama, qwen2"),
+        ({"model_type": "mamba"}, "unsupported architecture 'mamba'; .*llama"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_act": "relu"}, "hidden_act: Input should be 'silu'"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type: .* 'yarn'"),
+        ({"rope_scaling": {"rope_type": "ntk"}}, "rope_scaling.rope_type: .* 'ntk'"),
         ({"rope_scaling": {"type": "dynamic"}, "rope_parameters": {"type": "default"}}, "dynamic"),
         ({"rope_scaling": {"type": "llama3", "factor": 8}}, "needs a low_freq_factor"),
         ({"rope_scaling": LINEAR, "partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
@@ -141,7 +141,8 @@ def test_a_tied_head_that_is_saved_twice_is_stored_once(tmp_path):
         ({"num_key_value_heads": 3}, "does not divide"),
         ({"hidden_size": "wide"}, "hidden_size: Input should be"),
         ({"intermediate_size": 96}, r"shape \(112, 64\), but the config says \(96, 64\)"),
-        ({"num_hidden_layers": 10**9}, "has no tensor model.layers.2"),
+        ({"num_hidden_layers": 3}, "has no tensor model.layers.2"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers: .* 1024"),
         ({"num_hidden_layers": 1}, "has more layers than the config's 1"),
     ],
     ids=str,

@@ -1,0 +1,113 @@
+"""A causal stack, with the ports that carry its KV and state from call to call."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from greenroom.pipeline.convert.blocks.attention import Attention
+from greenroom.pipeline.convert.blocks.heads import Heads
+from greenroom.pipeline.convert.blocks.rope import Rotation
+from greenroom.pipeline.convert.blocks.stack import Stack
+from greenroom.pipeline.convert.writer import GraphWriter
+
+SEQUENCE = ("batch", "sequence")
+HEAD_MULTIPLE = 8  # what GroupQueryAttention demands of a head, and of each half that it rotates
+
+
+class Decoder(Stack):
+    """`io` lists its ports for the manifest.
+
+    With `pair_axes`, positions have three axes, and each pair that rotates follows one of them.
+    """
+
+    def __init__(self, graph: GraphWriter, width: int, pair_axes: tuple[int, ...] = ()) -> None:
+        super().__init__(graph, width)
+        self._pair_axes = pair_axes
+        self._tables: list[str] = []
+        self._waves: dict[Rotation, list[str]] = {}
+        self._described: dict[str, Any] = {}
+        mask = graph.input("attention_mask", np.int64, ("batch", "total_sequence"))
+        self.io: dict[str, Any] = {"attention_mask_input": mask, "kv_inputs": [], "kv_outputs": []}
+
+        lengths = graph.op("ReduceSum", mask, graph.ints([1]), keepdims=0)
+        last = graph.op("Sub", lengths, graph.ints(1))
+        total = graph.op("Gather", graph.op("Shape", mask), graph.ints(1))
+        self._lengths = [graph.op("Cast", value, to=TensorProto.INT32) for value in (last, total)]
+
+    def tabulate(self, rotation: Rotation, positions: int) -> None:
+        """Have all layers rotate whole heads by tables, inside their attention operator."""
+        heads = Heads(1, rotation.width).padded_to(2 * HEAD_MULTIPLE, parts=2)
+        frequencies = np.array(rotation.frequencies, np.float32)
+        angles = heads.pad(np.outer(np.arange(positions, dtype=np.float32), frequencies))
+        self._tables = [
+            self.graph.constant(f"{wave.__name__}_cache", wave(angles, dtype="f8").astype("f4"))
+            for wave in (np.cos, np.sin)
+        ]
+
+    def padded(self, heads: Heads) -> Heads:
+        parts = 2 if self._tables else 1
+        return heads.padded_to(parts * HEAD_MULTIPLE, parts)
+
+    def attend(self, attention: Attention, q: str, k: str, v: str) -> str:
+        graph, kv = self.graph, self.padded(Heads(attention.kv_heads, attention.head_size))
+        q, k = self.rotate(attention, q, attention.heads), self.rotate(attention, k, kv.count)
+        halves = f"{self.number}.key", f"{self.number}.value"
+        past, present = (
+            ("batch", kv.count, f"{n}_sequence", kv.padded_size) for n in ("past", "kv")
+        )
+        pasts = [graph.input(f"past_key_values.{half}", np.float32, past) for half in halves]
+        presents = [graph.output(f"present.{half}", present) for half in halves]
+        self.io["kv_inputs"] += pasts
+        self.io["kv_outputs"] += presents
+        self._described = self._described or {
+            "type": "grouped_query_attention",
+            "num_attention_heads": attention.heads,
+            "num_kv_heads": kv.count,
+            "head_dim": kv.padded_size,
+        }
+        return graph.op(
+            "com.microsoft.GroupQueryAttention",
+            *(q, k, v, *pasts, *self._lengths, *self._tables),
+            outputs=["", *presents],
+            num_heads=attention.heads,
+            kv_num_heads=kv.count,
+            do_rotary=int(bool(self._tables)),
+            scale=attention.scale or (kv.size**-0.5 if kv.padding else None),
+            local_window_size=attention.window,
+            softcap=attention.score_cap,
+        )
+
+    def rotate(self, attention: Attention, x: str, heads: int) -> str:
+        if self._tables or not (rotation := attention.rotation):
+            return x
+        if rotation not in self._waves:
+            self._waves[rotation] = rotation.write_waves(self.graph, self._pairs_positions)
+        waves, width = self._waves[rotation], rotation.width
+        return self.graph.op(
+            "RotaryEmbedding", x, *waves, num_heads=heads, rotary_embedding_dim=width
+        )
+
+    def state(self, kind: str, shape: tuple[int, ...]) -> tuple[str, str]:
+        """The input and the output that carry one of this layer's states."""
+        past = self.graph.input(f"past.{self.number}.{kind}", np.float32, ("batch", *shape))
+        present = self.graph.output(f"present.{self.number}.{kind}", ("batch", *shape))
+        self.io.setdefault("state_pairs", []).append({"input": past, "output": present})
+        return past, present
+
+    def describe(self, *, context: int, vocab_size: int) -> dict[str, Any]:
+        """The manifest's `model`."""
+        sizes = {"max_sequence_length": context, "vocab_size": vocab_size}
+        return sizes | {"attention": self._described}
+
+    @cached_property
+    def _pairs_positions(self) -> str:
+        """As floats: [batch, tokens, pairs], or 1 for all pairs."""
+        graph, axes = self.graph, self._pair_axes
+        port = graph.input("position_ids", np.int64, (3, *SEQUENCE) if axes else SEQUENCE)
+        self.io["position_ids_input"] = port
+        if not axes:
+            return graph.op("Unsqueeze", graph.widen(port), graph.ints([2]))
+        by_axis = graph.op("Transpose", graph.widen(port), perm=[1, 2, 0])
+        return graph.op("Gather", by_axis, graph.ints(list(axes)), axis=2)

@@ -1,0 +1,126 @@
+"""A language model: a table of tokens, a decoder's layers and a head."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from greenroom.pipeline.convert.blocks.attention import Attention
+from greenroom.pipeline.convert.blocks.decoder import SEQUENCE, Decoder
+from greenroom.pipeline.convert.blocks.features import Features
+from greenroom.pipeline.convert.blocks.norms import Norm
+from greenroom.pipeline.convert.blocks.rope import Rotation
+from greenroom.pipeline.convert.blocks.stack import Layer
+from greenroom.pipeline.convert.checkpoint import Checkpoint
+from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
+
+EMBEDS = "inputs_embeds"
+
+# Where checkpoints keep the language model, alone or beside encoders, and its head.
+_PREFIXES = (
+    "model",
+    "model.language_model",
+    "model.text_model",
+    "language_model.model",
+    "language_model",
+)
+_HEADS = ("lm_head", "language_model.lm_head")
+
+_MOST_TABLED_POSITIONS, _MOST_TABLED_ANGLES = 1 << 17, 1 << 23
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageModel:
+    """For more than `inputs_embeds` a token, override `routed`, `embed` and `write_layers`."""
+
+    vocab_size: int
+    width: int
+    context: int
+    layers: Sequence[Layer]
+    final_norm: Norm
+    is_tied: bool
+    eos_tokens: list[int]
+    embedding_scale: float = 1
+    logit_cap: float | None = None
+    pair_axes: tuple[int, ...] = ()  # see `Decoder`
+
+    @property
+    def routed(self) -> dict[str, tuple[int, ...]]:
+        """What `embed` gives each token, with its shape."""
+        return {EMBEDS: (self.width,)}
+
+    def embed(
+        self, graph: GraphWriter, tokens: str, features: Sequence[Features]
+    ) -> dict[str, str]:
+        x = graph.widen(graph.op("Gather", self.token_table(graph), tokens))
+        if self.embedding_scale != 1:
+            x = graph.op("Mul", x, graph.number(self.embedding_scale))
+        for each in features:
+            x = each.over(graph, x, tokens)
+        return {EMBEDS: x}
+
+    def write_layers(self, decoder: Decoder, routed: Mapping[str, str]) -> str:
+        layers = f"{prefix_in(decoder.graph.package.checkpoint)}.layers"
+        return decoder.write(routed[EMBEDS], layers, self.layers)[-1]
+
+    def token_table(self, graph: GraphWriter) -> str:
+        return graph.stored(*self._table_in(graph.package.checkpoint))
+
+    def write(self, package: PackageWriter) -> dict[str, Any]:
+        """As a package of one graph. Returns its manifest."""
+        manifest, io = self.write_decoder(package, "model.onnx", embeds_tokens=True)
+        manifest["model"]["io"] = {"token_input": "input_ids", **io}
+        return manifest
+
+    def write_decoder(
+        self, package: PackageWriter, filename: str, *, embeds_tokens: bool
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the manifest's `model` and `tokens`, and the graph's `io`."""
+        checkpoint, graph = package.checkpoint, GraphWriter(package)
+        head = checkpoint.find(_HEADS)
+        is_tied = self.is_tied and checkpoint.tie(
+            *self._table_in(checkpoint), head=f"{head}.weight"
+        )
+        decoder = Decoder(graph, self.width, self.pair_axes)
+        if embeds_tokens:
+            routed = self.embed(graph, graph.input("input_ids", np.int64, SEQUENCE), ())
+        else:
+            routed = {
+                n: graph.input(n, "f4", (*SEQUENCE, *dims)) for n, dims in self.routed.items()
+            }
+        if rotation := self._tabled_rotation():
+            decoder.tabulate(rotation, self.context)
+        x = self.write_layers(decoder, routed)
+
+        graph.scope = "lm_head"
+        x = self.final_norm.write(graph, x, prefix_in(checkpoint), self.width)
+        if is_tied:
+            logits = graph.tied_head(x, self.token_table(graph))
+        else:
+            logits = graph.linear(x, head, self.width, self.vocab_size, bias=False)
+        if self.logit_cap:
+            cap = graph.number(self.logit_cap)
+            logits = graph.op("Mul", graph.op("Tanh", graph.op("Div", logits, cap)), cap)
+        graph.finish(logits, "logits", (*SEQUENCE, self.vocab_size))
+        graph.save(filename)
+        model = decoder.describe(context=self.context, vocab_size=self.vocab_size)
+        manifest = {"model": model, "tokens": {"eos_token_id": self.eos_tokens}}
+        return manifest, {"logits_output": "logits", **decoder.io}
+
+    def _table_in(self, checkpoint: Checkpoint) -> tuple[str, tuple[int, int]]:
+        return f"{prefix_in(checkpoint)}.embed_tokens.weight", (self.vocab_size, self.width)
+
+    def _tabled_rotation(self) -> Rotation | None:
+        """ONNX Runtime fuses only tables into attention, so a plain model keeps modest ones."""
+        mixers = [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+        rotation = mixers[0].rotation if mixers else None
+        if not rotation or rotation.gain != 1 or self.pair_axes:
+            return None
+        is_plain = all((m.rotation, m.head_size) == (rotation, rotation.width) for m in mixers)
+        most = min(_MOST_TABLED_POSITIONS, _MOST_TABLED_ANGLES // len(rotation.frequencies))
+        return rotation if is_plain and self.context <= most else None
+
+
+def prefix_in(checkpoint: Checkpoint) -> str:
+    return checkpoint.find(_PREFIXES, having="layers")
