@@ -46,7 +46,6 @@ class Qwen3(Qwen2):
 class Routing(Config):
     """The keys of Qwen's mixtures of experts."""
 
-    hidden_act: Literal["silu", "swish"] = "silu"
     moe_intermediate_size: PositiveInt = 768
     num_experts_per_tok: PositiveInt = 8
     num_experts: NonNegativeInt = Field(
@@ -72,6 +71,7 @@ class Qwen3Moe(Routing, Qwen3):
     num_hidden_layers: LayerCount = 24
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None
