@@ -177,7 +177,7 @@ def elementwise(op: ops.Map, rows: int) -> Tiling:
 
 
 def gather(op: ops.Gather, rows: int) -> Tiling:
-    grid = ceil_div(Line(op.format, op.shape[1]).strips, 128), rows, op.index.width
+    grid = rows, ceil_div(Line(op.format, op.shape[1]).strips, 128), op.index.width
     return Tiling(Kernel.of("gather", Weight=op.format), grid, (128,))
 
 
@@ -191,8 +191,8 @@ def norm_scale(op: ops.NormScale, rows: int) -> Tiling:
 
 
 def by_column(name: str, op: ops.Op, rows: int, **constants: int) -> Tiling:
-    """A thread for each number of the output."""
-    return Tiling(Kernel.of(name, **constants), (ceil_div(op.out.width, 256), rows), (256,))
+    """A thread for each number of the output. Only a grid's first axis holds a large picture."""
+    return Tiling(Kernel.of(name, **constants), (rows, ceil_div(op.out.width, 256)), (256,))
 
 
 def by_row(name: str, rows: int) -> Tiling:

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic, TypeVar
 
 from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
@@ -12,9 +13,11 @@ from greenroom.kernels.cuda import probe
 from greenroom.kernels.cuda.device import Device
 from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
 from greenroom.pipeline.backends.native.compile.precision import BITS, at_precision
+from greenroom.pipeline.backends.native.compile.trunk import Trunk
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
-from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder, cuda_session
+from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder, cuda_session, cuda_trunk
 from greenroom.pipeline.backends.native.run.session import NativeSession
+from greenroom.pipeline.backends.native.run.trunk import TrunkSession
 from greenroom.pipeline.backends.seams import (
     ComponentSession,
     DeclinedError,
@@ -95,17 +98,22 @@ def open_session(
 
     def encoder(on_cuda: bool) -> ComponentSession:
         from greenroom.pipeline.backends.native.run.encoder import NativeEncoder
+        from greenroom.pipeline.backends.ort.cuda import CudaSettings
 
+        open_trunk: Callable[[Trunk], ComponentSession]
         if on_cuda:
-            raise DeclinedError("on a GPU, encoders run on ort")
-        target = _cpu_target(spec, threads=threads, exact=exact)
-        if target.library.name == "portable" and options.backend == "auto":
-            raise DeclinedError("without SIMD kernels, ort is the faster")
+            open_trunk = partial(cuda_trunk, exact=exact, memory=_memory(own))
+        else:
+            target = _cpu_target(spec, threads=threads, exact=exact)
+            if target.library.name == "portable" and options.backend == "auto":
+                raise DeclinedError("without SIMD kernels, ort is the faster")
+            open_trunk = partial(TrunkSession, target=target)
         # An encoder is bound by arithmetic, not by its weights' size, so four bits gain it little.
         precision = (
             "int8" if options.precision == "int4" and not own.precision else options.precision
         )
-        return NativeEncoder(Graph(component.path), target, precision, threads)
+        cuda = CudaSettings(exact, _memory(own)) if on_cuda else None
+        return NativeEncoder(Graph(component.path), open_trunk, precision, threads, cuda)
 
     def ort(on_cuda: bool) -> ComponentSession:
         from greenroom.pipeline.backends.ort.cuda import CudaSettings

@@ -131,6 +131,14 @@ class Graph:
                 nodes.append(node)
         return nodes[::-1], needed
 
+    def derived_from(self, sources: Iterable[str]) -> set[str]:
+        """These tensors, and all that depend on them."""
+        derived = set(filter(None, sources))
+        for node in self.model.graph.node:
+            if any(name in derived for inner in _nodes([node]) for name in inner.input):
+                derived.update(filter(None, node.output))
+        return derived
+
     def axis_name(self, port: str, axis: int) -> str | None:
         """The symbol of one of a port's axes, if it has one."""
         for value in (*self.model.graph.input, *self.model.graph.output):

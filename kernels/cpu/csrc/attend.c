@@ -165,8 +165,9 @@ static void add_query(const attend_args *op, const step *step, queries *block, i
 static void answer_queries(const attend_args *op, const step *step, queries *block) {
     if (!block->count) return;
     softmax_sums sums, more;
-    attend_stretch(op, step, block, 0, &sums);
-    for (int stretch = 1; stretch * STRETCH_TOKENS <= block->any.last; stretch++) {
+    const int first = block->any.first / STRETCH_TOKENS;
+    attend_stretch(op, step, block, first, &sums);
+    for (int stretch = first + 1; stretch * STRETCH_TOKENS <= block->any.last; stretch++) {
         attend_stretch(op, step, block, stretch, &more);
         merge_sums(op, block->count, &more, &sums);
     }

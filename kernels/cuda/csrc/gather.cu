@@ -1,8 +1,8 @@
-// Gather. Grid (strip groups, rows, indices); a thread widens one strip.
+// Gather. Grid (rows, strip groups, indices); a thread widens one strip.
 #include "matrix.cuh"
 
 KERNEL(128) gather(Step step, View index, Matrix table, View out) {
-    const int strip = blockIdx.x * blockDim.x + threadIdx.x, row = blockIdx.y;
+    const int strip = blockIdx.y * blockDim.x + threadIdx.x, row = blockIdx.x;
     if (strip >= table.strips || is_idle(step, row)) return;
     const int width = out.width / index.width;
     const float wanted = row_of(index, row)[blockIdx.z], nan = __uint_as_float(0x7fc00000);

@@ -1,8 +1,8 @@
-// Mix. Grid (column groups, rows).
+// Mix. Grid (rows, column groups).
 #include "common.cuh"
 
 KERNEL(256) mix(Step step, View parts, View weights, View residual, int sums, View out) {
-    const int column = blockIdx.x * blockDim.x + threadIdx.x, row = blockIdx.y;
+    const int column = blockIdx.y * blockDim.x + threadIdx.x, row = blockIdx.x;
     if (column >= out.width || is_idle(step, row)) return;
     float sum = residual.data ? row_of(residual, row)[column] : 0;
     const int width = out.width / sums, count = weights.width / sums;

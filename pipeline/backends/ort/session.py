@@ -36,6 +36,12 @@ def _reporting(error: type[GreenroomError], action: str, path: Path) -> Iterator
         raise error(f"ONNX Runtime cannot {action} {path.name}: {one_line(cause)}") from cause
 
 
+def _dtype(spelled: str) -> np.dtype[Any]:
+    """From such as "tensor(float)"."""
+    code = onnx.TensorProto.DataType.Value(spelled.removeprefix("tensor(")[:-1].upper())
+    return onnx.helper.tensor_dtype_to_np_dtype(code)
+
+
 class OrtSession:
     """`edited` says that `graph.model` is no longer what its file holds.
 
@@ -46,7 +52,6 @@ class OrtSession:
         self, graph: Graph, *, threads: int, edited: bool = False, cuda: CudaSettings | None = None
     ) -> None:
         self._path = graph.path
-        self._outputs = graph.outputs
         self._lock: AbstractContextManager[object] = CAPTURE_LOCK if cuda else nullcontext()
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
@@ -65,6 +70,7 @@ class OrtSession:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with self._lock, _reporting(ModelError, "load", self._path):
             self._session = ort.InferenceSession(source, options, providers, enable_fallback=False)
+            self.dtypes = {port.name: _dtype(port.type) for port in self._session.get_outputs()}
 
         detail = f"ONNX Runtime {ort.__version__}"
         self.left_on_cpu = heavy_operators_on_cpu(self._session) if cuda else []
@@ -77,11 +83,11 @@ class OrtSession:
         binding = self.new_binding()
         for name, array in feeds.items():
             binding.input(name, array)
-        values = self.run_bound(binding, list(self._outputs))
+        values = self.run_bound(binding, list(self.dtypes))
         # An input that is also an output comes back as a bare view, which would outlive its array.
         return {
-            name: feeds[name] if name in feeds else to_numpy(values[name], port.dtype)
-            for name, port in self._outputs.items()
+            name: feeds[name] if name in feeds else to_numpy(values[name], dtype)
+            for name, dtype in self.dtypes.items()
         }
 
     def new_binding(self, device: str = "cpu") -> "Binding":

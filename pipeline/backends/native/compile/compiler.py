@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from greenroom.kernels.plan import AppendKV, Op, Ops, Plan
+from greenroom.kernels.plan import AppendKV, Ops, Plan
 from greenroom.pipeline.backends.native.compile.fusion import fuse
 from greenroom.pipeline.backends.native.compile.rules.node import Tape
 from greenroom.pipeline.backends.native.compile.values import PerToken, Value, probes_for
@@ -17,11 +17,11 @@ class Compiled:
     outputs: Mapping[str, PerToken]
     ops: Ops
 
-    def as_plan(self, body: Iterable[Op] | None = None) -> Plan:
+    def as_plan(self) -> Plan:
         """For a component whose every row gives an output."""
         inputs = {name: value.rows for name, value in self.inputs.items()}
         outputs = {name: value.rows for name, value in self.outputs.items()}
-        return Plan(inputs, outputs, self.ops if body is None else tuple(body))
+        return Plan(inputs, outputs, self.ops)
 
 
 def compile(

@@ -1,94 +1,96 @@
-"""Finding an encoder's transformer layers, and the graphs that are left before and after them."""
+"""A trunk: all that lowers, from some products of an encoder on. Its rows are frames."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 import onnx
-from onnx import helper
 
+from greenroom.kernels.plan import AppendKV, Attend, Cache, CumSum, Op, Ops, Plan, reads
+from greenroom.pipeline.backends.native.compile.compiler import compile
+from greenroom.pipeline.backends.native.compile.ranges import Ranges, ranges_behind
+from greenroom.pipeline.backends.native.compile.rules.node import Borders, Tape
+from greenroom.pipeline.backends.native.compile.values import (
+    ITEM_PROBES,
+    Outside,
+    PerToken,
+    is_float,
+)
+from greenroom.pipeline.backends.native.compile.walk import Lowering
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.package.graph import Graph
-
-_ATTENTION = {"Attention", "MultiHeadAttention"}
-_NORMS = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
-_SKIP_NORMS = {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
-# None of these can move numbers between two pictures, or two clips, of one call.
-_IN_TRUNK = {
-    *(*_ATTENTION, *_NORMS, *_SKIP_NORMS, "MatMul", "MatMulNBits", "Split", "Cast", "Identity"),
-    *("Add", "Sub", "Mul", "Div", "Clip", "Relu", "Sigmoid", "Tanh", "Swish"),
-    *("Gelu", "BiasGelu", "FastGelu", "QuickGelu"),
-}
 
 
 @dataclass(frozen=True)
 class Trunk:
-    """From the first layer's norm on. Its tensors are [items, frames, columns]."""
+    """Its entries and exits are [items, frames, ...], or can be broadcast to that."""
 
-    entries: Sequence[str]
-    exits: Sequence[str]
-    norm_weight: str  # as wide as the entries
+    plan: Plan
+    entries: Sequence[tuple[str, PerToken]]  # the first has the shape that the others follow
+    exits: Mapping[str, PerToken]
+    ranges: Sequence[Ranges | None]  # for each Attend. With None, a frame sees all of its item
 
+    @property
+    def inputs(self) -> list[str]:
+        bounds = (name for ranges in self.ranges for name in ranges or ())
+        return list(dict.fromkeys([*(name for name, _ in self.entries), *bounds]))
 
-def find_trunk(graph: Graph) -> Trunk:
-    nodes = graph.model.graph.node
-    attention = [node for node in nodes if node.op_type in _ATTENTION]
-    if not attention:
-        raise DeclinedError("it has no attention that is one node")
-    writers = {name: node for node in nodes for name in node.output}
-    norm = attention[0]
-    while norm.op_type not in _NORMS | _SKIP_NORMS:
-        if not norm.input or norm.input[0] not in writers:
-            raise DeclinedError("no norm comes before its first attention")
-        norm = writers.pop(norm.input[0])
-    count = 2 if norm.op_type in _SKIP_NORMS else 1
-    if len(norm.input) <= count:
-        raise DeclinedError(f"node {norm.name!r} ({norm.op_type}) has no weight")
-    entries = list(norm.input[:count])
+    def passes(self) -> list[tuple[Ranges | None, Ops]]:
+        """The plan's operations, cut wherever the ranges change."""
+        upcoming, current = iter(self.ranges), next(iter(self.ranges), None)
 
-    fixed, inside = {"", *graph.initializers}.difference(entries), set(entries)
-    for node in nodes:
-        varying = set(node.input) - fixed
-        if not varying and not any(attribute.HasField("g") for attribute in node.attribute):
-            fixed.update(set(node.output) - inside)
-        elif varying <= inside and node.op_type in _IN_TRUNK:
-            inside.update(filter(None, node.output))
-        elif node.op_type in _ATTENTION:
-            label = node.name or node.output[0]
-            problem = "it has a mask, or more than products and norms lead to it"
-            raise DeclinedError(f"node {label!r} ({node.op_type}): {problem}")
-    _, needed = graph.behind(graph.outputs, inside)
-    return Trunk(entries, sorted(needed & inside), norm.input[count])
+        def ranges_at(op: Op) -> Ranges | None:
+            nonlocal current
+            return (current := next(upcoming) if isinstance(op, Attend) else current)
+
+        return [(ranges, tuple(ops)) for ranges, ops in groupby(self.plan.body, ranges_at)]
 
 
-def stem_of(graph: Graph, trunk: Trunk, dtype: np.dtype[Any]) -> Graph:
-    """Its outputs are the trunk's entries."""
-    return _part(graph, {}, dict.fromkeys(trunk.entries, dtype))
+def grow_trunk(
+    graph: Graph, seeds: Sequence[onnx.NodeProto], needed: str, wanted: Collection[str]
+) -> Trunk:
+    """From `seeds` towards the tensors `wanted`. Unless it gets to `needed`, it is declined."""
+    grown = graph.derived_from(name for node in seeds for name in node.output)
+    outside = {name: Outside(name) for name in graph.derived_from(graph.inputs) - grown}
 
+    lowered, obstacles = Lowering(graph, outside, _new_tape(graph)).as_far_as_possible(wanted)
+    if needed in obstacles:
+        raise obstacles[needed]
+    rows = {name for name, x in lowered.items() if isinstance(x, PerToken) and x.is_batched}
+    exits = sorted(rows & graph.behind(wanted, rows | outside.keys())[1])
 
-def tail_of(graph: Graph, exits: Mapping[str, np.dtype[Any]]) -> Graph:
-    """It takes the trunk's exits, and those of the encoder's inputs that it needs."""
-    return _part(graph, exits, {name: port.dtype for name, port in graph.outputs.items()})
-
-
-def _part(
-    whole: Graph, given: Mapping[str, np.dtype[Any]], wanted: Mapping[str, np.dtype[Any]]
-) -> Graph:
-    def ports(dtypes: Mapping[str, np.dtype[Any]]) -> list[onnx.ValueInfoProto]:
-        codes = {name: helper.np_dtype_to_tensor_dtype(dtype) for name, dtype in dtypes.items()}
-        return [helper.make_tensor_value_info(name, code, None) for name, code in codes.items()]
-
-    nodes, needed = whole.behind(wanted, given)
-    own_inputs = [value for value in whole.model.graph.input if value.name in needed - set(given)]
-    weights = [tensor for name, tensor in whole.initializers.items() if name in needed - set(given)]
-    body = helper.make_graph(nodes, "part", own_inputs + ports(given), ports(wanted), weights)
-    model = whole.model
-    return whole.with_model(
-        helper.make_model(
-            body,
-            opset_imports=model.opset_import,
-            ir_version=model.ir_version,
-            functions=model.functions,
-        )
+    tape = _new_tape(graph)
+    compiled = compile(graph, outside, exits, tape)
+    if any(isinstance(op, CumSum) for op in compiled.ops):
+        raise DeclinedError("a CumSum over frames would need state between steps")
+    assert tape.borders
+    used = {rows.buffer for op in compiled.ops for rows in reads(op)}
+    entries = [(name, x) for (name, _), x in tape.borders.entries.items() if x.rows.buffer in used]
+    masks = [tape.borders.masks[op.cache] for op in compiled.ops if isinstance(op, Attend)]
+    ranges = {mask: ranges_behind(graph, mask) if mask else None for mask in set(masks)}
+    plan = Plan(
+        inputs={},
+        outputs={name: x.rows for name, x in compiled.outputs.items()},
+        body=_in_shared_pages(compiled.ops),
+        frames={f"{name} {x.dims}": x.rows for name, x in entries},
     )
+    return Trunk(plan, entries, compiled.outputs, [ranges[mask] for mask in masks])
+
+
+def _new_tape(graph: Graph) -> Tape:
+    floats = (port.dtype for port in graph.outputs.values() if is_float(port.dtype))
+    return Tape(ITEM_PROBES, borders=Borders(next(floats, np.dtype(np.float32))))
+
+
+def _in_shared_pages(ops: Iterable[Op]) -> Ops:
+    """A layer's keys are dead once it has attended, so the next layer may write over them."""
+    shared: dict[tuple[int, int], Cache] = {}
+
+    def share(op: Op) -> Op:
+        if not isinstance(op, AppendKV | Attend):
+            return op
+        sizes = op.cache.heads, op.cache.head_size
+        return replace(op, cache=shared.setdefault(sizes, Cache(*sizes)))
+
+    return tuple(map(share, ops))

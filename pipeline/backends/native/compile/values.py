@@ -13,10 +13,11 @@ MAX_EXACT_INTEGER = 2**24  # rows are float32
 
 
 class Probe(NamedTuple):
-    """A call on one sequence, with so many tokens cached and so many new."""
+    """A call with so many tokens cached and so many new. Only an encoder's has several items."""
 
     past: int
     new: int
+    items: int = 1
 
     @property
     def total(self) -> int:
@@ -34,6 +35,9 @@ def probes_for(context: int) -> tuple[Probe, ...]:
     """The last one fills the context, so that it shows any window."""
     longest = min(max(context, 64), 2**22)
     return Probe(0, 1), Probe(0, 5), Probe(3, 4), Probe(37, 1), Probe(longest - 3, 3)
+
+
+ITEM_PROBES = Probe(0, 1), Probe(0, 5), Probe(0, 3, items=2)
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,9 @@ class PerToken:
         """Whether it is [batch, tokens, ...]."""
         return (self.lead, self.fold) == ((1,), 1)
 
-    def shape(self, tokens: int) -> tuple[int, ...]:
-        return *self.lead, tokens * self.fold, *self.dims
+    def shape(self, tokens: int, items: int = 1) -> tuple[int, ...]:
+        sizes = *self.lead, tokens * self.fold, *self.dims
+        return sizes[0] * items, *sizes[1:]
 
     def like(self, last: int | None = None) -> "PerToken":
         """A new tensor of this shape, or with a last axis of another size."""
@@ -126,7 +131,14 @@ class LastToken:
     x: PerToken
 
 
-Value = Constant | PerToken | Probed | Past | Stored | Squares | LastToken
+@dataclass(frozen=True)
+class Outside:
+    """A tensor that is computed before an encoder's trunk. What reads it says how wide it is."""
+
+    name: str
+
+
+Value = Constant | PerToken | Probed | Past | Stored | Squares | LastToken | Outside
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

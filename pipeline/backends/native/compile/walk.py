@@ -50,18 +50,35 @@ class Lowering:
             return value
         raise DeclinedError(f"{name!r} is not a constant")
 
+    def as_far_as_possible(
+        self, names: Iterable[str]
+    ) -> tuple[Mapping[str, Input], dict[str, DeclinedError]]:
+        """The tensors on the way to `names` that lower, and what stands before each other one."""
+        obstacles: dict[str, DeclinedError] = {}
+        for node in self._graph.behind(names, given=self._values)[0]:
+            obstacle = next((obstacles[name] for name in node.input if name in obstacles), None)
+            try:
+                if not obstacle:
+                    self._lower_node(node)
+            except DeclinedError as error:
+                obstacle = error
+            if obstacle:
+                obstacles |= dict.fromkeys(filter(None, node.output), obstacle)
+        return self._values, obstacles
+
     def _lower_behind(self, names: Sequence[str]) -> None:
         for node in self._graph.behind(names, given=self._values)[0]:
-            try:
-                values = zip(node.output, self._lower(node), strict=False)
-            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-                # Beside a rule's own refusals, these are what a malformed node raises.
-                label = node.name or node.output[0]
-                raise DeclinedError(
-                    f"node {label!r} ({node.op_type}): {one_line(error)}"
-                ) from error
-            # An omitted output has the empty name, which must go on meaning an omitted input.
-            self._values.update((name, value) for name, value in values if name and value)
+            self._lower_node(node)
+
+    def _lower_node(self, node: onnx.NodeProto) -> None:
+        try:
+            values = zip(node.output, self._lower(node), strict=False)
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            # Beside a rule's own refusals, these are what a malformed node raises.
+            label = node.name or node.output[0]
+            raise DeclinedError(f"node {label!r} ({node.op_type}): {one_line(error)}") from error
+        # An omitted output has the empty name, which must go on meaning an omitted input.
+        self._values.update((name, value) for name, value in values if name and value)
 
     def _lower(self, node: onnx.NodeProto) -> Sequence[Input]:
         is_standard = node.domain in ("", "ai.onnx")

@@ -3,18 +3,22 @@
 It runs a decode step of every bucket, so it leaves those graphs captured for the first request.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.cuda.target import CudaExecutor
 from greenroom.kernels.cuda.tiling import bucket_of
 from greenroom.kernels.draw import Draw, Penalties, Want, draw_key, mask_of
 from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, Sample, pages_for
 from greenroom.kernels.reference.shadow import MismatchError, Shadow
 from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
+from greenroom.pipeline.backends.native.compile.trunk import Trunk
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
+from greenroom.pipeline.backends.native.run.trunk import TrunkSession, capacity_for
 from greenroom.pipeline.backends.seams import Chunk, DeclinedError
 from greenroom.pipeline.backends.track import Track, longest_track
 
@@ -41,6 +45,25 @@ def check(decoder: NativeDecoder, lowered: DecoderPlan) -> None:
             trial.compare(f"a step of {rows}", chunks)
     for track in trial.tracks:
         decoder.release(track.lane)
+
+
+def check_trunk(session: TrunkSession, trunk: Trunk) -> None:
+    """Two items of more than a page, whose ranges reach a few frames to either side."""
+    random, shape, executor = np.random.default_rng(0), (2, PAGE_TOKENS + 4), session.executor
+    assert isinstance(executor, CudaExecutor)
+    feeds: dict[str, Array] = {
+        name: random.uniform(-1, 1, (*shape, *x.dims)) for name, x in trunk.entries
+    }
+    frames = np.arange(shape[1])[:, None]
+    for first, last in filter(None, trunk.ranges):
+        feeds |= {first: frames - 5, last: frames + 3}
+    try:
+        with executor.observed_by(Shadow(executor, capacity_for(math.prod(shape), lanes=2))):
+            results = session.run(feeds)
+    except MismatchError as error:
+        raise DeclinedError(f"at load, {error}") from error
+    if any(np.isnan(result).any() for result in results.values()):  # from a layer not followed
+        raise DeclinedError("at load, its layers gave results that are not numbers")
 
 
 class _Trial:

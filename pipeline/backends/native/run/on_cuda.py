@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from greenroom.kernels.cuda.device import DEVICE_ERRORS
+from greenroom.kernels.cuda.device import CAPTURE_LOCK, DEVICE_ERRORS
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
-from greenroom.pipeline.backends.native.run.check import check
+from greenroom.pipeline.backends.native.compile.trunk import Trunk
+from greenroom.pipeline.backends.native.run.check import check, check_trunk
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.session import NativeSession
+from greenroom.pipeline.backends.native.run.trunk import TrunkSession
 from greenroom.pipeline.backends.seams import DeclinedError, Limits
 from greenroom.pipeline.errors import one_line
 from greenroom.pipeline.package.spec import Component, PipelineSpec
@@ -27,6 +29,13 @@ def cuda_session(spec: PipelineSpec, component: Component, *, exact: bool) -> Na
     with _declining():
         session = NativeSession(spec, component, CudaTarget(exact=exact))
         session.warm_up()
+    return session
+
+
+def cuda_trunk(trunk: Trunk, *, exact: bool, memory: int | None) -> TrunkSession:
+    with _declining():
+        session = TrunkSession(trunk, CudaTarget(exact=exact), memory, CAPTURE_LOCK)
+        check_trunk(session, trunk)
     return session
 
 

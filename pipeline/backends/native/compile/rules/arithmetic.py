@@ -22,8 +22,9 @@ def number(value: float) -> Constant:
 def matmul(node: Node, x: Input, weight: Input) -> list[Input]:
     if isinstance(weight, PerToken) and len(weight.dims) == 2:
         return [_mix(node, x, weight)]
-    x, weight = vector(x, "the left side"), expect(weight, Constant, "the right side")
+    weight = expect(weight, Constant, "the right side")
     require(weight.array.ndim == 2, "it is not rows by a matrix")
+    x = vector(node.entered(x, weight.shape[0]), "the left side")
     out = x.like(weight.shape[1])
     node.emit(plan.Linear(x.rows, (weight,), out.rows))
     return [out]
@@ -47,6 +48,10 @@ def _mix(node: Node, left: Input, parts: PerToken) -> PerToken:
 
 def apply(function: str, node: Node, *inputs: Input) -> PerToken:
     """One of the plan's elementwise functions, with NumPy's broadcasting."""
+    # Against a row of several numbers, whatever broadcasts is as wide as that or can be made so.
+    for x in inputs:
+        if isinstance(x, PerToken) and x.is_batched and x.dims == (x.rows.width,) != (1,):
+            inputs = tuple(node.entered(other, *x.dims) for other in inputs)
     operands = [x if isinstance(x, PerToken) else expect(x, Constant, "an operand") for x in inputs]
     varying = [x for x in operands if isinstance(x, PerToken)]
     constants = [x.array for x in operands if isinstance(x, Constant)]

@@ -21,7 +21,7 @@ from greenroom.pipeline.backends.native.compile.rules.node import (
     vector,
 )
 from greenroom.pipeline.backends.native.compile.rules.rotary import look_up
-from greenroom.pipeline.backends.native.compile.values import PerToken, Probed, Stored
+from greenroom.pipeline.backends.native.compile.values import Outside, PerToken, Probed, Stored
 from greenroom.pipeline.package.graph import window_of
 
 
@@ -67,7 +67,7 @@ def _any_attention(
     is_causal: bool,
 ) -> tuple[PerToken, Input, Input]:
     q, size = query.rows, _head_size(query, heads[0])
-    if isinstance(key, Stored):
+    if isinstance(key, Stored) and not node.tape.borders:
         # With no past of its own, the operator's causality would count from the first key.
         require(not (is_causal or any(past)), "it is causal over another layer's KV")
         cache = _shared_cache(key, value, ("bhts", "btw"))
@@ -76,7 +76,11 @@ def _any_attention(
         require(_head_size(key, heads[1]) == _head_size(value, heads[1]), "V's heads are not K's")
         k, v, frames = key.rows, value.rows, node.tape.frames.get(key.rows.buffer)
         cache = Cache(k.width // _head_size(key, heads[1]), _head_size(key, heads[1]), frames)
-        if frames:
+        if borders := node.tape.borders:
+            require(not (is_causal or any(past)), "it is causal")
+            borders.masks[cache] = expect(mask, Outside, "the mask").name if mask else None
+            q = node.emit(plan.AppendKV(q, k, v, cache, Rows.new(q.width)))
+        elif frames:
             require(
                 not (mask or is_causal or any(past)), "it masks or extends the encoder's frames"
             )
@@ -84,7 +88,8 @@ def _any_attention(
         else:
             q = _extend(node, cache, past, q, k, v)
     require(size == cache.head_size, "Q does not fit its heads")
-    reach = Reach() if cache.length else reach_of(node.tape.probes, mask, is_causal=is_causal)
+    sees_frames = cache.length or node.tape.borders
+    reach = Reach() if sees_frames else reach_of(node.tape.probes, mask, is_causal=is_causal)
     return _attend(node, query, q, cache, reach)
 
 

@@ -10,7 +10,7 @@ from greenroom.kernels.plan import Constant, PlanError, require
 from greenroom.pipeline.backends.native.compile.rules.node import Input, expect
 from greenroom.pipeline.backends.native.compile.values import Probe, Probed
 
-_HIDING = -1e4  # a score with this added, or less, has no weight
+HIDING = -1e4  # a score with this added, or less, has no weight
 
 
 class Reach(NamedTuple):
@@ -51,7 +51,7 @@ def _seen(mask: Input, number: int, probe: Probe) -> Array:
         values = expect(mask, Probed, "the mask").samples[number]
     if values.dtype != bool:
         added = values.astype(np.float32)
-        require(((added == 0) | (added <= _HIDING)).all(), "its mask is a bias on the scores")
+        require(((added == 0) | (added <= HIDING)).all(), "its mask is a bias on the scores")
         values = added == 0
     shape = np.broadcast_shapes(values.shape, (probe.new, probe.total))
     return np.broadcast_to(values, shape).reshape(-1, probe.new, probe.total)

@@ -8,8 +8,21 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from greenroom.kernels.plan import Buffer, Constant, Op, PlanError, RowByRow, Rows, reads, require
+import numpy as np
+
+from greenroom.kernels.plan import (
+    Buffer,
+    Cache,
+    Constant,
+    Op,
+    PlanError,
+    RowByRow,
+    Rows,
+    reads,
+    require,
+)
 from greenroom.pipeline.backends.native.compile.values import (
+    Outside,
     Past,
     PerToken,
     Probe,
@@ -24,6 +37,15 @@ Rule = Callable[..., Sequence[Input]]
 
 
 @dataclass
+class Borders:
+    """What an encoder's trunk takes from outside."""
+
+    dtype: np.dtype[Any]  # of the graph's floats
+    entries: dict[tuple[str, tuple[int, ...]], PerToken] = field(default_factory=dict)
+    masks: dict[Cache, str | None] = field(default_factory=dict)
+
+
+@dataclass
 class Tape:
     """The operations so far, and what rules need to know of the whole graph."""
 
@@ -31,6 +53,7 @@ class Tape:
     positions: PerToken | None = None  # each token's place in its sequence
     # Buffers whose rows are not the decoder's tokens but an encoder's frames, and how many.
     frames: dict[Buffer, int] = field(default_factory=dict)
+    borders: Borders | None = None  # only an encoder's trunk has them
     is_in_head: bool = False  # the graph has dropped all tokens but the last
     ops: list[Op] = field(default_factory=list)
     _writers: dict[Buffer, Op] = field(default_factory=dict)
@@ -68,6 +91,12 @@ class Node:
     def emit(self, op: Op) -> Rows:
         return self.tape.emit(op)
 
+    def entered(self, value: Input, *dims: int) -> Input:
+        """If it comes from outside, it becomes rows with these sizes. Anything else stays."""
+        if isinstance(value, Outside) and (borders := self.tape.borders):
+            return borders.entries.setdefault((value.name, dims), PerToken.new(dims, borders.dtype))
+        return value
+
     def settings(self, **lowered: Sequence[Any]) -> Mapping[str, Any]:
         """Attributes that must have one of these values. The first is the default."""
         found = {name: self.attributes.get(name, values[0]) for name, values in lowered.items()}
@@ -89,6 +118,7 @@ class Node:
 _KINDS = {
     Constant: "a constant",
     PerToken: "computed for each token",
+    Outside: "computed before the layers",
     Past: "carried from the last call",
     Probed: "computed from the lengths",
     Stored: "another layer's KV",

@@ -40,6 +40,7 @@ def skip_norm(
 ) -> list[Input]:
     """Only layer norm has a bias after it. Either may have one before it."""
     after, before = (*([] if centered else [None]), *biases, None, None)[:2]
+    x = node.entered(x, *expect(weight, Constant, "the weight").shape)
     total = apply("add", node, apply("add", node, x, before) if before else x, skip)
     inner = replace(node, attributes={"epsilon": node.attributes.get("epsilon", 1e-12)})
     return [*norm(centered, inner, total, weight, after), None, None, total]

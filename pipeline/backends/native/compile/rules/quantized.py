@@ -9,7 +9,8 @@ from greenroom.pipeline.backends.native.compile.values import PerToken
 
 
 def matmul(node: Node, x: Input, *inputs: Input) -> list[Input]:
-    x, attributes = vector(x, "the left side"), node.attributes
+    attributes = node.attributes
+    x = vector(node.entered(x, attributes["K"]), "the left side")
     codes, scales, zeros, groups, bias = (*inputs, None, None, None)[:5]
     require(not groups and not attributes.get("weight_prepacked"), "its weights are reordered")
     weight = read_nbits(

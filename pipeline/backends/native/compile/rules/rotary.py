@@ -21,8 +21,10 @@ def look_up(node: Node, table: Input, positions: Rows) -> Rows:
 
 def standard(node: Node, x: Input, cos: Input, sin: Input, positions: Input = None) -> list[Input]:
     if positions:
-        index = expect(positions, PerToken, "position_ids").rows
+        index = expect(node.entered(positions), PerToken, "position_ids").rows
         return [_rotate(node, x, look_up(node, cos, index), look_up(node, sin, index))]
+    rotating = node.attributes.get("rotary_embedding_dim") or _head_size(node, x)
+    cos, sin = (node.entered(wave, rotating // 2) for wave in (cos, sin))
     return [_rotate(node, x, vector(cos, "cos").rows, vector(sin, "sin").rows)]
 
 
@@ -57,16 +59,20 @@ def _axis_of_each_pair(node: Node) -> Array:
     return axes
 
 
+def _head_size(node: Node, x: Input) -> int:
+    """0 if only the tables tell."""
+    x = expect(x, PerToken, "the input")
+    if x.rank == 4 or not x.is_vector:
+        return x.dims[0]
+    heads = operator.index(node.attributes.get("num_heads", 0))
+    return heads and x.rows.width // heads
+
+
 def _rotate(node: Node, x: Input, cos: Rows, sin: Rows) -> PerToken:
     x = expect(x, PerToken, "the input")
     settings = node.settings(interleaved=[0, 1], is_packed_batching=[0], scale=[1])
     require(x.fold == len(x.dims) == 1, "the input is not made of heads")
-    if x.rank == 4 or not x.is_vector:
-        size = x.dims[0]
-    elif heads := operator.index(node.attributes.get("num_heads", 0)):
-        size = x.rows.width // heads
-    else:
-        size = 2 * cos.width
+    size = _head_size(node, x) or 2 * cos.width
     rotating = node.attributes.get("rotary_embedding_dim") or size
     require(rotating == 2 * cos.width, "the tables do not fit the columns that rotate")
     rotate = plan.Rotate(x.rows, cos, sin, size, x.like().rows, bool(settings["interleaved"]))

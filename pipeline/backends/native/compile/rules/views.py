@@ -13,7 +13,7 @@ import numpy as np
 from greenroom.kernels import plan
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.plan import Constant, Rows, require
-from greenroom.pipeline.backends.native.compile.folding import axes_of, evaluate, settled
+from greenroom.pipeline.backends.native.compile.folding import MOVES, axes_of, evaluate, settled
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, expect
 from greenroom.pipeline.backends.native.compile.values import (
     LastToken,
@@ -39,7 +39,7 @@ def move(node: Node, x: Input, *others: Input) -> list[Input]:
     if isinstance(x, LastToken):
         return [_restore_token_axis(node, x, *others)]
     x = expect(x, PerToken, "the input")
-    origins = Probed(tuple(_origins(x, probe.new) for probe in node.tape.probes))
+    origins = Probed(tuple(_origins(x, probe) for probe in node.tape.probes))
     moved = evaluate(node.operator, node.attributes, [origins, *map(_static, others)])
     return [_read_off(node, x, samples) for samples in moved]
 
@@ -50,10 +50,11 @@ def _static(value: Input) -> Constant | Probed | None:
     return expect(value, Constant, "every input but the first")
 
 
-def _origins(x: PerToken, tokens: int) -> Array:
+def _origins(x: PerToken, probe: Probe) -> Array:
     """A tensor shaped like `x`, which holds token * width + column."""
-    numbers = np.arange(tokens * x.rows.width).reshape(tokens, math.prod(x.lead), -1)
-    return numbers.swapaxes(0, 1).reshape(x.shape(tokens))
+    items, tokens = probe.items, probe.new
+    numbers = np.arange(items * tokens * x.rows.width).reshape(items, tokens, math.prod(x.lead), -1)
+    return numbers.swapaxes(1, 2).reshape(x.shape(tokens, items))
 
 
 def _read_off(node: Node, x: PerToken, samples: Sequence[Array]) -> PerToken:
@@ -63,7 +64,7 @@ def _read_off(node: Node, x: PerToken, samples: Sequence[Array]) -> PerToken:
     lead, (fold, *dims) = single.shape[: varying[0]], single.shape[varying[0] :]
     out, columns = PerToken.new(tuple(dims), x.dtype, fold, lead), single.ravel()
     for probe, sample in zip(node.tape.probes, samples, strict=True):
-        token, column = np.divmod(_origins(out, probe.new), out.rows.width)
+        token, column = np.divmod(_origins(out, probe), out.rows.width)
         require(np.array_equal(sample, token * x.rows.width + columns[column]), "it mixes tokens")
     return replace(out, rows=select(node, x.rows, columns))
 
@@ -97,14 +98,24 @@ def shape_of(node: Node, x: Input) -> list[Input]:
     def shape(probe: Probe) -> Sequence[int]:
         if isinstance(x, Past):
             return 1, *(size or probe.past for size in x.sizes)
-        return expect(x, PerToken, "the input").shape(probe.new)
+        return expect(x, PerToken, "the input").shape(probe.new, probe.items)
 
     axes = slice(node.attributes.get("start"), node.attributes.get("end"))
     return [settled([np.array(shape(probe)[axes], np.int64) for probe in node.tape.probes], None)]
 
 
+def _require_all_frames(node: Node, x: PerToken, bounds: Sequence[Input]) -> None:
+    """The probes are too short to show a slice of the first hundred."""
+    many = np.broadcast_to(np.int8(0), x.shape(tokens=2**20, items=2**10))
+    fixed = (bound and expect(bound, Constant, "a bound").array for bound in bounds)
+    kept, axes = MOVES["Slice"](node.attributes, many, *fixed), {0, len(x.lead)}
+    require(all(kept.shape[axis] == many.shape[axis] for axis in axes), "it drops frames")
+
+
 def slice_of(node: Node, x: Input, *bounds: Input) -> list[Input]:
     """Of a constant, table[past:total] is a learned embedding of positions."""
+    if isinstance(x, PerToken) and node.tape.borders:
+        _require_all_frames(node, x, bounds)
     if not isinstance(x, Constant):
         return move(node, x, *bounds)
     probes, positions = node.tape.probes, expect(node.tape.positions, PerToken, "the position")
