@@ -59,6 +59,7 @@ Attend = _struct(
     sinks=c_int32,
     is_causal=c_int32,
     softcap=c_float,
+    sink_scores=c_void_p,
     parts=c_void_p,
     parts_bytes=c_int64,
 )
@@ -126,6 +127,8 @@ Experts = _struct(
     expert_bytes=c_int64,
     **dict.fromkeys(("staged", "tally", "groups", "first_group", "cursors"), c_void_p),
     **dict.fromkeys(("experts", "depth", "format", "gated", "activation"), c_int32),
+    bias=c_void_p,
+    **dict.fromkeys(("alpha", "beta", "limit"), c_float),
 )
 Ceiling = _struct(
     "ceiling_args", data=c_void_p, amount=c_int64, streams=c_int32, format=c_int32, results=c_void_p

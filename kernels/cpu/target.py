@@ -179,9 +179,9 @@ class CpuExecutor(Executor):
                 return ["append_kv"], abi.AppendKV(*operands, *norms, op.interleaved)
             case ops.Attend():
                 window = min(op.window or _NO_WINDOW, _NO_WINDOW)
-                reach = window, op.sinks, op.is_causal
-                settings = op.scale, *reach, op.softcap, *self._attention_parts
-                args = abi.Attend(view(op.q), out, self._cache(op.cache), *settings)
+                settings = op.scale, window, op.sinks, op.is_causal, op.softcap
+                arrays = self._float_address(op.sink_scores), *self._attention_parts
+                args = abi.Attend(view(op.q), out, self._cache(op.cache), *settings, *arrays)
                 return ["attend", "merge_attention"], args
             case ops.Normalize():
                 return ["normalize"], abi.Normalize(
@@ -270,6 +270,8 @@ class CpuExecutor(Executor):
             abi.FORMATS.index(self._target.packer.format(op.products[0])),
             op.gated,
             ACTIVATIONS.index(op.activation),
+            self._float_address(op.bias),
+            **(vars(op.swiglu) if op.swiglu else {}),
         )
 
     def _experts_scratch(self, experts: int, chosen: int, depth: int) -> list[int]:

@@ -37,6 +37,7 @@ Linear = Struct(
     pairs=Int,
     gated=Int,
     activation=Int,
+    **dict.fromkeys(("alpha", "beta", "limit"), np.float32),
 )
 Routing = Struct(choices=View, experts=Int, x_step=Int)
 DeltaRule = Struct(
@@ -49,7 +50,13 @@ Cache = Struct(keys=Pointer, values=Pointer, tables=Table, heads=Int, length=Int
 Rotary = Struct(cos=View, sin=View, interleaved=Int)
 Projections = Struct(q=View, k=View, v=View, q_norm=Norm, k_norm=Norm, rotary=Rotary)
 Attention = Struct(
-    out=View, scale=np.float32, softcap=np.float32, window=Int, sinks=Int, is_causal=Int
+    out=View,
+    scale=np.float32,
+    softcap=np.float32,
+    window=Int,
+    sinks=Int,
+    is_causal=Int,
+    sink_scores=Pointer,
 )
 Sampling = Struct(
     **dict.fromkeys(("logits", "adjusted", "biases", "out"), View),

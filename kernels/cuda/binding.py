@@ -140,7 +140,7 @@ class Binder:
         }
 
     def _linear(self, op: ops.Linear, rows: int) -> Bound:
-        args, aligned = self._products([op], op.x, op.out), self._is_aligned(op.x)
+        args, aligned = self._products([op], op.x, op.out, op.bias), self._is_aligned(op.x)
         if rows == 1 or self._exact:
             return tiling.gemv(op, rows, aligned=aligned), (args,)
         tiles, row_groups = tiling.gemm(op, rows, self._device.processors, aligned=aligned)
@@ -153,20 +153,29 @@ class Binder:
             choices=self._view(op.choices), experts=len(op.products), x_step=x_step
         )
         tiles = tiling.experts(op, rows, aligned=self._is_aligned(x), exact=self._exact)
-        return tiles, (self._products(op.products, x, out), routing)
+        swiglu = vars(op.swiglu) if op.swiglu else {}
+        return tiles, (self._products(op.products, x, out, op.bias, **swiglu), routing)
 
-    def _products(self, products: Sequence[ops.Linear], x: Rows, out: Rows) -> Array:
+    def _products(
+        self,
+        products: Sequence[ops.Linear],
+        x: Rows,
+        out: Rows,
+        bias: Constant | None,
+        **swiglu: float,
+    ) -> Array:
         op = products[0]
         return abi.Linear(
             x=self._view(x),
             out=self._view(out),
-            bias=self._view(op.bias),
+            bias=self._view(bias),
             residual=self._view(op.residual),
             norm=self._norm(op.norm),
             weights=self._weights.products(products),
             pairs=tiling.pairs_of(op),
             gated=op.gated,
             activation=tiling.function_number(op.activation),
+            **swiglu,
         )
 
     def _is_aligned(self, x: Rows) -> bool:
@@ -194,7 +203,8 @@ class Binder:
 
     def _attend(self, op: ops.Attend, bucket: Extent) -> list[Bound]:
         cache, window = self._cache(op.cache), min(op.window or _NO_WINDOW, _NO_WINDOW)
-        scores = {"scale": op.scale, "softcap": op.softcap}
+        sink_scores = self._weights.floats(op.sink_scores)
+        scores = {"scale": op.scale, "softcap": op.softcap, "sink_scores": sink_scores}
         reach = {"window": window, "sinks": op.sinks, "is_causal": op.is_causal}
         args = abi.Attention(out=self._view(op.out), **scores, **reach)
         fits_tensor_cores = not self._exact and op.cache.head_size <= tiling.MAX_PROMPT_HEAD

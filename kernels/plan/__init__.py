@@ -25,7 +25,7 @@ from greenroom.kernels.plan.operands import (
     format_of,
     require,
 )
-from greenroom.kernels.plan.products import ACTIVATIONS, Experts, Linear
+from greenroom.kernels.plan.products import ACTIVATIONS, Experts, Linear, Swiglu
 from greenroom.kernels.plan.recurrent import Convolve, DeltaRule, Gates, Recurrent
 from greenroom.kernels.plan.rowwise import (
     MAP_ARITY,
@@ -81,6 +81,7 @@ __all__ = [
     "Score",
     "Select",
     "Softmax",
+    "Swiglu",
     "Take",
     "TopK",
     "Weight",

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from greenroom.kernels.plan.operands import Norm, Rows, require
+from greenroom.kernels.plan.operands import Constant, Norm, Rows, require
 
 MAX_HEAD_SIZE = 512
 
@@ -87,6 +87,7 @@ class Attend:
     With a window, position p sees of them only the first `sinks` and those after p - window.
     If it `is_causal` it sees none after p, though the range may reach further for other layers.
     With a `softcap` c, a scaled score s becomes c * tanh(s / c).
+    `sink_scores` gives each query head one more score in its softmax, whose value is zero.
     """
 
     q: Rows
@@ -97,6 +98,7 @@ class Attend:
     sinks: int = 0
     softcap: float = 0
     is_causal: bool = False
+    sink_scores: Constant | None = None
 
     def __post_init__(self) -> None:
         require(self.q.width % self.cache.width == 0, "the query heads do not share KV evenly")
@@ -105,6 +107,8 @@ class Attend:
         require((self.window is None or self.window > 0) and self.sinks >= 0, "bad window")
         require(not (self.window and self.cache.length), "only causal attention has a window")
         require(0 <= self.softcap < math.inf, "bad soft cap")
+        heads = self.q.width // self.cache.head_size
+        require(not self.sink_scores or self.sink_scores.shape == (heads,), "bad head sinks")
 
     @property
     def group(self) -> int:

@@ -1,5 +1,6 @@
 """Matrix products, alone and as a mixture's experts."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,7 +20,7 @@ ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "tanh")
 class Linear:
     """out = activation(norm(x) @ weights + bias) + residual; [in, out] weights side by side.
 
-    When `gated` there are two weights and no bias: activation(x @ first) * (x @ second).
+    When `gated` there are two weights, and only the first half is activated, to multiply the other.
     """
 
     x: Rows
@@ -36,17 +37,30 @@ class Linear:
         require(all(len(s) == 2 and s[0] == self.x.width for s in shapes), "shapes do not match")
         require(len(set(map(format_of, self.weights))) == 1, "the weights' types differ")
         require(self.activation in ACTIVATIONS, f"{self.activation} cannot follow a product")
-        require(not self.gated or (self.activation and not self.bias), "bad gate")
+        require(not self.gated or self.activation, "bad gate")
         widths = [shape[1] for shape in shapes]
         fits = widths == [self.out.width] * 2 if self.gated else sum(widths) == self.out.width
         require(fits, "the output's width does not match")
         require(not self.norm or self.norm.size == self.x.width, "the norm does not span the row")
-        require(not self.bias or self.bias.array.shape == (self.out.width,), "bad bias")
+        require(not self.bias or self.bias.shape == (sum(widths),), "bad bias")
         require(not self.residual or self.residual.width == self.out.width, "bad residual")
 
     @property
     def format(self) -> str:
         return format_of(self.weights[0])
+
+
+@dataclass(frozen=True)
+class Swiglu:
+    """g * sigmoid(alpha * g) * (u + beta), with the gate g below `limit`, and u within it."""
+
+    alpha: float = 1
+    beta: float = 0
+    limit: float = math.inf
+
+    def __post_init__(self) -> None:
+        require(math.isfinite(self.alpha + self.beta), "SwiGLU's alpha or beta is not finite")
+        require(self.limit > 0, "SwiGLU's limit is not positive")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +76,12 @@ class Experts:
     out: Rows
     gated: bool = False
     activation: str | None = None
+    bias: Constant | None = None  # [experts, columns]
+    swiglu: Swiglu | None = None  # in place of the plain gate of SiLU
 
     def __post_init__(self) -> None:
+        require(not self.bias or self.bias.shape[:-1] == (len(self.weights),), "bad bias")
+        require(not self.swiglu or (self.gated and self.activation == "silu"), "bad gate")
         require(self.weights and self.out.width % self.choices.width == 0, "bad experts")
         require(self.x.width in (self.depth, self.depth * self.choices.width), "bad input")
         require(len({product.format for product in self.products}) == 1, "the experts differ")
@@ -76,7 +94,11 @@ class Experts:
     def products(self) -> tuple[Linear, ...]:
         """Each expert as if it stood alone, on rows that no plan holds."""
         x, out = Rows.new(self.depth), Rows.new(self.out.width // self.choices.width)
+
+        def bias(number: int) -> Constant | None:
+            return self.bias and Constant(None, self.bias.array[number])
+
         return tuple(
-            Linear(x, own, out, gated=self.gated, activation=self.activation)
-            for own in self.weights
+            Linear(x, own, out, bias=bias(number), gated=self.gated, activation=self.activation)
+            for number, own in enumerate(self.weights)
         )

@@ -99,22 +99,25 @@ def top_k(x: Array, count: int) -> Array:
     return np.concatenate([x[columns], columns])
 
 
-def product(op: ops.Linear, x: Array) -> Array:
-    products = [x @ floats(weight) for weight in op.weights]
-    y: Array = products[0] if op.gated else np.hstack(products)
+def product(op: ops.Linear, x: Array, swiglu: ops.Swiglu | None = None) -> Array:
+    y: Array = np.hstack([x @ floats(weight) for weight in op.weights])
     if op.bias:
         y += floats(op.bias)
-    if op.activation:
-        y = FUNCTIONS[op.activation](y)
-    if op.gated:
-        y *= products[1]
-    return y
+    activate = FUNCTIONS[op.activation or "copy"]
+    if not op.gated:
+        return activate(y)
+    gate, up = np.split(y, 2, axis=-1)
+    if not swiglu:
+        return FUNCTIONS["mul"](activate(gate), up)
+    gate, up = np.minimum(gate, swiglu.limit), up.clip(-swiglu.limit, swiglu.limit)
+    result: Array = gate * _sigmoid(swiglu.alpha * gate) * (up + swiglu.beta)
+    return result
 
 
 def experts(op: ops.Experts, x: Array, choices: Array) -> Array:
     inputs = np.broadcast_to(x.reshape(-1, op.depth), (len(choices), op.depth))
     chosen = [op.products[int(n) if 0 <= n < len(op.products) else 0] for n in choices]
-    return np.concatenate(list(map(product, chosen, inputs)))
+    return np.concatenate([product(*own, op.swiglu) for own in zip(chosen, inputs, strict=True)])
 
 
 def convolve(op: ops.Convolve, state: Array, x: Array) -> Array:

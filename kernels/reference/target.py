@@ -182,5 +182,8 @@ class ReferenceExecutor(Executor):
         scores = np.einsum("hgd,thd->hgt", queries, keys) * op.scale
         if op.softcap:
             scores = op.softcap * np.tanh(scores / op.softcap)
-        result: Array = np.einsum("hgt,thd->hgd", formulas.softmax(scores), values).ravel()
+        if op.sink_scores:
+            scores = np.dstack([scores, formulas.floats(op.sink_scores).reshape(scores.shape[:2])])
+        weights = formulas.softmax(scores)[..., : len(seen)]
+        result: Array = np.einsum("hgt,thd->hgd", weights, values).ravel()
         return result

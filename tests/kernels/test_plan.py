@@ -26,7 +26,7 @@ def append(q=8, k=4, v=4, **options):
         (lambda: ops.Linear(row(4), (ones(5, 3),), row(3)), "shapes do not match"),
         (lambda: ops.Linear(row(4), (ones(4, 3),), row(4)), "output's width"),
         (lambda: ops.Linear(row(4), (ones(4, 3), ones(4, 2)), row(3), **GATED), "output's"),
-        (lambda: ops.Linear(row(4), (ones(4, 3),) * 2, row(3), bias=ones(3), **GATED), "gate"),
+        (lambda: ops.Linear(row(4), (ones(4, 3),) * 2, row(3), bias=ones(3), **GATED), "bias"),
         (lambda: ops.Linear(row(4), (ones(4, 3, dtype="i1"),), row(3)), "int8 weights"),
         (lambda: ops.Linear(row(4), (ones(4, 3),), row(3), bias=ones(2)), "bias"),
         (lambda: ops.Linear(row(4), (ones(4, 3),), row(3), residual=row(2)), "residual"),
@@ -43,6 +43,9 @@ def append(q=8, k=4, v=4, **options):
         (lambda: append(cos=row(2)), "do not match the sines"),
         (lambda: append(k_norm=Norm(ones(2), 0)), "head norm"),
         (lambda: ops.Attend(row(4), Cache(1, 4), 1.0, row(4), window=0), "window"),
+        (lambda: ops.Attend(row(8), Cache(1, 4), 1.0, row(8), sink_scores=ones(1)), "head sinks"),
+        (lambda: ops.Experts(row(4), row(1), ((ones(4, 3),),), row(3), bias=ones(2, 3)), "bias"),
+        (lambda: ops.Swiglu(limit=0), "limit"),
         (lambda: ops.Attend(row(4), Cache(1, 4), np.nan, row(4)), "scale"),
     ],
 )

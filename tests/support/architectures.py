@@ -6,6 +6,7 @@
 import json
 from functools import cached_property, partial
 
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
@@ -94,6 +95,10 @@ class Decoder(Builder):
     def mlp(self, x):
         gate = self.op("Gelu", self.linear(x, 40), approximate="tanh")
         return self.linear(self.op("Mul", gate, self.linear(x, 40)), WIDTH, 40)
+
+    def biased_mlp(self, x):
+        gate, up = (self.op("Add", self.linear(x, 40), self.weight(40, depth=1)) for _ in "gu")
+        return self.linear(self.op("Mul", self.silu(gate), up), WIDTH, 40)
 
     def delta_rule(self, x, spelled_out=False, **attributes):
         op, keys, heads, size, values = self.op, 2 * 8, 6, 8, 6 * 24
@@ -200,7 +205,7 @@ class Decoder(Builder):
         y = self.op("Reshape", self.op("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, 32])
         return self.linear(y, WIDTH, 32)
 
-    def grouped_attention(self, x, shared=False, **attributes):
+    def grouped_attention(self, x, shared=False, sinks=False, **attributes):
         op, q = self.op, self.linear(x, 64)
         if shared:
             shape = op("Concat", op("Shape", x, end=1), [0, 32], axis=0)
@@ -211,7 +216,8 @@ class Decoder(Builder):
             past, outputs = self.kv(2, 16)
             kv = [*new, *past]
         attributes |= {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": outputs}
-        y = op(f"{MS}GroupQueryAttention", q, *kv, *self.lengths, *self.tables(8), **attributes)
+        others = [*self.tables(8), *(["", "", 3 * self.gains(4)] if sinks else [])]
+        y = op(f"{MS}GroupQueryAttention", q, *kv, *self.lengths, *others, **attributes)
         return self.linear(y, WIDTH)
 
     def learned_positions(self, x):
@@ -252,14 +258,17 @@ class Decoder(Builder):
     def experts(self, x, count=5, bits=None, bias=0, zeros=False, **attributes):
         """With a shared expert. `bits` quantises them, in blocks if `block_size` is given."""
         op, block = self.op, attributes.get("block_size")
+        is_fp4 = attributes.get("quant_type") == "fp4"
         router = op("Reshape", self.linear(x, count), [-1, count])
 
         def stack(lines, depth):
-            biases = np.full((count, lines), bias, np.float32)
+            biases = self.weight(count, lines, depth=1) * np.float32(bias)
             if not bits:
                 return self.weight(count, lines, depth, depth=depth), biases
             codes = self.random.integers(0, 256, (count, lines, depth * bits // 8), np.uint8)
             scales = self.gains((count, lines, depth // block) if block else (count, lines))
+            if is_fp4:
+                return codes, (scales**3 / 32).astype(ml_dtypes.float8_e8m0fnu), biases
             return codes, scales * np.float32(2 ** (2 - bits) / depth**0.5), biases
 
         usual = {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
@@ -267,14 +276,16 @@ class Decoder(Builder):
         settings = usual | attributes
         is_gated, fusion = settings["activation_type"] == "swiglu", settings["swiglu_fusion"]
         weights = [*stack(64 if is_gated else 32, WIDTH), *stack(WIDTH, 32)]
-        gate, up = weights[0][:, ::2], weights[0][:, 1::2]
+        (gate, gate_bias), (up, up_bias) = ([w[:, n::2] for w in weights[:2]] for n in (0, 1))
         if fusion == 2:
-            weights[0] = np.concatenate([gate, up], axis=1)
+            weights[:2] = np.hstack([gate, up]), np.hstack([gate_bias, up_bias])
         if fusion == 0 and is_gated:
-            weights = [gate, "", *weights[2:], up]
+            weights = [gate, gate_bias, *weights[2:], up, up_bias]
         if zeros:
             points = (self.random.choice([0x79, 0x87], (count, 64, n)) for n in (bits // 4, 1))
             weights += ["", "", "", *(array.astype(np.uint8) for array in points)]
+        if is_fp4:  # ONNX Runtime rounds its weights, unless their factors are powers of two
+            weights += [*[""] * 7, *self.random.choice(np.float32([0.5, 1, 2]), (2, count))]
         y = op(f"{MS}{'Q' if bits else ''}MoE", x, router, *weights, **settings)
         return op(f"{MS}GatedAdd", y, self.mlp(x), op("Sigmoid", self.linear(x, 1)))
 
@@ -309,6 +320,7 @@ class Decoder(Builder):
 
 
 MASKED, GROUPED, EXPERTS = Decoder.masked_attention, Decoder.grouped_attention, Decoder.experts
+CLAMPED = partial(EXPERTS, bias=1, activation_alpha=1.702, activation_beta=1.0, swiglu_limit=1.5)
 ARCHITECTURES = {
     "hybrid": [Decoder.delta_rule, Decoder.mlp, Decoder.gated_attention, Decoder.delta_rule],
     "hybrid, spelled out": [MASKED, partial(Decoder.delta_rule, spelled_out=True, scale=0.5)],
@@ -327,6 +339,13 @@ ARCHITECTURES = {
     ],
     "int8 experts, by column": [GROUPED, partial(EXPERTS, bits=8)],
     "experts without gates": [GROUPED, partial(EXPERTS, activation_type="silu", swiglu_fusion=0)],
+    "sinks and clamped experts": [partial(GROUPED, sinks=True, local_window_size=9), CLAMPED],
+    "clamped int4 experts": [GROUPED, partial(CLAMPED, bits=4, block_size=32)],
+    "MXFP4 experts": [
+        GROUPED,
+        partial(CLAMPED, bits=4, block_size=32, quant_type="fp4", weights_prepacked=1),
+    ],
+    "a sink at zero, and a biased gate": [partial(GROUPED, smooth_softmax=1), Decoder.biased_mlp],
     "every expert": [GROUPED, Decoder.every_expert],
     "streams and magnitudes": [Decoder.streams, Decoder.magnitudes, GROUPED, Decoder.streams],
     "shared KV, by masks": [

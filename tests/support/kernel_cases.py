@@ -76,7 +76,9 @@ def linear(rows, depth, widths, dtype, *features):
         tuple(make.weight(depth, n, dtype) for n in widths),
         Rows.new(width),
         norm=norm if {"norm", "layer norm"} & set(features) else None,
-        bias=make.constant(width, dtype=norm.weight.array.dtype) if "bias" in features else None,
+        bias=make.constant(sum(widths), dtype=norm.weight.array.dtype)
+        if "bias" in features
+        else None,
         residual=make.rows(width) if "residual" in features else None,
         gated="gated" in features,
         activation=activation or ("silu" if "gated" in features else None),
@@ -204,7 +206,7 @@ def sample(vocabulary, banned=(), length=16):
 def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, features=()):
     """AppendKV and Attend over three sequences: chunks of prefill, then decode steps.
 
-    `features` are any of "interleaved", "norms", "softcap" and "causal".
+    `features` are any of "interleaved", "norms", "softcap", "causal" and "sink scores".
     """
     settings = {"len": length, "pairs": pairs, "window": window, "sinks": sinks}
     words = [f"{key}{value}" for key, value in settings.items() if value]
@@ -222,6 +224,10 @@ def attention(heads, group, size, *, length=70, pairs=0, window=None, sinks=0, f
     softcap = 3.0 * ("softcap" in features)
     settings = window, sinks, softcap, "causal" in features
     attend = ops.Attend(append.out, kv, 2 * size**-0.5, Rows.new(width), *settings)
+    if "sink scores" in features:
+        scores = make.random.uniform(0, 8, heads * group)
+        scores[:2] = -300, 300  # far from the keys' scores, on either side
+        attend = replace(attend, sink_scores=Constant(None, scores.astype(BF16)))
     cut = length - 20
     steps = [
         [Span(0, 0, cut)],
@@ -352,10 +358,13 @@ def mix(count, width, *features, sums=1):
     return make.case(ops.Mix(make.rows(count * width), weights, out, residual, sums))
 
 
-def experts(rows, count, chosen, depth, width, dtype, activation=None):
-    """With an `activation` they are gated and share an input. Without, each choice has its own."""
+def experts(rows, count, chosen, depth, width, dtype, activation=None, *features):
+    """With an `activation` they are gated and share an input. Without, each choice has its own.
+
+    `features` are any of "bias" and "clamps".
+    """
     sizes = f"{rows}x{depth}x{width}-{chosen}-of-{count}"
-    make = _Maker(f"experts-{sizes}-{dtype}-{activation or 'down'}", [rows])
+    make = _Maker("-".join([f"experts-{sizes}-{dtype}", activation or "down", *features]), [rows])
     gated = activation is not None
 
     def choices(shape):
@@ -371,6 +380,8 @@ def experts(rows, count, chosen, depth, width, dtype, activation=None):
         Rows.new(chosen * width),
         gated,
         activation,
+        make.constant(count, width * (1 + gated), dtype=BF16) if "bias" in features else None,
+        ops.Swiglu(1.702, 1, 1.2) if "clamps" in features else None,
     )
     return make.case(op, rounds=dtype != F32)
 
@@ -383,6 +394,7 @@ LINEAR = [
     *(linear(rows, 37, [35], BF16, "bias", "residual") for rows in range(2, 13)),
     linear(3, 1100, [70], F16, "norm"),
     linear(2, 64, [1, 1], F32, "gated", "residual"),
+    *(linear(rows, 33, [41, 41], BF16, "norm", "gated", "bias", "residual") for rows in (1, 9)),
     linear(70, 128, [700], BF16),
     linear(7, 45, [37], F32, "layer norm", "bias", "gelu"),
     linear(1, 64, [20, 20], BF16, "gated", "gelu_tanh"),
@@ -405,6 +417,8 @@ ATTENTION = [
     attention(1, 2, 16, length=150, pairs=8, window=7, sinks=4),
     attention(1, 1, 16, length=600, window=45, sinks=33),
     attention(2, 2, 16, features=["softcap"]),
+    attention(2, 3, 16, window=9, features=["sink scores", "softcap"]),
+    attention(1, 13, 8, length=300, features=["sink scores"]),
     full_attention(1, 1, 8, 1),
     full_attention(2, 1, 64, 70),
     full_attention(1, 2, 24, 300),
@@ -462,6 +476,9 @@ MIXTURE = [
     mix(3, 1, "constant"),
     *(experts(29, 5, 2, 67, 41, dtype, "silu") for dtype in (*WEIGHT_DTYPES, *QUANTIZED)),
     *(experts(7, 9, 3, 33, 70, dtype) for dtype in (*WEIGHT_DTYPES, *QUANTIZED)),
+    *(experts(n, 5, 2, 67, 41, "int8", "silu", "bias", "clamps") for n in (1, 29)),
+    experts(7, 3, 2, 33, 17, F32, "gelu_tanh", "bias"),
+    experts(7, 9, 3, 33, 71, BF16, None, "bias"),
     experts(1, 1, 1, 1, 1, F32),
     experts(40, 2, 2, 32, 16, F32, "gelu_tanh"),
     experts(1, 8, 8, 512, 64, "int4"),

@@ -14,6 +14,7 @@ typedef struct {
     int32_t window, sinks;  // without a window, `window` is INT32_MAX
     int32_t is_causal;
     float softcap;
+    const float *sink_scores;  // for each query head; may be null
     char *parts;  // where threads leave their stretches' sums for gr_merge_attention
     int64_t parts_bytes;
 } attend_args;
@@ -29,6 +30,7 @@ typedef struct {
     int row;                         // any of the segment's
     key_range seen[TILE_ROWS], any;  // by each query, and by them all together
     float *out[TILE_ROWS];
+    int query_head[TILE_ROWS];
     tile q[MAX_STRIPS];
 } queries;
 
@@ -142,11 +144,13 @@ static void merge_sums(const attend_args *op, int count, const softmax_sums *mor
     }
 }
 
-static void write_answer(const attend_args *op, const softmax_sums *sums, int query, float *out) {
+static void write_answer(const attend_args *op, const queries *block, const softmax_sums *sums, int query) {
     const int size = op->cache.head_size;
+    float total = sums->total_weight[query];
+    if (op->sink_scores) total += exponential(splat(op->sink_scores[block->query_head[query]] - sums->top_score[query]))[0];
     for (int i = 0; i < size; i += LANES) {
         vec values = load(&sums->weighted_values[i / PANEL].at[query][i % PANEL]);
-        store_some(out + i, values / sums->total_weight[query], size - i);
+        store_some(block->out[query] + i, values / total, size - i);
     }
 }
 
@@ -156,6 +160,7 @@ static void add_query(const attend_args *op, const step *step, queries *block, i
     for (int i = 0; i < size; i += LANES)
         store(&block->q[i / PANEL].at[query][i % PANEL], load_some(q + i, size - i) * op->scale);
     block->head = query_head / query_group(op);
+    block->query_head[query] = query_head;
     block->row = row;
     const key_range own = block->seen[query] = keys_seen(op, step, row), others = query ? block->any : own;
     block->any = (key_range){min(own.first, others.first), min(own.oldest, others.oldest), max(own.last, others.last)};
@@ -171,7 +176,7 @@ static void answer_queries(const attend_args *op, const step *step, queries *blo
         attend_stretch(op, step, block, stretch, &more);
         merge_sums(op, block->count, &more, &sums);
     }
-    for (int query = 0; query < block->count; query++) write_answer(op, &sums, query, block->out[query]);
+    for (int query = 0; query < block->count; query++) write_answer(op, block, &sums, query);
     block->count = 0;
 }
 
@@ -250,7 +255,7 @@ static void merge_parts(const void *args, const step *step, int task) {
         const int last = keys_seen(op, step, number / (tiles / step->rows)).last;
         for (int stretch = 1; stretch * STRETCH_TOKENS <= last; stretch++)
             merge_sums(op, block.count, part_at(op, stretch * tiles + number), part_at(op, number));
-        for (int query = 0; query < block.count; query++) write_answer(op, part_at(op, number), query, block.out[query]);
+        for (int query = 0; query < block.count; query++) write_answer(op, &block, part_at(op, number), query);
     }
 }
 

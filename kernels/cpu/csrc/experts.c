@@ -24,6 +24,8 @@ typedef struct {
     int32_t *first_group;  // of each used expert, and one past the last
     int32_t *cursors;      // for each expert: first its count, then the group that is being filled
     int32_t experts, depth, format, gated, activation;
+    const float *bias;         // each expert's, as in Linear; may be null
+    float alpha, beta, limit;  // of plan.Swiglu, if the limit is not 0
 } experts_args;
 
 static int width_of(const experts_args *op) { return op->out.width / op->choices.width; }
@@ -79,14 +81,31 @@ static void stage_groups(const void *args, const step *step, int task) {
     }
 }
 
+INLINE vec gate_by(const experts_args *op, vec gate, vec up) {
+    if (!op->limit) return activate(op->activation, gate) * up;
+    gate = smaller(splat(op->limit), gate);
+    up = larger(splat(-op->limit), smaller(splat(op->limit), up));
+    return gate * sigmoid(op->alpha * gate) * (up + op->beta);
+}
+
+// Some products, from the expert's `column` on, with their biases.
+INLINE vec biased(const experts_args *op, const float *products, int expert, int column, int count) {
+    const vec y = load(products);
+    return op->bias ? y + load_some(op->bias + (size_t)expert * width_of(op) * (1 + op->gated) + column, count) : y;
+}
+
 static void finish_group(const experts_args *op, const group *group, const tile *products, int panel) {
     const int chosen = op->choices.width, first = panel * panel_outputs(op);
     const int columns = min(panel_outputs(op), width_of(op) - first);
     for (int r = 0; r < group->count; r++) {
         float *out = row_of(op->out, group->choices[r] / chosen) + group->choices[r] % chosen * width_of(op) + first;
         for (int i = 0; i < columns; i += LANES) {
-            vec y = activate(op->activation, load(&products->at[r][i]));
-            if (op->gated) y *= load(&products->at[r][PANEL / 2 + i]);
+            const float *sums = &products->at[r][i];
+            vec y = biased(op, sums, group->expert, first + i, columns - i);
+            if (op->gated)
+                y = gate_by(op, y, biased(op, sums + PANEL / 2, group->expert, width_of(op) + first + i, columns - i));
+            else
+                y = activate(op->activation, y);
             store_some(out + i, y, columns - i);
         }
     }

@@ -13,7 +13,7 @@ typedef struct {
     rows_view x, out, residual;  // residual.data may be null
     row_norm norm;
     const char *panels;  // when gated, each has PANEL / 2 gate columns, then their up columns
-    const float *bias;   // may be null
+    const float *bias;   // may be null; when gated, the gate's and then the up's
     char *staged;        // room for the rows and the width, both rounded up to whole tiles
     int32_t format, gated, activation;
 } linear_args;
@@ -44,7 +44,10 @@ INLINE void finish_columns(const linear_args *op, const tile *products, int firs
             vec y = load(&products->at[r][i]);
             if (own.bias) y += load_some(own.bias + column, left);
             if (own.activation) y = activate(own.activation, y);
-            if (own.gated) y *= load(&products->at[r][PANEL / 2 + i % (PANEL / 2)]);
+            if (own.gated) {
+                vec up = load(&products->at[r][PANEL / 2 + i % (PANEL / 2)]);
+                y *= own.bias ? up + load_some(own.bias + own.out.width + column, left) : up;
+            }
             if (own.residual.data) y += load_some(row_of(own.residual, first_row + r) + column, left);
             store_some(row_of(own.out, first_row + r) + column, y, left);
         }

@@ -124,7 +124,7 @@ KERNEL(WARPS * WARP, 1) attend(Step step, Projections from, Cache cache, Attenti
         const int member = item / HEAD, column = item % HEAD;
         const Merged block = merge<WARPS>(&parts[0][member], WARPS, SHARE, column);
         if (splits == 1) {
-            out[item] = block.sum / block.mass;
+            out[item] = answer(block, op, first_query + member);
             continue;
         }
         Part &part = spilled[(task * gridDim.x + split) * SHARE + member];
@@ -135,6 +135,6 @@ KERNEL(WARPS * WARP, 1) attend(Step step, Projections from, Cache cache, Attenti
 
     for (int item = threadIdx.x; item < members * HEAD; item += WARPS * WARP) {
         const Merged all = merge<16>(spilled + task * gridDim.x * SHARE + item / HEAD, splits, SHARE, item % HEAD);
-        out[item] = all.sum / all.mass;
+        out[item] = answer(all, op, first_query + item / HEAD);
     }
 }

@@ -30,9 +30,8 @@ KERNEL(WARPS * WARP, 1) attend_prompt(Step step, View queries, Cache cache, Atte
 
     const int first = segment.first_row * GROUP + done;
     const auto row_of_query = [&](int query) { return (first + min(query, count - 1)) / GROUP; };
-    const auto place_of = [&](View view, int query) {
-        return row_of(view, row_of_query(query)) + (head * GROUP + (first + min(query, count - 1)) % GROUP) * HEAD;
-    };
+    const auto head_of_query = [&](int query) { return head * GROUP + (first + min(query, count - 1)) % GROUP; };
+    const auto place_of = [&](View view, int query) { return row_of(view, row_of_query(query)) + head_of_query(query) * HEAD; };
     const Pages pages = line_of(cache.tables, segment.lane);
     const KeyRange seen[2] = {keys_seen(step, row_of_query(g), cache, op), keys_seen(step, row_of_query(8 + g), cache, op)};
     const auto least = [](int a, int b) { return (int)-lane_max<4>(-min(a, b)); };  // over the tile; exact below 2^24
@@ -105,6 +104,6 @@ KERNEL(WARPS * WARP, 1) attend_prompt(Step step, View queries, Cache cache, Atte
     __syncthreads();
     for (int item = threadIdx.x; item < count * HEAD; item += WARPS * WARP) {
         const Merged all = merge<WARPS>(&parts[0][item / HEAD], WARPS, 16, item % HEAD);
-        place_of(op.out, item / HEAD)[item % HEAD] = all.sum / all.mass;
+        place_of(op.out, item / HEAD)[item % HEAD] = answer(all, op, head_of_query(item / HEAD));
     }
 }

@@ -12,6 +12,7 @@ struct Attention {
     int window;
     int sinks;
     int is_causal;
+    const float *sink_scores;  // for each query head; may be null
 };
 
 // Both in base 2.
@@ -52,6 +53,11 @@ struct Part {
 struct Merged {
     float top, mass, sum;
 };
+
+// Once every key is merged.
+DEVICE float answer(Merged all, const Attention &op, int query_head) {
+    return all.sum / (op.sink_scores ? all.mass + exp2f(op.sink_scores[query_head] * LOG2_E - all.top) : all.mass);
+}
 
 // One column over `count` parts that lie `stride` apart, always in the same order.
 // Volatile, because other blocks may have written them.

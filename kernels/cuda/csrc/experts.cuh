@@ -1,5 +1,5 @@
 // What the two forms of Experts share. Their Linear is expert 0's, on a row's first choice, and the
-// other experts' lines follow its own.
+// other experts' lines and biases follow its own.
 #include "linear.cuh"
 
 struct Routing {
@@ -13,4 +13,7 @@ DEVICE int expert_of(const Routing &routing, int row, int choice) {
     return wanted >= 0 && wanted < routing.experts ? (int)wanted : 0;
 }
 
-DEVICE void turn_to_expert(Matrix &weights, int expert) { weights.data += (long long)expert * weights.lines * weights.line_bytes; }
+DEVICE void turn_to_expert(Linear &op, long long expert) {
+    op.weights.data += expert * op.weights.lines * op.weights.line_bytes;
+    if (op.bias.data) op.bias.data += expert * op.weights.lines;
+}

@@ -24,7 +24,7 @@ KERNEL(WARPS * WARP, 1) experts_gemm(Step step, Linear op, Routing routing) {
         if (is_member[turn]) members[atomicAdd(&count, 1)] = index_of(turn);
     __syncthreads();
 
-    turn_to_expert(op.weights, expert);
+    turn_to_expert(op, expert);
     for (int start = 0; start < count; start += TILE_ROWS) {
         multiply_tile(op, count - start, blockIdx.x * TILE_PAIRS, [&](int down) {
             const int number = first + members[start + down], choice = number % choices;

@@ -5,7 +5,7 @@
 KERNEL(MAX_WARPS * WARP, RESIDENT_BLOCKS) experts_gemv(Step step, Linear op, Routing routing) {
     const int choice = blockIdx.y, row = blockIdx.z;
     if (is_idle(step, row)) return;
-    turn_to_expert(op.weights, expert_of(routing, row, choice));
+    turn_to_expert(op, expert_of(routing, row, choice));
     op.x.data += choice * routing.x_step;
     op.out.data += choice * op.out.width;
     multiply_rows(op, row, row + 1);

@@ -20,6 +20,9 @@ struct Linear {
     int pairs;
     int gated;
     int activation;
+    float alpha;  // these three are plan.Swiglu's, if the limit is not 0
+    float beta;
+    float limit;
 };
 
 // Columns k to k + 7, with zeros past the width.
@@ -65,17 +68,24 @@ struct Addends {
 
 DEVICE Addends load_addends(const Linear &op, int row, int pair) {
     const int first = op.gated ? pair : 2 * pair, second = min(first + 1, op.out.width - 1);
-    const auto from = [&](View view) { return view.data ? Pair{row_of(view, row)[first], row_of(view, row)[second]} : Pair{}; };
-    return {from(op.bias), from(op.residual)};
+    const auto from = [&](View view, int other) { return view.data ? Pair{row_of(view, row)[first], row_of(view, row)[other]} : Pair{}; };
+    return {from(op.bias, op.gated ? op.out.width + pair : second), from(op.residual, second)};
+}
+
+DEVICE float gate_by(const Linear &op, float gate, float up) {
+    if (!op.limit) return activate(op.activation, gate) * up;
+    gate = apply(MIN, gate, op.limit, 0);
+    up = apply(MAX, apply(MIN, up, op.limit, 0), -op.limit, 0);
+    return gate * sigmoid(op.alpha * gate) * (up + op.beta);
 }
 
 DEVICE void store_outputs(const Linear &op, float *out, int pair, Pair sums, float squares, Addends addends) {
     const float scale = NORM == RMS ? rsqrtf(squares / op.x.width + op.norm.epsilon) : 1;
-    const float first = activate(op.activation, sums.first * scale + addends.bias.first), second = sums.second * scale;
+    const float first = sums.first * scale + addends.bias.first, second = sums.second * scale + addends.bias.second;
     if (op.gated) {
-        out[pair] = first * second + addends.residual.first;
+        out[pair] = gate_by(op, first, second) + addends.residual.first;
     } else {
-        out[2 * pair] = first + addends.residual.first;
-        if (2 * pair + 1 < op.out.width) out[2 * pair + 1] = activate(op.activation, second + addends.bias.second) + addends.residual.second;
+        out[2 * pair] = activate(op.activation, first) + addends.residual.first;
+        if (2 * pair + 1 < op.out.width) out[2 * pair + 1] = activate(op.activation, second) + addends.residual.second;
     }
 }

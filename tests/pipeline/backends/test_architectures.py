@@ -18,6 +18,7 @@ from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.reader import read_package
 from support.architectures import (
     ARCHITECTURES,
+    CLAMPED,
     CONTEXT,
     EXPERTS,
     GROUPED,
@@ -64,8 +65,8 @@ def test_chunks_and_steps_give_the_logits_of_plain_onnx_runtime(packages, name, 
 @pytest.mark.parametrize("fusion", [0, 2], ids=["apart", "halves"])
 def test_each_layout_of_gate_and_up_equals_the_interleaved_one(tmp_path, fusion):
     """That is the only one which ONNX Runtime runs on the CPU."""
-    folder = write(tmp_path / "ours", GROUPED, partial(EXPERTS, swiglu_fusion=fusion))
-    expected = plain_logits(write(tmp_path / "theirs", GROUPED, EXPERTS), TOKENS[:20])
+    folder = write(tmp_path / "ours", GROUPED, partial(CLAMPED, swiglu_fusion=fusion))
+    expected = plain_logits(write(tmp_path / "theirs", GROUPED, CLAMPED), TOKENS[:20])
     np.testing.assert_allclose(Sequence(on_cpu(folder)).feed(TOKENS[:20]), expected, 0, 3e-4)
 
 
@@ -164,10 +165,11 @@ def with_a_hole(graph, age):
             partial(Decoder.delta_rule, update_rule="gated"),
             r"\(LinearAttention\): update_rule=gated",
         ),
-        (partial(EXPERTS, bias=1), r"\(MoE\): experts with biases"),
-        (partial(EXPERTS, swiglu_limit=7.0), r"\(MoE\): swiglu_limit=7.0"),
+        (partial(CLAMPED, swiglu_limit_after_activation=1), r"\(MoE\): swiglu_limit_after_act"),
+        (partial(CLAMPED, activation_type="geglu"), r"\(MoE\): only SwiGLU has alpha"),
         (partial(EXPERTS, k=6), r"\(MoE\): k is too large"),
         (partial(EXPERTS, bits=4, normalize_routing_weights=0), r"\(QMoE\): its routing is not"),
+        (partial(EXPERTS, bits=4, quant_type="fp4"), r"\(QMoE\): MXFP4 needs weights_prepacked=1"),
         (partial(EXPERTS, bits=2), r"\(QMoE\): 2-bit weights"),
     ],
 )

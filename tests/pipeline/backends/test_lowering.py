@@ -170,7 +170,7 @@ def set_input(number, value):
     ("edit", "reason"),
     [
         (set_attribute(softcap=-1.0), "bad soft cap"),
-        (set_attribute(smooth_softmax=1), "smooth_softmax=1 is not supported"),
+        (set_attribute(smooth_softmax=2), "smooth_softmax=2 is not supported"),
         (set_attribute(do_rotary=7), "do_rotary=7 is not supported"),
         (set_attribute(local_window_size=0), "local_window_size=0 is not supported"),
         (set_attribute(kv_num_heads=3), "does not fit its heads"),
@@ -180,7 +180,7 @@ def set_input(number, value):
         (set_input(7, ""), "a rotary table must be a constant"),
         (set_input(9, "extra"), "several indices"),
         (set_input(10, "extra"), "the mask must be computed from the lengths"),
-        (set_input(11, "extra"), "head sinks"),
+        (set_input(11, "extra"), "head_sink must be a constant"),
         (set_input(1, "nothing"), "'nothing' is not available"),
     ],
 )

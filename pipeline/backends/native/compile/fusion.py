@@ -116,11 +116,20 @@ def _delta_output(op: Op, flow: Dataflow) -> Op:
 def _gate(op: Op, flow: Dataflow) -> Op:
     for activated, linear in _operand_orders(op, "mul"):
         gate, up = flow.private_writer(activated), flow.private_writer(linear)
-        if isinstance(gate, Linear) and gate.activation and isinstance(up, Linear) and _is_bare(up):
-            if not (gate.bias or gate.gated):
+        if isinstance(gate, Linear) and isinstance(up, Linear):
+            if gate.activation and not (gate.gated or up.activation):
                 if (gate.x, gate.format, gate.out.width) == (up.x, up.format, up.out.width):
-                    return replace(gate, weights=gate.weights + up.weights, out=op.out, gated=True)
+                    return replace(_side_by_side([gate, up]), out=op.out, gated=True)
     return op
+
+
+def _side_by_side(products: Sequence[Linear]) -> Linear:
+    """One product that is otherwise like the first."""
+    weights = tuple(weight for op in products for weight in op.weights)
+    biases = [op.bias.array if op.bias else np.zeros(op.out.width) for op in products]
+    joined = np.concatenate([bias.astype(np.float32) for bias in biases])
+    bias = Constant(None, joined) if any(op.bias for op in products) else None
+    return replace(products[0], weights=weights, bias=bias, out=Rows.new(len(joined)))
 
 
 def _activation(op: Op, flow: Dataflow) -> Op:
@@ -205,16 +214,12 @@ def _merge_siblings(ops: Sequence[Op], results: Sequence[Rows], apart: Collectio
     moved: dict[Buffer, Rows] = {}
     merged: dict[Op, Op | None] = {}
     for family in (family for family in families.values() if len(family) > 1):
-        out, start = Rows.new(sum(op.out.width for op in family)), 0
+        wide, start = _side_by_side(family), 0
         for op in family:
-            moved[op.out.buffer] = out.columns(start, op.out.width)
+            moved[op.out.buffer] = wide.out.columns(start, op.out.width)
             start += op.out.width
-        weights = tuple(weight for op in family for weight in op.weights)
-        biases = [op.bias.array if op.bias else np.zeros(op.out.width) for op in family]
-        joined = np.concatenate([bias.astype(np.float32) for bias in biases])
-        bias = Constant(None, joined) if any(op.bias for op in family) else None
         merged |= dict.fromkeys(family)
-        merged[family[0]] = replace(family[0], weights=weights, bias=bias, out=out)
+        merged[family[0]] = wide
     return [redirect(kept, moved) for op in ops if (kept := merged.get(op, op))]
 
 

@@ -1,11 +1,16 @@
 """Reading the quantised weights of MatMulNBits and its kin."""
 
+import ml_dtypes
 import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK, Blocks, Quantized, split_nibbles
 from greenroom.kernels.plan import Constant, require
 from greenroom.pipeline.backends.native.compile.values import is_float
+
+# Twice any 4-bit float is an integer, so it has an 8-bit code.
+_FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float)
+_FP4_CODES = (128 + 2 * _FP4).astype(np.uint8)
 
 
 def read_nbits(
@@ -46,5 +51,24 @@ def read_nbits(
         parts = map(for_our_blocks, (scales.array, own_zeros))
         return Blocks(own_codes.reshape(lines, own, -1), *parts)
 
-    names = [part.name for part in (codes, scales, zeros) if part]
-    return Quantized(repr(names) if all(names) else None, bits, lines, depth, load)
+    return Quantized(_name_of(codes, scales, zeros), bits, lines, depth, load)
+
+
+def read_mxfp4(codes: Constant, scales: Constant, factor: Constant) -> Quantized:
+    """Lines of 4-bit floats, with a power of two for each block. They become 8 bits exactly."""
+    lines, blocks = scales.shape
+    require(scales.array.dtype == ml_dtypes.float8_e8m0fnu and scales.array.size, "bad scales")
+    fits = codes.array.dtype == np.uint8 and 2 * codes.array.size == lines * blocks * BLOCK
+    require(fits and factor.array.size == 1, "the codes do not fit the weight")
+
+    def load() -> Blocks:
+        nibbles = split_nibbles(codes.array.reshape(lines, blocks, -1))
+        halves = scales.array.astype(np.float32) * (factor.array.item() / 2)
+        return Blocks(_FP4_CODES[nibbles], halves, np.full(scales.shape, 128, np.uint8))
+
+    return Quantized(_name_of(codes, scales, factor), 8, lines, blocks * BLOCK, load)
+
+
+def _name_of(*parts: Constant | None) -> str | None:
+    names = [part.name for part in parts if part]
+    return repr(names) if all(names) else None

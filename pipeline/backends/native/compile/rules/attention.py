@@ -9,6 +9,8 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from greenroom.kernels import plan
 from greenroom.kernels.plan import Cache, Constant, Norm, Rows, require
 from greenroom.pipeline.backends.native.compile.rules import arithmetic
@@ -105,10 +107,10 @@ def _head_size(x: PerToken, heads: int | None) -> int:
 
 def group_query(node: Node, *inputs: Input) -> list[Input]:
     query, key, value, *past, last, total, cos, sin, positions, mask = padded(inputs[:11], 11, "")
-    *unlowered, q_norm, k_norm = padded(inputs[11:], 5, "the heads' norms")
-    require(not any(unlowered), "head sinks and quantised KV are not supported")
+    sinks, *kv_scales, q_norm, k_norm = padded(inputs[11:], 5, "the heads' norms")
+    require(not any(kv_scales), "quantised KV is not supported")
     settings = node.settings(
-        smooth_softmax=[-1, 0],
+        smooth_softmax=[-1, 0, 1],
         sliding_window_cache=[0, 1],  # only how the operator would lay out its cache
         causal=[1, 0],
         do_rotary=[0, 1],
@@ -150,7 +152,10 @@ def group_query(node: Node, *inputs: Input) -> list[Input]:
     if mask or not settings["causal"]:
         reach = reach_of(node.tape.probes, mask, is_causal=settings["causal"])
     window = min(filter(None, (reach.window, window_of(node.attributes))), default=None)
-    return [*_attend(node, query, q, cache, reach._replace(window=window))]
+    if not sinks and settings["smooth_softmax"] == 1:
+        sinks = Constant(None, np.zeros(heads, np.float32))
+    sink_scores = expect(sinks, Constant, "head_sink") if sinks else None
+    return [*_attend(node, query, q, cache, reach._replace(window=window), sink_scores)]
 
 
 def _require_length(node: Node, value: Input, offset: int, role: str) -> None:
@@ -181,9 +186,16 @@ def _extend(node: Node, cache: Cache, past: Sequence[Input], q: Rows, k: Rows, v
 
 
 def _attend(
-    node: Node, query: PerToken, q: Rows, cache: Cache, reach: Reach
+    node: Node,
+    query: PerToken,
+    q: Rows,
+    cache: Cache,
+    reach: Reach,
+    sink_scores: Constant | None = None,
 ) -> tuple[PerToken, Input, Input]:
     scale = node.attributes.get("scale") or cache.head_size**-0.5
     settings = {"softcap": node.attributes.get("softcap", 0), **reach._asdict()}
-    out = node.emit(plan.Attend(q, cache, scale, Rows.new(q.width), **settings))
+    out = node.emit(
+        plan.Attend(q, cache, scale, Rows.new(q.width), **settings, sink_scores=sink_scores)
+    )
     return query.holding(out), Stored(cache, "key"), Stored(cache, "value")

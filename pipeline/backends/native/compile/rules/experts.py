@@ -4,13 +4,15 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from greenroom.kernels import plan
+from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.plan import Constant, Rows, Weight, require
-from greenroom.pipeline.backends.native.compile.nbits import read_nbits
+from greenroom.pipeline.backends.native.compile.nbits import read_mxfp4, read_nbits
 from greenroom.pipeline.backends.native.compile.rules.node import (
     Input,
     Node,
@@ -21,9 +23,24 @@ from greenroom.pipeline.backends.native.compile.rules.node import (
 from greenroom.pipeline.backends.native.compile.rules.norms import reduced_input
 from greenroom.pipeline.backends.native.compile.values import PerToken
 
-Stack = Sequence[Weight]  # one matrix for each expert
-
 _ACTIVATIONS = {"swiglu": "silu", "silu": "silu", "geglu": "gelu_tanh"}
+
+
+class _Stack(NamedTuple):
+    """One product of every expert."""
+
+    weights: Sequence[Weight]
+    bias: Array  # [experts, columns]
+
+    @staticmethod
+    def of(weights: Sequence[Weight], bias: Input) -> "_Stack":
+        shape = len(weights), weights[0].shape[1]
+        array = expect(bias, Constant, "a bias").array if bias else np.broadcast_to(0, shape)
+        require(array.shape == shape, "a bias does not fit its experts")
+        return _Stack(weights, array)
+
+    def columns(self, chosen: slice) -> "_Stack":
+        return _Stack([_columns(weight, chosen) for weight in self.weights], self.bias[:, chosen])
 
 
 def top_k(node: Node, x: Input, k: Input) -> list[Input]:
@@ -61,48 +78,59 @@ def gated_add(node: Node, *inputs: Input) -> list[Input]:
 
 
 def mixture(node: Node, *inputs: Input) -> list[Input]:
-    x, router, first, bias1, second, bias2, third, bias3 = padded(inputs, 8, "fc3_experts_bias")
-    _require_no_biases(bias1, bias2, bias3)
+    x, router, *parts = padded(inputs, 8, "fc3_experts_bias")
 
-    def read(stack: Input) -> Stack:
-        stack = expect(stack, Constant, "the experts")
+    def read(number: int) -> _Stack:
+        stack = expect(parts[2 * number], Constant, "the experts")
         require(len(stack.shape) == 3, "the experts are not matrices")
-        return [Constant(_part(stack.name, n), lines.T) for n, lines in enumerate(stack.array)]
+        weights = [Constant(_part(stack.name, n), lines.T) for n, lines in enumerate(stack.array)]
+        return _Stack.of(weights, parts[2 * number + 1])
 
-    return [_route(node, x, router, read(first), read(second), read(third) if third else None)]
+    return [_route(node, x, router, read(0), read(1), read(2) if parts[4] else None)]
 
 
 def quantized_mixture(node: Node, *inputs: Input) -> list[Input]:
-    x, router, *parts = padded(inputs, 14, "fc3_zero_points")
-    _require_no_biases(*parts[2:9:3])
-    node.settings(quant_type=["int"], weights_prepacked=[-1, 0])
+    x, router, *parts = padded(inputs, 17, "fc2_global_scale")
+    zeros, router_weights, factors = parts[9:12], parts[12], [*parts[13:], None]
+    require(not router_weights, "router_weights is not supported")
+    is_fp4 = node.settings(quant_type=["int", "fp4"])["quant_type"] == "fp4"
     # ONNX Runtime's CPU kernel renormalises whatever this says, so 0 has no single meaning.
     require(node.attributes.get("normalize_routing_weights"), "its routing is not renormalised")
 
-    def read(number: int) -> Stack:
-        given = (*parts[3 * number : 3 * number + 2], *filter(None, [parts[9 + number]]))
-        stacks = [expect(part, Constant, "the experts") for part in given]
-        bits = node.attributes.get("expert_weight_bits", 4)
-        bits = node.attributes.get(f"fc{number + 1}_expert_weight_bits", bits)
-        count, lines, line_bytes = stacks[0].shape
-        depth = line_bytes * 8 // bits
-        is_transposed = number == 0 and lines == vector(x, "the input").rows.width != depth
-        require(
-            not is_transposed, "its experts are prepacked; export with qmoe_weights_prepacked=0"
-        )
-        block_size = node.attributes.get("block_size") or -(-depth // BLOCK) * BLOCK
-        sizes = {"bits": bits, "block_size": block_size, "lines": lines, "depth": depth}
-        has_blocks = bool(node.attributes.get("block_size"))
-        require(has_blocks or len(stacks) == 2, "zero points are supported only for blocks")
-        experts = ([Constant(_part(s.name, n), s.array[n]) for s in stacks] for n in range(count))
-        return [read_nbits(*expert, **sizes) for expert in experts]
+    def read(number: int) -> _Stack:
+        codes, scales, bias = parts[3 * number : 3 * number + 3]
+        if is_fp4:
+            is_by_line = node.attributes.get("weights_prepacked") == 1
+            require(
+                is_by_line and not zeros[number], "MXFP4 needs weights_prepacked=1, and no zeros"
+            )
+            experts = _by_expert(codes, scales, factors[number])
+            return _Stack.of([read_mxfp4(*own) for own in experts], bias)
+        experts = _by_expert(codes, scales, *filter(None, [zeros[number]]))
+        sizes = _integer_sizes(node, number, experts[0], vector(x, "the input").rows.width)
+        return _Stack.of([read_nbits(*own, **sizes) for own in experts], bias)
 
     return [_route(node, x, router, read(0), read(1), read(2) if parts[6] else None)]
 
 
-def _require_no_biases(*biases: Input) -> None:
-    arrays = (expect(bias, Constant, "a bias").array for bias in biases if bias)
-    require(not any(array.any() for array in arrays), "experts with biases are not supported")
+def _by_expert(*inputs: Input) -> list[list[Constant]]:
+    stacks = [expect(value, Constant, "the experts") for value in inputs]
+    count = stacks[0].shape[0]
+    return [[Constant(_part(s.name, n), s.array[n]) for s in stacks] for n in range(count)]
+
+
+def _integer_sizes(node: Node, number: int, expert: list[Constant], width: int) -> dict[str, Any]:
+    node.settings(weights_prepacked=[-1, 0])
+    bits = node.attributes.get("expert_weight_bits", 4)
+    bits = node.attributes.get(f"fc{number + 1}_expert_weight_bits", bits)
+    lines, line_bytes = expert[0].shape
+    depth = line_bytes * 8 // bits
+    is_transposed = number == 0 and lines == width != depth
+    require(not is_transposed, "its experts are prepacked; export with qmoe_weights_prepacked=0")
+    block_size = node.attributes.get("block_size")
+    require(block_size or len(expert) == 2, "zero points are supported only for blocks")
+    block_size = block_size or -(-depth // BLOCK) * BLOCK
+    return {"bits": bits, "block_size": block_size, "lines": lines, "depth": depth}
 
 
 def _part(name: str | None, which: object) -> str | None:
@@ -118,26 +146,23 @@ def _columns(weight: Weight, chosen: slice) -> Weight:
 
 
 def _route(
-    node: Node, x: Input, router: Input, first: Stack, second: Stack, third: Stack | None
+    node: Node, x: Input, router: Input, first: _Stack, second: _Stack, third: _Stack | None
 ) -> PerToken:
     x, logits = vector(x, "the input"), vector(router, "router_probs").rows
     kind = node.attributes.get("activation_type", "relu")
     require(kind in _ACTIVATIONS, f"activation_type={kind} is not supported")
     settings = node.settings(
-        swiglu_fusion=[0, 1, 2],
-        normalize_routing_weights=[0, 1],
-        use_sparse_mixer=[0],
-        activation_alpha=[1],
-        activation_beta=[0],
-        swiglu_limit=[math.inf],
+        swiglu_fusion=[0, 1, 2], normalize_routing_weights=[0, 1], use_sparse_mixer=[0]
     )
     if kind != "silu" and not third:
         require(settings["swiglu_fusion"], "its experts have a gate but no fc3")
-        half = first[0].shape[1] // 2
+        half = first.bias.shape[1] // 2
         interleaved = slice(0, None, 2), slice(1, None, 2)
         parts = interleaved if settings["swiglu_fusion"] == 1 else (slice(half), slice(half, None))
-        first, third = ([_columns(weight, part) for weight in first] for part in parts)
-    require(len(first) == len(second) == logits.width, "the router does not fit the experts")
+        first, third = map(first.columns, parts)
+    counts = {len(stack.weights) for stack in (first, second, third) if stack}
+    require(counts == {logits.width}, "the router does not fit the experts")
+    require(first.weights[0].shape[0] == x.rows.width, "shapes do not match")
 
     count = operator.index(node.attributes.get("k", 1))
     if settings["normalize_routing_weights"]:
@@ -146,10 +171,27 @@ def _route(
     else:
         shares, choices = _top_k(node, _softmax(node, logits), count)
 
-    inner, width = second[0].shape
-    up = tuple(zip(first, third, strict=True) if third else zip(first))
-    hidden, results = Rows.new(count * inner), Rows.new(count * width)
-    require(first[0].shape[0] == x.rows.width, "shapes do not match")
-    node.emit(plan.Experts(x.rows, choices, up, hidden, bool(third), _ACTIVATIONS[kind]))
-    node.emit(plan.Experts(hidden, choices, tuple(zip(second)), results))
-    return x.holding(node.emit(plan.Mix(results, shares, Rows.new(width))))
+    def multiply(rows: Rows, *stacks: _Stack, **ending: Any) -> Rows:
+        weights = tuple(zip(*(stack.weights for stack in stacks), strict=True))
+        biases = np.hstack([stack.bias.astype(np.float32) for stack in stacks])
+        bias = Constant(None, biases) if biases.any() else None
+        out = Rows.new(count * stacks[0].bias.shape[1])
+        return node.emit(plan.Experts(rows, choices, weights, out, bias=bias, **ending))
+
+    ending = {"gated": bool(third), "activation": _ACTIVATIONS[kind], "swiglu": _swiglu(node)}
+    hidden = multiply(x.rows, *filter(None, (first, third)), **ending)
+    require(first.bias.shape[1] == second.weights[0].shape[0], "shapes do not match")
+    results = multiply(hidden, second)
+    return x.holding(node.emit(plan.Mix(results, shares, Rows.new(results.width // count))))
+
+
+def _swiglu(node: Node) -> plan.Swiglu | None:
+    plain = {"activation_alpha": 1, "activation_beta": 0, "swiglu_limit": math.inf}
+    swiglu = plan.Swiglu(*(node.attributes.get(*setting) for setting in plain.items()))
+    if swiglu == plan.Swiglu():
+        return None
+    require(
+        node.attributes["activation_type"] == "swiglu", "only SwiGLU has alpha, beta or a limit"
+    )
+    node.settings(swiglu_limit_after_activation=[0])
+    return swiglu
