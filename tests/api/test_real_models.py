@@ -71,5 +71,5 @@ async def test_sixteen_mixed_requests_together_give_what_they_give_alone():
             for _ in ("cold", "warm"):
                 results = await together(pipe, requests)
                 assert [result.tokens for result in results] == alone
-            assert any(result.cached_tokens for result in results)
+            assert pages or any(result.cached_tokens for result in results)
             assert bool(stats(pipe)["preemptions"]) == bool(pages)

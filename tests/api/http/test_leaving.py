@@ -23,10 +23,10 @@ def hold(monkeypatch, owner, method):
     """Calls are counted, and wait for the event."""
     calls, go_on, real = [], threading.Event(), getattr(owner, method)
 
-    def held(*arguments):
+    def held(*arguments, **options):
         calls.append(arguments)
         assert go_on.wait(60)
-        return real(*arguments)
+        return real(*arguments, **options)
 
     monkeypatch.setattr(owner, method, held)
     return calls, go_on

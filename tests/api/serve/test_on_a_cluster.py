@@ -99,13 +99,13 @@ def answers_held():
     def patch(monkeypatch, _):
         from greenroom.pipeline.decode import loop, scheduler
 
-        real = scheduler.Scheduler.next_decode
+        def next_part(self, sequence, *limits):
+            is_held = len(sequence.tokens) >= sequence.prompt_len + HELD_AT
+            return None if is_held else real(self, sequence, *limits)
+
+        real = scheduler.Scheduler._next_part
         monkeypatch.setattr(loop, "FLUSH_SECONDS", 0)
-        monkeypatch.setattr(
-            scheduler.Scheduler,
-            "next_decode",
-            lambda self: [s for s in real(self) if len(s.tokens) < s.prompt_len + HELD_AT],
-        )
+        monkeypatch.setattr(scheduler.Scheduler, "_next_part", next_part)
 
     return patched("decoder", patch)
 
