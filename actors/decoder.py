@@ -125,6 +125,8 @@ class DecoderActor(Actor):
             ]
         media, spans = order["content_hashes"], inputs.spans
         sequence = Sequence(order["id"], prompt + generated, len(prompt), media, spans)
+        if spec.io.switch:
+            sequence.longest_short = spec.io.switch.after
         return Job(sequence, sampler, inputs, send, order["flush_seconds"])
 
 

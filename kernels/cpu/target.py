@@ -180,8 +180,8 @@ class CpuExecutor(Executor):
             case ops.Attend():
                 window = min(op.window or _NO_WINDOW, _NO_WINDOW)
                 settings = op.scale, window, op.sinks, op.is_causal, op.softcap
-                arrays = self._float_address(op.sink_scores), *self._attention_parts
-                args = abi.Attend(view(op.q), out, self._cache(op.cache), *settings, *arrays)
+                memories = self._float_address(op.sink_scores), *self._attention_parts
+                args = abi.Attend(view(op.q), out, self._cache(op.cache), *settings, *memories)
                 return ["attend", "merge_attention"], args
             case ops.Normalize():
                 return ["normalize"], abi.Normalize(

@@ -75,7 +75,8 @@ class SequenceInputs:
         self._positions = positions
         self._io = spec.io
 
-    def extras(self, start: int, end: int) -> Tensors:
+    def extras(self, start: int, end: int, known: int = 0) -> Tensors:
+        """`known` counts the sequence's tokens, where they go on past both `end` and the prompt."""
         length = self._prompt_len
         parts = self.generated[max(0, start - length) : max(0, end - length)]
         if start < length:
@@ -87,6 +88,8 @@ class SequenceInputs:
             extras[self._io.positions] = _continued(self._positions, start, end)[:, None]
         if start < length and self._io.last_keys:
             extras[self._io.last_keys] = last_keys(self.spans, start, end)[None]
+        if switch := self._io.switch:
+            extras[switch.port] = np.full((1, end - start), max(end, length, known) > switch.after)
         return extras
 
 

@@ -142,7 +142,7 @@ class DecodeLoop:
         wants = [sampler.want_score_of(tokens[position + 1]) for position in part.scored]
         if part.draws:
             wants.append(sampler.want(part.end))
-        extras = job.inputs.extras(start, part.end)
+        extras = job.inputs.extras(start, part.end, len(tokens))
         held = sequence.pages, sequence.states
         return Chunk(sequence.lane, tokens, start, part.end, *held, extras, wants)
 

@@ -77,6 +77,8 @@ class Scheduler:
 
         It goes from the oldest on, so whoever is preempted has no part in the step yet.
         """
+        for outgrown in [sequence for sequence in reversed(self.running) if sequence.has_outgrown]:
+            self._send_back(outgrown)
         parts: list[Part] = []
         budget, scored, served = self.policy.chunk, 0, 0
         while True:
@@ -131,6 +133,8 @@ class Scheduler:
             end = length - sequence.waits_for_inputs
         if not _is_decoding(sequence, start):
             end = min(end, start + budget)
+        if not sequence.is_long:
+            end = min(end, sequence.longest_short)
         if start < sequence.prompt_len:  # generated tokens get their inputs from elsewhere
             end = min(end, sequence.prompt_len)
         first_scored = max(start, unscored.start)
@@ -149,9 +153,7 @@ class Scheduler:
             while not keeper.extend(sequence, part.end, len(self.running)):
                 if sequence.scheduled > sequence.computed:
                     return False  # its own last step may be about to free some
-                youngest = self.running[-1]
-                self._stop(youngest)
-                self.waiting.appendleft(youngest)
+                self._send_back(youngest := self.running[-1])
                 self.preemptions += 1
                 if youngest is sequence:
                     return False
@@ -161,6 +163,8 @@ class Scheduler:
         if not self.waiting or not self._lanes:
             return False
         sequence = self.waiting[0]
+        if sequence.has_outgrown:
+            sequence.become_long()
         # The last token is always computed, for its logits, and so are those to be scored.
         usable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
         most = sequence.whole_pages(usable // PAGE_TOKENS) if self.shares else 0
@@ -202,6 +206,11 @@ class Scheduler:
         pages |= {keeper.longest_hit(sequence, most) for keeper in self._paged}
         whole = {sequence.whole_pages(page) for page in pages}
         return tuple(page * PAGE_TOKENS for page in sorted(whole) if page > 0)
+
+    def _send_back(self, sequence: Sequence) -> None:
+        """To be computed again, as soon as there is room."""
+        self._stop(sequence)
+        self.waiting.appendleft(sequence)
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

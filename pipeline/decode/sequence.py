@@ -16,6 +16,8 @@ class Sequence:
     prompt_len: int
     media: list[tuple[int, bytes]] = field(default_factory=list)  # first position, content hash
     spans: list[range] = field(default_factory=list)  # of tokens that see each other
+    longest_short: int = 2**31  # past this length, every position is computed in another way
+    is_long: bool = False  # which way its blocks and keys are of
     limit: int = 2**31  # the length at which it ends, if nothing ends it sooner
     waits_for_inputs: bool = False  # of its last token
     unscored: range = range(0)  # prompt positions whose logits are still wanted
@@ -33,6 +35,15 @@ class Sequence:
 
     _keys: list[bytes] = field(default_factory=list)
 
+    @property
+    def has_outgrown(self) -> bool:
+        """Whether it has become long since its blocks were computed."""
+        return not self.is_long and len(self.tokens) > self.longest_short
+
+    def become_long(self) -> None:
+        self.is_long = True
+        self._keys.clear()
+
     def key(self, page: int) -> bytes:
         """Names all that a page depends on: the page before, its tokens, the media that start.
 
@@ -42,7 +53,8 @@ class Sequence:
             first = len(self._keys) * PAGE_TOKENS
             end = around(self.spans, first + PAGE_TOKENS).stop
             tokens = array("q", self.tokens[first:end]).tobytes()
-            digest = hashlib.blake2b(b"".join(self._keys[-1:]) + tokens, digest_size=16)
+            content, salt = b"".join(self._keys[-1:]) + tokens, b"long" * self.is_long
+            digest = hashlib.blake2b(content, digest_size=16, salt=salt)
             for start, content_hash in self.media:
                 if first <= start < end:
                     digest.update(b"%d:%b" % (start, content_hash))

@@ -43,6 +43,14 @@ class Component:
 
 
 @dataclass(frozen=True)
+class LengthSwitch:
+    """All of a sequence is computed in another way once it is long, as with LongRoPE."""
+
+    port: str  # the decoder's input that tells so, for each token
+    after: int  # the most tokens in a sequence that is not long
+
+
+@dataclass(frozen=True)
 class DecoderIO:
     """The decoder's ports that the loop fills or reads itself."""
 
@@ -64,6 +72,11 @@ class DecoderIO:
     window: int | None = None
     sinks: int = 0
     bidirectional: Bidirectional | None = None
+    switch: LengthSwitch | None = None
+
+    @property
+    def is_long(self) -> str | None:
+        return self.switch.port if self.switch else None
 
     @property
     def last_keys(self) -> str | None:
@@ -73,8 +86,12 @@ class DecoderIO:
         return self.bidirectional.spans_in(prompt) if self.bidirectional else []
 
     @property
+    def flags(self) -> list[str]:
+        return list(filter(None, (self.cache_flag, self.is_long)))
+
+    @property
     def inputs(self) -> set[str]:
-        named = (self.mask, self.positions, self.last_keys, self.cache_flag, self.logits_to_keep)
+        named = (self.mask, self.positions, self.last_keys, self.logits_to_keep, *self.flags)
         return {*filter(None, named), *self.kv, *self.state, *self.first_call}
 
     @property
@@ -261,8 +278,9 @@ class PipelineSpec:
                 raise ModelError(f"{decoder.endpoint(name)} is {port}, not integers")
         if io.logits_to_keep and decoder.inputs[io.logits_to_keep].dtype.kind != "i":
             raise ModelError(f"{decoder.endpoint(io.logits_to_keep)} is not an integer")
-        if io.cache_flag and decoder.inputs[io.cache_flag].dtype != bool:
-            raise ModelError(f"{decoder.endpoint(io.cache_flag)} is not a bool")
+        for flag in io.flags:
+            if decoder.inputs[flag].dtype != bool:
+                raise ModelError(f"{decoder.endpoint(flag)} is not a bool")
         if io.bidirectional and io.window:
             raise ModelError("`sink_tokens` cannot put a window on a decoder with `bidirectional`")
         if not self.position_axes:

@@ -14,13 +14,16 @@ from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.actors.replicas.local import LocalReplica
+from greenroom.pipeline.convert import convert
 from greenroom.pipeline.decode import loop, scheduler
 from greenroom.pipeline.errors import ReplicaLostError, TensorsLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort, toy_graphs
+from support.families import RECIPES
 from support.pipelines import noise, token_ids
 from support.real_models import package_or_skip
+from support.recipes import read_record
 from support.recordings import REFERENCES
 
 
@@ -129,6 +132,19 @@ async def test_recurrent_state_is_computed_again(tmp_path):
         kill_at(replicas["decoder"], 5)
         [(tokens, _, _)] = await ask(driver, input_ids=prompt, max_tokens=12)
     assert tokens == toy_graphs.answer(prompt, 12, lambda ids: 2 * sum(ids) + 11 * (len(ids) - 1))
+
+
+async def test_an_answer_that_becomes_long_goes_on_from_either_side(tmp_path):
+    record = read_record(name := "phi3-longrope")
+    convert(RECIPES[name].write(tmp_path / "checkpoint", record), tmp_path / "package", name)
+    crossing = record["answers"][1]
+    request = {"input_ids": crossing["input_ids"], "max_tokens": len(crossing["tokens"])}
+    async with driving(tmp_path / "package") as (driver, replicas):
+        for update in range(5, 10):
+            kill_at(replicas["decoder"], update)
+            [(tokens, _, _)] = await ask(driver, **request, temperature=0)
+            assert tokens == crossing["tokens"]
+        assert sum(replica.deaths for replica in replicas["decoder"]) == 5
 
 
 async def test_a_seed_that_nobody_gave_is_kept(tiny_llama):

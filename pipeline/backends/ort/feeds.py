@@ -40,6 +40,7 @@ class Feeds:
             (self._tokens, chunk.tokens[start:end]),
             (self._positions, np.arange(start, end)),
             (io.last_keys, np.arange(start, end)),
+            (io.is_long, np.zeros(end - start)),
             (io.mask, np.ones(total)),
             (io.cache_flag, start > 0),
             (io.logits_to_keep, len(chunk.wants) or 1),
@@ -51,7 +52,7 @@ class Feeds:
     def part(self, chunk: Chunk, start: int, end: int) -> Chunk:
         own = slice(start - chunk.start, end - chunk.start)
         extras = chunk.extras | {port: chunk.extras[port][:, own] for port in self._routed}
-        for port in (self._positions, self._io.last_keys):
+        for port in (self._positions, self._io.last_keys, self._io.is_long):
             if port in extras:
                 extras[port] = extras[port][..., own]
         first_wanted = chunk.end - len(chunk.wants)

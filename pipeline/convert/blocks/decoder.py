@@ -83,7 +83,8 @@ class Decoder(Stack):
         if self._tables or not (rotation := attention.rotation):
             return x
         if rotation not in self._waves:
-            self._waves[rotation] = rotation.write_waves(self.graph, self._pairs_positions)
+            is_long = self._is_longer(rotation.longest_short) if rotation.long_frequencies else ""
+            self._waves[rotation] = rotation.write_waves(self.graph, self._pairs_positions, is_long)
         waves, width = self._waves[rotation], rotation.width
         return self.graph.op(
             "RotaryEmbedding", x, *waves, num_heads=heads, rotary_embedding_dim=width
@@ -100,6 +101,12 @@ class Decoder(Stack):
         """The manifest's `model`."""
         sizes = {"max_sequence_length": context, "vocab_size": vocab_size}
         return sizes | {"attention": self._described}
+
+    def _is_longer(self, length: int) -> str:
+        """Whether the whole sequence is, which a call on a part of it cannot tell by itself."""
+        port = self.graph.input("is_long", bool, SEQUENCE)
+        self.io["length_switch"] = {"input": port, "after": length}
+        return self.graph.op("Unsqueeze", port, self.graph.ints([2]))
 
     @cached_property
     def _pairs_positions(self) -> str:

@@ -115,7 +115,7 @@ class LanguageModel:
         """ONNX Runtime fuses only tables into attention, so a plain model keeps modest ones."""
         mixers = [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
         rotation = mixers[0].rotation if mixers else None
-        if not rotation or rotation.gain != 1 or self.pair_axes:
+        if not rotation or rotation.gain != 1 or rotation.long_frequencies or self.pair_axes:
             return None
         is_plain = all((m.rotation, m.head_size) == (rotation, rotation.width) for m in mixers)
         most = min(_MOST_TABLED_POSITIONS, _MOST_TABLED_ANGLES // len(rotation.frequencies))

@@ -14,7 +14,11 @@ from greenroom.pipeline.package.layouts.manifest import Section
 
 ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the first that is set hides all of the other
 _ORIGINAL = "original_max_position_embeddings"
-_NEEDED = {"linear": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
+_NEEDED = {
+    "linear": ["factor"],
+    "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
+    "longrope": ["short_factor", "long_factor"],
+}
 
 
 @dataclass(frozen=True)
@@ -23,22 +27,28 @@ class Rotation:
 
     frequencies: tuple[float, ...]
     gain: float = 1  # of cos and sin
+    # For every position of a sequence that is longer than `longest_short`.
+    long_frequencies: tuple[float, ...] = ()
+    longest_short: int = 0
 
     @property
     def width(self) -> int:
         return 2 * len(self.frequencies)
 
-    def write_waves(self, graph: GraphWriter, positions: str) -> list[str]:
+    def write_waves(self, graph: GraphWriter, positions: str, is_long: str = "") -> list[str]:
         """cos and sin, from float positions whose last axis has one for each pair, or for all."""
         name = f"{positions} frequencies in {graph.scope}"
         frequencies = graph.constant(name, np.array(self.frequencies, np.float32))
+        if is_long:
+            long = graph.constant(f"long {name}", np.array(self.long_frequencies, np.float32))
+            frequencies = graph.op("Where", is_long, long, frequencies)
         angles = graph.op("Mul", positions, frequencies)
         waves = [graph.op(wave, angles) for wave in ("Cos", "Sin")]
         return [graph.op("Mul", w, graph.number(self.gain)) if self.gain != 1 else w for w in waves]
 
 
 class Rope(Section):
-    kind: Literal["default", "mrope", "linear", "llama3", "yarn"] = Field(
+    kind: Literal["default", "mrope", "linear", "llama3", "yarn", "longrope"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat = 10000
@@ -49,7 +59,10 @@ class Rope(Section):
     # llama3
     low_freq_factor: float = 1
     high_freq_factor: float = 4
-    # yarn
+    # longrope
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
+    # yarn, and the first for longrope too
     attention_factor: float | None = None
     beta_fast: PositiveFloat = 32
     beta_slow: PositiveFloat = 1
@@ -66,6 +79,8 @@ class Rope(Section):
             raise ValueError("low_freq_factor is above high_freq_factor")
         if self.kind == "yarn" and self.rope_theta == 1:
             raise ValueError("a rope_theta of 1 cannot be scaled by YaRN")
+        if self.kind == "longrope" and self.original_max_position_embeddings == 1:
+            raise ValueError(f"an {_ORIGINAL} of 1 cannot be scaled by LongRoPE")
         return self
 
     @property
@@ -78,7 +93,8 @@ class Rope(Section):
         In float32, as transformers has it: far positions magnify any other rounding.
         """
         exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-        plain: Array = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        periods = (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        plain: Array = 1 / periods
         original = self.original_max_position_embeddings or context
         factor, gain = self.factor or context / original, 1.0
         # Waves that turn often in the original context stay; slow ones stretch; the rest blend.
@@ -92,6 +108,14 @@ class Rope(Section):
             case "yarn":
                 kept = np.interp(np.arange(len(plain)), self._blended(width, original), [1, 0])
                 scaled, gain = plain * (kept + (1 - kept) / factor), self._yarn_gain(factor)
+            case "longrope":
+                short, long = (
+                    tuple((1 / (np.array(factors, np.float32) * periods)).tolist())
+                    for factors in (self.short_factor, self.long_factor)
+                )
+                gain = math.sqrt(1 + math.log(max(factor, 1), original))
+                gain = gain if self.attention_factor is None else self.attention_factor
+                return Rotation(short, gain, long if original < context else (), original)
             case _:
                 scaled = plain
         return Rotation(tuple(scaled.astype(np.float32).tolist()), gain)

@@ -55,6 +55,9 @@ class TextConfig(ModelConfig):
             raise ValueError(f"a head of size {self.head_size} is over {MAX_HEAD_SIZE}")
         if not self.rotating or self.rotating % 2:
             raise ValueError(f"a head of size {self.rotating} cannot be rotated in pairs")
+        counts = {len(self.rope.short_factor), len(self.rope.long_factor)}
+        if self.rope.kind == "longrope" and counts != {pairs := self.rotating // 2}:
+            raise ValueError(f"short_factor and long_factor must each have {pairs} entries")
         part = self.rope.partial_rotary_factor
         if self.rope.is_scaled and part != 1 and not self.rotates_part:
             raise ValueError(f"partial_rotary_factor {part} cannot be scaled")

@@ -12,7 +12,7 @@ from greenroom.pipeline.package.layouts.completion import DEFAULT_CONTEXT, compl
 from greenroom.pipeline.package.layouts.spelling import unknown_keys
 from greenroom.pipeline.package.layouts.undeclared import resolve_decoder_ports, resolve_step_ports
 from greenroom.pipeline.package.spans import Bidirectional
-from greenroom.pipeline.package.spec import Component, DecoderIO, PipelineSpec, owner
+from greenroom.pipeline.package.spec import Component, DecoderIO, LengthSwitch, PipelineSpec, owner
 
 logger = logging.getLogger(__name__)
 
@@ -161,6 +161,7 @@ class _Reader:
         # alone proves nothing. With `sink_tokens`, which no graph states, it is an instruction.
         has_own_window = any(self.graphs[self.decoder].windows())
         is_imposed = attention.sink_tokens is not None and not has_own_window
+        switch = ports.length_switch
         return DecoderIO(
             logits=str(ports.logits_output),
             mask=ports.attention_mask_input,
@@ -171,6 +172,7 @@ class _Reader:
             window=attention.sliding_window if is_imposed else None,
             sinks=(attention.sink_tokens or 0) if is_imposed and attention.sliding_window else 0,
             bidirectional=_bidirectional(ports.bidirectional) if ports.bidirectional else None,
+            switch=LengthSwitch(switch.input, switch.after) if switch else None,
         )
 
 

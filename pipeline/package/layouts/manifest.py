@@ -108,6 +108,11 @@ class Spans(Section):
     max_span: Annotated[int, Field(ge=1, le=8192)]
 
 
+class Switch(Section):
+    input: str
+    after: PositiveInt
+
+
 class Ports(Section):
     unread = "inputs outputs kv_update"
 
@@ -119,6 +124,7 @@ class Ports(Section):
     attention_mask_input: str | None = None
     position_ids_input: str | None = None
     bidirectional: Spans | None = None
+    length_switch: Switch | None = None
     logits_output: str | None = None
     hidden_output: str | None = None
     kv_inputs: list[str] = []

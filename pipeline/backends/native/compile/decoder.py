@@ -25,6 +25,7 @@ from greenroom.pipeline.package.spec import Component, PipelineSpec
 
 # The names of a decoder plan's own inputs and outputs. Routed inputs go by their ports.
 AXES, LOGITS, PICKS = "<positions on several axes>", "<logits>", "<picks>"
+IS_LONG = "<whether the sequence is long>"
 
 _INT64 = np.dtype(np.int64)
 
@@ -38,6 +39,7 @@ class DecoderPlan:
     # For each of the plan's frames: its tensor's shape, whose last axis but one counts the frames.
     frame_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     last_keys_port: str | None = None  # where a chunk's extras have the last key of each row
+    is_long_port: str | None = None  # and the values of IS_LONG
 
 
 def lower_decoder(
@@ -65,6 +67,10 @@ def lower_decoder(
         values[decoder.token_input] = tokens
     if io.positions:
         values[io.positions] = axes or positions
+    own_inputs = {AXES: axes.rows} if axes else {}
+    if io.is_long:
+        values[io.is_long] = is_long = PerToken.new((), np.dtype(bool))
+        own_inputs[IS_LONG] = is_long.rows
     if io.mask:
         dtype = decoder.inputs[io.mask].dtype
         values[io.mask] = Probed(tuple(np.ones((1, probe.total), dtype) for probe in tape.probes))
@@ -97,7 +103,7 @@ def lower_decoder(
     )
 
     result = Plan(
-        inputs=inputs | ({AXES: axes.rows} if axes else {}),
+        inputs=inputs | own_inputs,
         outputs={LOGITS: reads(head[-1])[0], PICKS: picks},
         frames={name: value.rows for name, value in frames.items()},
         prime=tuple(prime),
@@ -106,7 +112,7 @@ def lower_decoder(
         head=tuple(head),
     )
     axes_port = io.positions if axes else None
-    return DecoderPlan(result, bool(embed), context, axes_port, shapes, io.last_keys)
+    return DecoderPlan(result, bool(embed), context, axes_port, shapes, io.last_keys, io.is_long)
 
 
 def _split_head(ops: Sequence[Op]) -> tuple[Sequence[Op], Sequence[Op]]:

@@ -12,7 +12,13 @@ from greenroom.kernels.executor import Target
 from greenroom.kernels.plan import RECURRENT, CacheGroup, pages_for
 from greenroom.kernels.step import FED_BACK, Segment
 from greenroom.kernels.storage import Capacity
-from greenroom.pipeline.backends.native.compile.decoder import AXES, LOGITS, PICKS, DecoderPlan
+from greenroom.pipeline.backends.native.compile.decoder import (
+    AXES,
+    IS_LONG,
+    LOGITS,
+    PICKS,
+    DecoderPlan,
+)
 from greenroom.pipeline.backends.seams import (
     Chunk,
     Engine,
@@ -45,7 +51,7 @@ class NativeDecoder(PipelineDecoderComponent):
         self.limits, self.blocks = count_blocks(limits, sizes, other_bytes)
         self.executor = target.load(plan, replace(capacity, blocks=self.blocks))
 
-        self.routed = [name for name in plan.inputs if name != AXES]
+        self.routed = [name for name in plan.inputs if name not in (AXES, IS_LONG)]
         self._run = CapturedStep(self.executor, capture=capture)
         self._vocabulary = plan.vocabulary
         self._sent: dict[int, dict[CacheGroup, int]] = {}  # the pages that each lane's tables have
@@ -91,6 +97,8 @@ class NativeDecoder(PipelineDecoderComponent):
         inputs = {n: chunk.extras[n].reshape(count, -1) for n in self.routed if is_supplied}
         if port := self._lowered.axes_port:
             inputs[AXES] = chunk.extras.get(port, np.arange(start, chunk.end)).reshape(-1, count).T
+        if port := self._lowered.is_long_port:
+            inputs[IS_LONG] = chunk.extras.get(port, np.zeros(count)).reshape(count, 1)
         return Segment(
             lane,
             start,
