@@ -26,7 +26,7 @@ def describe(folder, **content):
 
 
 def test_the_manuals_example(tmp_path, monkeypatch, capsys):
-    build, manifest, run = re.findall(r"```\w+\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    build, manifest, run, *_ = re.findall(r"```\w+\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     exec(build, {})
     assert write_draft(Path("digits")).read_text() == manifest
