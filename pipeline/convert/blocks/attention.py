@@ -7,6 +7,7 @@ from greenroom.pipeline.convert.blocks.heads import Heads
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.products import Product
 from greenroom.pipeline.convert.blocks.rope import Rotation
+from greenroom.pipeline.convert.blocks.spans import Spans
 from greenroom.pipeline.convert.blocks.stack import Stack
 
 
@@ -20,6 +21,7 @@ class Attention:
     scale: float | None = None  # by default, one over the root of the head's size
     rotation: Rotation | None = None  # in a decoder; a tower is given its angles
     window: int | None = None
+    spans: Spans | None = None  # in a decoder, the tokens that see ahead
     score_cap: float | None = None
     q_norm: Norm | None = None
     k_norm: Norm | None = None

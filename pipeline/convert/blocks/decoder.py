@@ -9,6 +9,7 @@ from onnx import TensorProto
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.heads import Heads
 from greenroom.pipeline.convert.blocks.rope import Rotation
+from greenroom.pipeline.convert.blocks.spans import Spans
 from greenroom.pipeline.convert.blocks.stack import Stack
 from greenroom.pipeline.convert.writer import GraphWriter
 
@@ -27,13 +28,14 @@ class Decoder(Stack):
         self._pair_axes = pair_axes
         self._tables: list[str] = []
         self._waves: dict[Rotation, list[str]] = {}
+        self._masks: dict[int | None, str] = {}  # by window
         self._described: dict[str, Any] = {}
         mask = graph.input("attention_mask", np.int64, ("batch", "total_sequence"))
         self.io: dict[str, Any] = {"attention_mask_input": mask, "kv_inputs": [], "kv_outputs": []}
 
         lengths = graph.op("ReduceSum", mask, graph.ints([1]), keepdims=0)
         last = graph.op("Sub", lengths, graph.ints(1))
-        total = graph.op("Gather", graph.op("Shape", mask), graph.ints(1))
+        total = self._total = graph.op("Gather", graph.op("Shape", mask), graph.ints(1))
         self._lengths = [graph.op("Cast", value, to=TensorProto.INT32) for value in (last, total)]
 
     def tabulate(self, rotation: Rotation, positions: int) -> None:
@@ -67,15 +69,19 @@ class Decoder(Stack):
             "num_kv_heads": kv.count,
             "head_dim": kv.padded_size,
         }
+        optional, spans = self._tables, attention.spans
+        if spans:  # the operator has no window of its own unless it is causal
+            optional = [*(optional or ["", ""]), "", self._mask(spans, attention.window)]
         return graph.op(
             "com.microsoft.GroupQueryAttention",
-            *(q, k, v, *pasts, *self._lengths, *self._tables),
+            *(q, k, v, *pasts, *self._lengths, *optional),
             outputs=["", *presents],
             num_heads=attention.heads,
             kv_num_heads=kv.count,
             do_rotary=int(bool(self._tables)),
             scale=attention.scale or (kv.size**-0.5 if kv.padding else None),
-            local_window_size=attention.window,
+            causal=0 if spans else None,
+            local_window_size=None if spans else attention.window,
             softcap=attention.score_cap,
         )
 
@@ -107,6 +113,13 @@ class Decoder(Stack):
         port = self.graph.input("is_long", bool, SEQUENCE)
         self.io["length_switch"] = {"input": port, "after": length}
         return self.graph.op("Unsqueeze", port, self.graph.ints([2]))
+
+    def _mask(self, spans: Spans, window: int | None) -> str:
+        if not self._masks:
+            self.io["bidirectional"] = spans.declare(self.graph)
+        if window not in self._masks:
+            self._masks[window] = spans.write_mask(self.graph, self._total, window)
+        return self._masks[window]
 
     @cached_property
     def _pairs_positions(self) -> str:

@@ -2,6 +2,7 @@
 
 from greenroom.pipeline.convert.config import ModelConfig
 from greenroom.pipeline.convert.families import (
+    gemma3,
     idefics3,
     lfm2,
     llama,
@@ -13,6 +14,8 @@ from greenroom.pipeline.convert.families import (
 )
 
 FAMILIES: dict[str, type[ModelConfig]] = {
+    "gemma3": gemma3.Gemma3,
+    "gemma3_text": gemma3.Gemma3Text,
     "idefics3": idefics3.Idefics3,
     "lfm2": lfm2.Lfm2,
     "llama": llama.Llama,
