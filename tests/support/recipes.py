@@ -69,7 +69,8 @@ class Recipe:
         weight = np.random.RandomState(zlib.crc32(name.encode())).normal(*spread, shape)
         if name.endswith(("embed_tokens.weight", "lm_head.weight")):
             weight[len(checkpoints.token_ids(())) :] /= 8  # so that special tokens never win
-        return np.asarray(weight).astype(ml_dtypes.bfloat16)
+        # By way of float32: versions of ml_dtypes round float64 differently.
+        return np.asarray(weight, np.float32).astype(ml_dtypes.bfloat16)
 
 
 def _usual_spread(name, shape):
