@@ -11,6 +11,7 @@ from greenroom.pipeline.package.layouts import manifest as schema
 from greenroom.pipeline.package.layouts.completion import DEFAULT_CONTEXT, complete, read_settings
 from greenroom.pipeline.package.layouts.spelling import unknown_keys
 from greenroom.pipeline.package.layouts.undeclared import resolve_decoder_ports, resolve_step_ports
+from greenroom.pipeline.package.layouts.workflow.translation import translated
 from greenroom.pipeline.package.spans import Bidirectional
 from greenroom.pipeline.package.spec import Component, DecoderIO, LengthSwitch, PipelineSpec, owner
 
@@ -26,7 +27,7 @@ def read(path: Path) -> PipelineSpec:
     if not content:
         raise ModelError(f"{path} is empty")
     if isinstance(content.get("pipeline"), dict) and "workflow" in content["pipeline"]:
-        raise ModelError("the `pipeline.workflow` form is not supported")
+        content = translated(path.parent, content)
     for warning in unknown_keys(content, schema.Manifest):
         logger.warning("%s: %s", path, warning)
     return _Reader(path.parent, schema.Manifest.model_validate(content)).spec()

@@ -121,7 +121,7 @@ def test_other_spellings_of_the_manifest(package, name, dump, encoding):
         ("pipeline.phases.nobody", {"run_on": "always"}, "`phases` names 'nobody'"),
         ("pipeline.phases.embedding.when_present", "image", "prompt-only components alone"),
         ("pipeline.phases.embedding.run_on", "on_demand", "`on_demand` is not supported"),
-        ("pipeline.workflow", {}, "`pipeline.workflow` form is not supported"),
+        ("pipeline.workflow", {}, "pipeline.workflow.components: Field required"),
         (f"{DECODER_IO}.logits_output", "scores", "decoder.onnx has no output named 'scores'"),
         (f"{DECODER_IO}.kv_inputs.0", "past", "decoder.onnx has no input named 'past'"),
         (f"{DECODER_IO}.kv_inputs.0", "attention_mask", r"not \[batch, heads, tokens, head size"),

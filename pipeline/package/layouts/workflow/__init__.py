@@ -1,0 +1,1 @@
+"""onnx-genai's `pipeline.workflow`, in which a package spells out its own decode loop."""
