@@ -43,6 +43,7 @@ class Quantized:
     lines: int
     depth: int
     load: Callable[[], Blocks]
+    exact: Callable[[], NDArray[np.float32]] | None = None  # the matrix, if the blocks round it
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Turning a matrix into blocks of 8-bit or 4-bit codes."""
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,9 +18,16 @@ _BLOCKS_AT_ONCE = 4096  # the search then stays in the processor's cache
 
 def quantized(weight: Constant, bits: int) -> Quantized:
     """`weight` is [depth, columns]. The work is done when the result is loaded."""
-    depth, columns = weight.shape
-    name = weight.name and f"{weight.name} as int{bits}, method {METHOD}"
-    return Quantized(name, bits, columns, depth, partial(quantize, weight.array, bits))
+    return replace(rounded(weight.name, weight.shape, lambda: weight.array, bits), exact=None)
+
+
+def rounded(
+    name: str | None, shape: tuple[int, ...], exact: Callable[[], Array], bits: int = 8
+) -> Quantized:
+    """For a matrix that is too large to keep. `exact` computes it whenever it is needed."""
+    depth, columns = shape
+    name = name and f"{name} as int{bits}, method {METHOD}"
+    return Quantized(name, bits, columns, depth, lambda: quantize(exact(), bits), exact)
 
 
 def quantize(matrix: Array, bits: int) -> Blocks:

@@ -29,7 +29,9 @@ def pack(op: Linear, number_format: str) -> Array:
     if number_format.startswith("int"):
         panels = _pack_blocks(quantized, op.gated)
     else:
-        matrices = [w.matrix() if isinstance(w, Quantized) else w.array for w in op.weights]
+        matrices = [
+            (w.exact or w.matrix)() if isinstance(w, Quantized) else w.array for w in op.weights
+        ]
         panels = _pack_floats(matrices, op.gated, 2 if "bfloat16" in number_format else 1)
     packed = np.ascontiguousarray(panels).reshape(-1).view(np.uint8)
     missing = packed_bytes(op, number_format) - len(packed)

@@ -12,6 +12,9 @@ from tqdm.auto import tqdm
 from greenroom.pipeline.convert.checkpoint import Checkpoint
 from greenroom.pipeline.convert.config import Model, with_value
 from greenroom.pipeline.convert.families import FAMILIES
+from greenroom.pipeline.convert.quantized.choice import scheme_of
+from greenroom.pipeline.convert.quantized.schemes import Scheme
+from greenroom.pipeline.convert.relatives import unknown_architecture
 from greenroom.pipeline.convert.writer import PackageWriter
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.files import is_file, read_mapping
@@ -39,6 +42,7 @@ COPIED_FILES = (
 @dataclass(frozen=True)
 class Recipe:
     model: Model
+    scheme: Scheme | None
     settings: dict[str, Any]  # for the manifest
 
 
@@ -47,11 +51,8 @@ def read_recipe(checkpoint: Path, source: str) -> Recipe:
     raw = read_mapping(checkpoint / "config.json")
     kind = str(raw.get("model_type"))
     if kind not in FAMILIES:
-        known = ", ".join(FAMILIES)
-        raise ModelError(f"{source} has the unsupported architecture {kind!r}; {known} convert")
-    if raw.get("quantization_config"):
-        described = f"quantization_config is {raw['quantization_config']!r:.120}"
-        raise ModelError(f"{source} is a quantised checkpoint, which is not supported: {described}")
+        raise unknown_architecture(raw, source)
+    scheme = scheme_of(raw, source)
     try:
         model = FAMILIES[kind].model_validate(raw).model()
         generation = _generation_config(checkpoint, raw)
@@ -61,7 +62,7 @@ def read_recipe(checkpoint: Path, source: str) -> Recipe:
             settings["tokens"] = manifest.Tokens.model_validate(generation).model_dump()
     except ValidationError as error:
         raise ModelError(f"the config of {source} is not supported: {with_value(error)}") from None
-    return Recipe(model, settings)
+    return Recipe(model, scheme, settings)
 
 
 def copied_files(checkpoint: Path) -> list[Path]:
@@ -72,18 +73,17 @@ def copied_files(checkpoint: Path) -> list[Path]:
 
 def convert(source_folder: Path, folder: Path, source: str, *, progress: bool = False) -> None:
     recipe = read_recipe(source_folder, source)
-    checkpoint = Checkpoint(source_folder)
+    checkpoint = Checkpoint(source_folder, recipe.scheme)
     folder.mkdir(parents=True)
     for name in copied_files(source_folder):
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source_folder / name, folder / name)
 
-    bar = tqdm(
-        desc="Converting", total=checkpoint.size, unit="B", unit_scale=True, disable=not progress
-    )
+    size = checkpoint.shards.size
+    bar = tqdm(desc="Converting", total=size, unit="B", unit_scale=True, disable=not progress)
     with bar, PackageWriter(checkpoint, folder, bar.update) as writer:
         content = recipe.model.write(writer)
-        bar.update(checkpoint.size - bar.n)
+        bar.update(size - bar.n)
 
     header = {
         "schema_version": "v1",

@@ -1,50 +1,35 @@
-"""A checkpoint's safetensors files, read one tensor at a time."""
+"""A checkpoint's tensors, as numbers or as the codes that it keeps for them."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the name "bfloat16")
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.files import is_file, read_mapping_if_present
-
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES = ("F32", "F16", "BF16")
+from greenroom.pipeline.convert.quantized.coded import Coded
+from greenroom.pipeline.convert.quantized.schemes import Scheme, packed_layer
+from greenroom.pipeline.convert.shards import FLOATS, Shards
+from greenroom.pipeline.convert.weight_file import pieces_of
+from greenroom.pipeline.errors import ModelError
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.size = 0
+    def __init__(self, folder: Path, scheme: Scheme | None = None) -> None:
+        self.shards = Shards(folder)
+        self._scheme = scheme
         self._aliases: dict[str, str] = {}
-        self._shards: dict[str, Any] = {}
-        for path in map(folder.joinpath, weight_files(folder)):
-            if not is_file(path):
-                raise ModelError(f"{path} is missing; only safetensors checkpoints convert")
-            try:
-                shard: Any = safe_open(path, framework="numpy")
-            except (SafetensorError, OSError) as error:
-                raise ModelError(f"{path} is damaged: {one_line(error)}") from error
-            self._shards |= dict.fromkeys(shard.keys(), shard)
-            self.size += path.stat().st_size
 
     def __contains__(self, name: str) -> bool:
-        return name in self._shards
+        return name in self.shards or bool(packed_layer(self.shards, name))
 
     def find(self, prefixes: Sequence[str], *, having: str = "") -> str:
         """Where this checkpoint keeps a module that has had several names; else the first."""
-        has = (
-            p for p in prefixes if any(name.startswith(f"{p}.{having}") for name in self._shards)
-        )
+        has = (p for p in prefixes if any(name.startswith(f"{p}.{having}") for name in self.shards))
         return next(has, prefixes[0])
 
     def layers(self, prefix: str, count: int) -> Iterator[str]:
         """The layers' names. Leaving some out would give a model that runs, and is wrong."""
-        if any(name.startswith(f"{prefix}.{count}.") for name in self._shards):
+        if any(name.startswith(f"{prefix}.{count}.") for name in self.shards):
             raise ModelError(f"{prefix} has more layers than the config's {count}")
         return (f"{prefix}.{number}" for number in range(count))
 
@@ -55,32 +40,31 @@ class Checkpoint:
         if table not in self:
             self._aliases[table] = head
             return True
-        return np.array_equal(self.tensor(table, shape), self.tensor(head, shape))
+        if self.coded(head, shape):
+            return False
+        return self._are_equal(*(self.tensor(name, shape) for name in (table, head)))
 
     def tensor(self, name: str, shape: tuple[int, ...], entry: int | None = None) -> Array:
-        """All of it, or one entry of its first axis."""
+        """All of it, or one entry of its first axis. It is mapped, or dequantised to float32."""
+        if coded := self.coded(name, shape, entry):
+            return coded.numbers()
+        array = self.shards.array(self._aliases.get(name, name), shape, FLOATS)
+        return array if entry is None else array[entry]
+
+    def coded(self, name: str, shape: tuple[int, ...], entry: int | None = None) -> Coded | None:
+        """A matrix, or one entry of a stack of them. None if it is not quantised."""
         name = self._aliases.get(name, name)
-        if name not in self:
-            raise ModelError(f"the checkpoint in {self.folder} has no tensor {name}")
-        header = self._shards[name].get_slice(name)
-        if (found := tuple(header.get_shape())) != shape:
-            raise ModelError(f"{name} has the shape {found}, but the config says {shape}")
-        if header.get_dtype() not in _DTYPES:
-            raise ModelError(f"{name} is {header.get_dtype()}; {', '.join(_DTYPES)} are supported")
-        array: Array = self._shards[name].get_tensor(name) if entry is None else header[entry]
-        return array
+        coded = self._scheme.read(self.shards, name, shape, entry) if self._scheme else None
+        if not coded and packed_layer(self.shards, name):
+            raise ModelError(f"{name} is quantised, and no quantization_config says how")
+        return coded
 
-
-def weight_files(folder: Path) -> list[str]:
-    """As in transformers, a single file comes before an index, which names only its neighbours."""
-    if is_file(folder / SINGLE_FILE):
-        return [SINGLE_FILE]
-    index = folder / INDEX
-    shard_of = read_mapping_if_present(index).get("weight_map", {})
-    if not isinstance(shard_of, dict):
-        raise ModelError(f"{index}: `weight_map` should map tensors to files")
-    names = sorted(set(map(str, shard_of.values()))) or [SINGLE_FILE]
-    for name in names:
-        if Path(name).name != name:
-            raise ModelError(f"{index} names a file outside its folder: {name!r}")
-    return names
+    def _are_equal(self, first: Array, second: Array) -> bool:
+        done = 0
+        for piece in pieces_of(first):
+            other, done = second[done : done + len(piece)], done + len(piece)
+            has_same_bytes = piece.dtype == other.dtype and piece.tobytes() == other.tobytes()
+            if not (has_same_bytes or np.array_equal(piece, other)):
+                return False
+            self.shards.release()
+        return True

@@ -11,9 +11,12 @@ from onnx import TensorProto, helper
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.convert.checkpoint import Checkpoint
+from greenroom.pipeline.convert.quantized import writing
+from greenroom.pipeline.convert.quantized.layout import Layout
+from greenroom.pipeline.convert.weight_file import WeightFile
+from greenroom.pipeline.package.fingerprint import short_hash
 
 WEIGHT_FILE = "weights.data"
-_ALIGNMENT = 64
 _INLINE_BYTES = 1024
 
 Shape = Sequence[int | str]
@@ -32,7 +35,7 @@ class PackageWriter:
         self._stored: dict[str, TensorProto] = {}
 
     def __enter__(self) -> Self:
-        self._file = (self.folder / WEIGHT_FILE).open("wb")
+        self._file = WeightFile(self.folder / WEIGHT_FILE, self._note_written)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -41,26 +44,18 @@ class PackageWriter:
     def store(self, name: str, array: Array) -> TensorProto:
         if array.nbytes < _INLINE_BYTES:
             return onnx.numpy_helper.from_array(array, name)
-        return self.store_pieces(name, [array], array.shape)
+        if name not in self._stored:
+            self._stored[name] = self._file.write(name, array)
+        return self._stored[name]
 
     def store_pieces(self, name: str, pieces: Iterable[Array], shape: Sequence[int]) -> TensorProto:
-        """One after another, and in the type of the first."""
         if name not in self._stored:
-            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-            start, dtype = self._file.tell(), None
-            for piece in pieces:
-                dtype = piece.dtype if dtype is None else dtype
-                self._file.write(np.ascontiguousarray(piece, dtype).view(np.uint8).data)
-                self._advance(piece.nbytes)
-            place = {"location": WEIGHT_FILE, "offset": start, "length": self._file.tell() - start}
-            self._stored[name] = TensorProto(
-                name=name,
-                dims=shape,
-                data_type=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
-                data_location=TensorProto.EXTERNAL,
-                external_data=[{"key": key, "value": str(value)} for key, value in place.items()],
-            )
+            self._stored[name] = self._file.write_pieces(name, pieces, shape)
         return self._stored[name]
+
+    def _note_written(self, size: int) -> None:
+        self.checkpoint.shards.release()
+        self._advance(size)
 
 
 class GraphWriter:
@@ -71,6 +66,7 @@ class GraphWriter:
         self.scope = ""
         self._graph = onnx.GraphProto()
         self._constants: set[str] = set()
+        self._gathered: dict[tuple[str, str], str] = {}
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
         self._graph.input.append(_value_info(name, dtype, shape))
@@ -101,13 +97,23 @@ class GraphWriter:
     def number(self, value: float) -> str:
         return self.constant(f"float32 {value}", np.array(value, np.float32))
 
-    def stacked(self, name: str, count: int, read: Callable[[int], Array]) -> str:
-        """A constant of [count, ...], of which one entry at a time is in memory."""
-        shape = count, *read(0).shape
-        self._graph.initializer.append(
-            self.package.store_pieces(name, map(read, range(count)), shape)
-        )
+    def in_pieces(self, name: str, pieces: Iterable[Array], shape: Sequence[int]) -> str:
+        """A constant, of which one piece at a time is in memory."""
+        if name not in self._constants:
+            self._constants.add(name)
+            self._graph.initializer.append(self.package.store_pieces(name, pieces, shape))
         return name
+
+    def stacked(self, name: str, count: int, read: Callable[[int], Array]) -> str:
+        """A constant of [count, ...]."""
+        return self.in_pieces(name, map(read, range(count)), (count, *read(0).shape))
+
+    def columns(self, x: str, chosen: Array) -> str:
+        """Products that want the same ones share them, and so can be fused."""
+        order = self.constant(f"columns {short_hash(chosen.tolist())}", chosen)
+        if (x, order) not in self._gathered:
+            self._gathered[x, order] = self.op("Gather", x, order, axis=-1)
+        return self._gathered[x, order]
 
     def stored(
         self, name: str, shape: tuple[int, ...], edit: Edit = np.asarray, part: str = ""
@@ -135,11 +141,17 @@ class GraphWriter:
         edit_inputs: Edit = np.asarray,
         edit_outputs: Edit = np.asarray,
     ) -> str:
-        """torch.nn.Linear. A missing bias is zero. The edits work on the last axis."""
-        weight = self.weight(
-            f"{layer}.weight", (outputs, inputs), lambda w: edit_outputs(edit_inputs(w).T), part
-        )
-        y = self.op("MatMul", x, weight)
+        """torch.nn.Linear. A missing bias is zero. The edits work on the last axis.
+
+        A quantised layer keeps its codes, if the edits only pick, reorder and pad.
+        """
+        name, shape = f"{layer}.weight", (outputs, inputs)
+        coded = self.package.checkpoint.coded(name, shape)
+        if coded and (layout := Layout.edited(coded, edit_outputs, edit_inputs)):
+            y = writing.product(self, x, f"{name}{part} codes", layout)
+        else:
+            weight = self.weight(name, shape, lambda w: edit_outputs(edit_inputs(w).T), part)
+            y = self.op("MatMul", x, weight)
         if bias and f"{layer}.bias" in self.package.checkpoint:
             y = self.op("Add", y, self.weight(f"{layer}.bias", (outputs,), edit_outputs, part))
         return y

@@ -52,7 +52,8 @@ def review(
 
 def _may_have_been_misread(checkpoint: Path, package: Path, source: str) -> bool:
     from greenroom.pipeline.convert import read_recipe
-    from greenroom.pipeline.convert.checkpoint import INDEX, SINGLE_FILE, Checkpoint
+    from greenroom.pipeline.convert.checkpoint import Checkpoint
+    from greenroom.pipeline.convert.shards import INDEX, SINGLE_FILE
 
     read_recipe(checkpoint, source)  # if this refuses, the package ignores part of its config
     try:

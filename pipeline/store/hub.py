@@ -9,7 +9,7 @@ from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_l
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from greenroom.pipeline.convert import CONFIG_FILES, COPIED_FILES, read_recipe
-from greenroom.pipeline.convert.checkpoint import INDEX, SINGLE_FILE, weight_files
+from greenroom.pipeline.convert.shards import INDEX, SINGLE_FILE, weight_files
 from greenroom.pipeline.errors import GreenroomError, ModelError, UnavailableError, one_line
 
 

@@ -103,6 +103,10 @@ def _from_folder(folder: Path, variant: str | None, convert: _Convert) -> Path:
             return folder
         if inner := Contents.of_folder(folder).chosen_folder(variant):
             return _from_folder(folder / inner, None, convert)
+    if not has_weights and not has_graphs(folder):
+        from greenroom.pipeline.store.formats import refuse_other_formats
+
+        refuse_other_formats(folder, [path.name for path in folder.iterdir()])
     if not is_file(folder / "config.json") or (has_graphs(folder) and not has_weights):
         raise not_a_package(folder)
     refuse_variant(folder, variant)
@@ -119,6 +123,7 @@ def _from_hub(
     progress: bool,
 ) -> Path:
     from greenroom.pipeline.store import hub  # slow to import, and seldom needed
+    from greenroom.pipeline.store.formats import refuse_other_formats
 
     def fetch_inner(folder: str) -> Path:
         inside = contents.within(folder)
@@ -139,6 +144,7 @@ def _from_hub(
             return hub.fetch(name, revision, contents.needed_files(variant), progress=progress)
         if inner := contents.chosen_folder(None):
             return fetch_inner(inner)
+    refuse_other_formats(name, contents.files)
     checkpoint = hub.fetch_checkpoint(name, revision, progress=progress)
     refuse_adapter(name, [path.name for path in checkpoint.iterdir()])  # offline, none is listed
     return convert(checkpoint, shelf / checkpoint.name, name)

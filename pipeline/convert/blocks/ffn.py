@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
-from greenroom.kernels.arrays import Array
+from greenroom.pipeline.convert.blocks.expert_weights import ExpertWeights
 from greenroom.pipeline.convert.blocks.products import Product, products
 from greenroom.pipeline.convert.blocks.stack import Stack
 from greenroom.pipeline.convert.writer import GraphWriter
@@ -72,16 +70,20 @@ class Experts:
     def write(self, stack: Stack, x: str) -> str:
         graph = stack.graph
         logits = self.router.write(stack, x, stack.width, self.count)
-        up, down = (
-            graph.widen(graph.stacked(f"{stack.layer}.{self.name}.{name}", self.count, read))
-            for name, read in (
-                ("gate_up_proj", lambda expert: self._gate_and_up(stack, expert)),
-                ("down_proj", lambda expert: self._down(stack, expert)),
-            )
-        )
+        up, down = self.weights(stack)
+        given = x, graph.op("Reshape", logits, graph.ints([-1, self.count]))
+        # ONNX Runtime's QMoE always renormalises.
+        block = min(up.packed_block or 0, down.packed_block or 0) if self.renormalises else 0
+        if block:
+            (*first, first_zeros), (*second, second_zeros) = up.packed(block), down.packed(block)
+            inputs = *given, *first, "", *second, *[""] * 4, first_zeros, second_zeros
+        else:
+            inputs = *given, up.floats(), "", down.floats()
         y = graph.op(
-            "com.microsoft.MoE",
-            *(x, graph.op("Reshape", logits, graph.ints([-1, self.count])), up, "", down),
+            "com.microsoft.QMoE" if block else "com.microsoft.MoE",
+            *inputs,
+            block_size=block or None,
+            expert_weight_bits=4 if block else None,
             k=self.chosen,
             normalize_routing_weights=int(self.renormalises),
             activation_type="swiglu",
@@ -95,22 +97,10 @@ class Experts:
         share = graph.op("Sigmoid", gate.write(stack, x, stack.width, 1))
         return graph.op("com.microsoft.GatedAdd", y, expert.write(stack, x), share)
 
-    def _gate_and_up(self, stack: Stack, expert: int) -> Array:
-        """Their lines by turns, which is the one order that ONNX Runtime's CPU kernel takes."""
-        shape = self.inner, stack.width
-        both = self._matrices(stack, expert, "gate_up_proj", ["gate_proj", "up_proj"], shape)
-        return both.swapaxes(0, 1).reshape(-1, stack.width)
-
-    def _down(self, stack: Stack, expert: int) -> Array:
-        shape = stack.width, self.inner
-        return self._matrices(stack, expert, "down_proj", ["down_proj"], shape).reshape(shape)
-
-    def _matrices(
-        self, stack: Stack, expert: int, joint: str, parts: list[str], shape: tuple[int, int]
-    ) -> Array:
-        """[parts, *shape]. Checkpoints keep each expert's apart, or all in the tensor `joint`."""
-        checkpoint, own = stack.graph.package.checkpoint, f"{stack.layer}.{self.name}"
-        if f"{own}.{joint}" not in checkpoint:
-            return np.stack([checkpoint.tensor(f"{own}.{expert}.{p}.weight", shape) for p in parts])
-        whole = self.count, len(parts) * shape[0], shape[1]
-        return checkpoint.tensor(f"{own}.{joint}", whole, expert).reshape(-1, *shape)
+    def weights(self, stack: Stack) -> tuple[ExpertWeights, ExpertWeights]:
+        """Gate and up together, and down."""
+        own, shape = (stack.graph, f"{stack.layer}.{self.name}"), (self.inner, stack.width)
+        return (
+            ExpertWeights(*own, "gate_up_proj", ("gate_proj", "up_proj"), self.count, shape),
+            ExpertWeights(*own, "down_proj", ("down_proj",), self.count, shape[::-1]),
+        )

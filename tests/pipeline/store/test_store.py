@@ -119,8 +119,14 @@ def test_a_pulled_model_needs_no_network_until_it_is_refreshed(fake_hub, home, t
     ("changes", "problem"),
     [
         ({"model_type": "mamba"}, "owner/toy has the unsupported architecture 'mamba'"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type: .* 'yarn'"),
+        ({"rope_scaling": {"rope_type": "ntk"}}, "rope_scaling.rope_type: .* 'ntk'"),
         ({"hidden_act": "relu"}, "hidden_act: .* 'relu'"),
+        ({"model_type": "qwen2_moe"}, "nearest relative that converts is qwen3_moe. .*Optimum"),
+        ({"model_type": "mixtral"}, "nearest relative that converts is mistral"),
+        ({"model_type": "llava", "text_config": {"model_type": "qwen2"}}, "converts is qwen2"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "for MLX.*`--precision int4`"),
+        ({"quantization_config": {"load_in_4bit": True}}, "by bitsandbytes.*AWQ or GPTQ"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits: .*it is 3"),
     ],
 )
 def test_an_unsupported_model_is_refused_before_its_weights_come(
@@ -130,6 +136,33 @@ def test_an_unsupported_model_is_refused_before_its_weights_come(
     with pytest.raises(ModelError, match=problem):
         locate("owner/toy")
     assert fake_hub.fetched == {"config.json", "generation_config.json"}
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.parametrize(
+    ("file", "has_config", "advice"),
+    [
+        ("toy-Q4_K_M.gguf", False, "GGUF does not convert; use the checkpoint that it was made"),
+        ("toy-Q4_K_M.gguf", True, "GGUF does not convert"),
+        ("pytorch_model-00001-of-00002.bin", True, "`save_pretrained`"),
+        ("consolidated.safetensors", False, "in transformers' format"),
+    ],
+)
+def test_other_formats_are_refused_by_name(
+    fake_hub, checkpoint, is_local, file, has_config, advice
+):
+    (checkpoint / "model.safetensors").rename(checkpoint / file)
+    if not has_config:
+        (checkpoint / "config.json").unlink()
+    with pytest.raises(ModelError, match=f"has {file} and no model.safetensors: .*{advice}"):
+        locate(checkpoint if is_local else "owner/toy")
+    assert not fake_hub.fetched
+
+
+def test_mistrals_own_copy_of_the_weights_is_not_downloaded(fake_hub, checkpoint, tiny_llama):
+    (split_into_shards(checkpoint, 2) / "consolidated.safetensors").write_bytes(b"the same again")
+    assert_whole(locate("owner/toy"), tiny_llama)
+    assert "consolidated.safetensors" not in fake_hub.fetched
 
 
 def test_only_the_weights_that_count_are_downloaded(fake_hub, checkpoint, tiny_llama):

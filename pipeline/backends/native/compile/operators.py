@@ -11,6 +11,7 @@ from greenroom.pipeline.backends.native.compile.rules import (
     quantized,
     recurrent,
     rotary,
+    scaled,
     views,
 )
 from greenroom.pipeline.backends.native.compile.rules.node import Rule
@@ -31,6 +32,7 @@ _STANDARD: dict[str, Rule] = {
     "CastLike": arithmetic.cast_like,
     "Clip": arithmetic.clip,
     "CumSum": arithmetic.cumsum,
+    "DequantizeLinear": scaled.dequantize,
     "Gather": arithmetic.gather,
     "Gelu": arithmetic.gelu,
     "MatMul": arithmetic.matmul,

@@ -9,8 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.plan import Constant, Experts, Linear, Op, Ops, Plan, Softmax, TopK, Weight
-from greenroom.kernels.quantize import quantized
+from greenroom.kernels.quantize import quantized, rounded
 
 if TYPE_CHECKING:  # `make gpu-check` runs where pydantic may be absent
     from greenroom.pipeline.options import Precision
@@ -21,7 +22,7 @@ _NUMBERS_AT_ONCE = 1 << 18
 
 
 def at_precision(plan: Plan, precision: "Precision") -> Plan:
-    """Weights that came quantised stay as they are, and so do tables, of which little is read."""
+    """Weights that came as integers stay as they are, and so do tables, of which little is read."""
     # No later layer averages out the errors of the product that gives the logits.
     last = [op for op in plan.head if isinstance(op, Linear)][-1:]
     spared = delicate_products(plan.ops)
@@ -29,7 +30,8 @@ def at_precision(plan: Plan, precision: "Precision") -> Plan:
     def convert(op: Op) -> Op:
         if precision not in BITS or op in spared:
             return _narrowed(op)
-        return _with_weights(op, partial(quantized, bits=8 if op in last else BITS[precision]))
+        bits = 8 if op in last else BITS[precision]
+        return _with_weights(op, partial(quantized, bits=bits), partial(_rounded_again, bits))
 
     def stage(ops: Ops) -> Ops:
         return tuple(map(convert, ops))
@@ -48,9 +50,19 @@ def delicate_products(ops: Sequence[Op]) -> set[Op]:
     }
 
 
-def _with_weights(op: Op, convert: Callable[[Constant], Weight]) -> Op:
+def _rounded_again(bits: int, weight: Quantized) -> Quantized:
+    if weight.exact and bits != weight.bits:
+        return rounded(weight.name, weight.shape, weight.exact, bits)
+    return weight
+
+
+def _with_weights(
+    op: Op,
+    convert: Callable[[Constant], Weight],
+    recode: Callable[[Quantized], Weight] = lambda weight: weight,
+) -> Op:
     def each(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
-        return tuple(convert(w) if isinstance(w, Constant) else w for w in weights)
+        return tuple(convert(w) if isinstance(w, Constant) else recode(w) for w in weights)
 
     if isinstance(op, Experts):
         return replace(op, weights=tuple(map(each, op.weights)))

@@ -138,7 +138,16 @@ class Outside:
     name: str
 
 
-Value = Constant | PerToken | Probed | Past | Stored | Squares | LastToken | Outside
+@dataclass(frozen=True)
+class Scaled:
+    """A dequantised weight of [..., lines, depth] that has not been computed."""
+
+    parts: tuple[Constant, ...]  # codes, scales and perhaps zeros
+    block: int
+    is_transposed: bool = False
+
+
+Value = Constant | Scaled | PerToken | Probed | Past | Stored | Squares | LastToken | Outside
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

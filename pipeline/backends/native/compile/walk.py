@@ -98,7 +98,8 @@ class Lowering:
         if any(isinstance(x, Squares) for x in inputs):
             return continue_norm(context, inputs)
         static = [x for x in inputs if x is None or isinstance(x, Constant | Probed)]
-        if len(static) == len(inputs) and not _slices_weight(operator, static):
+        is_put_off = operator == "DequantizeLinear"
+        if len(static) == len(inputs) and not (is_put_off or _slices_weight(operator, static)):
             return self._fold(context, static)
         require(operator in RULES, "this operator is not supported")
         unknown = settings.keys() - KNOWN_ATTRIBUTES.get(node.op_type, settings)

@@ -12,7 +12,13 @@ from greenroom.kernels.plan import Constant, Rows, require
 from greenroom.pipeline.backends.native.compile.folding import FOLDS
 from greenroom.pipeline.backends.native.compile.rules import views
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, expect, vector
-from greenroom.pipeline.backends.native.compile.values import MAX_EXACT_INTEGER, PerToken, is_float
+from greenroom.pipeline.backends.native.compile.rules.scaled import as_weight
+from greenroom.pipeline.backends.native.compile.values import (
+    MAX_EXACT_INTEGER,
+    PerToken,
+    Scaled,
+    is_float,
+)
 
 
 def number(value: float) -> Constant:
@@ -22,11 +28,15 @@ def number(value: float) -> Constant:
 def matmul(node: Node, x: Input, weight: Input) -> list[Input]:
     if isinstance(weight, PerToken) and len(weight.dims) == 2:
         return [_mix(node, x, weight)]
-    weight = expect(weight, Constant, "the right side")
-    require(weight.array.ndim == 2, "it is not rows by a matrix")
-    x = vector(node.entered(x, weight.shape[0]), "the left side")
-    out = x.like(weight.shape[1])
-    node.emit(plan.Linear(x.rows, (weight,), out.rows))
+    matrix: plan.Weight
+    if isinstance(weight, Scaled) and weight.is_transposed:
+        matrix = as_weight(weight.parts, weight.block)
+    else:
+        matrix = expect(weight, Constant, "the right side")
+    require(len(matrix.shape) == 2, "it is not rows by a matrix")
+    x = vector(node.entered(x, matrix.shape[0]), "the left side")
+    out = x.like(matrix.shape[1])
+    node.emit(plan.Linear(x.rows, (matrix,), out.rows))
     return [out]
 
 

@@ -12,6 +12,7 @@ from greenroom.kernels import plan
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.plan import Constant, Rows, Weight, require
+from greenroom.kernels.quantize import rounded
 from greenroom.pipeline.backends.native.compile.nbits import read_mxfp4, read_nbits
 from greenroom.pipeline.backends.native.compile.rules.node import (
     Input,
@@ -21,7 +22,8 @@ from greenroom.pipeline.backends.native.compile.rules.node import (
     vector,
 )
 from greenroom.pipeline.backends.native.compile.rules.norms import reduced_input
-from greenroom.pipeline.backends.native.compile.values import PerToken
+from greenroom.pipeline.backends.native.compile.rules.scaled import as_weight
+from greenroom.pipeline.backends.native.compile.values import PerToken, Scaled
 
 _ACTIVATIONS = {"swiglu": "silu", "silu": "silu", "geglu": "gelu_tanh"}
 
@@ -81,6 +83,9 @@ def mixture(node: Node, *inputs: Input) -> list[Input]:
     x, router, *parts = padded(inputs, 8, "fc3_experts_bias")
 
     def read(number: int) -> _Stack:
+        if isinstance(scaled := parts[2 * number], Scaled):
+            experts = [as_weight(tuple(own), scaled.block) for own in _by_expert(*scaled.parts)]
+            return _Stack.of(experts, parts[2 * number + 1])
         stack = expect(parts[2 * number], Constant, "the experts")
         require(len(stack.shape) == 3, "the experts are not matrices")
         weights = [Constant(_part(stack.name, n), lines.T) for n, lines in enumerate(stack.array)]
@@ -142,6 +147,8 @@ def _columns(weight: Weight, chosen: slice) -> Weight:
     if isinstance(weight, Constant):
         return Constant(name, weight.array[:, chosen])
     lines = len(range(weight.lines)[chosen])
+    if exact := weight.exact:
+        return rounded(name, (weight.depth, lines), lambda: exact()[:, chosen])
     return replace(weight, name=name, lines=lines, load=lambda: weight.load().lines(chosen))
 
 

@@ -15,12 +15,14 @@ from greenroom.kernels.arrays import Array
 from greenroom.kernels.plan import Constant, Rows, require
 from greenroom.pipeline.backends.native.compile.folding import MOVES, axes_of, evaluate, settled
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, expect
+from greenroom.pipeline.backends.native.compile.rules.scaled import transposed
 from greenroom.pipeline.backends.native.compile.values import (
     LastToken,
     Past,
     PerToken,
     Probe,
     Probed,
+    Scaled,
     Stored,
 )
 
@@ -36,6 +38,8 @@ def select(node: Node, rows: Rows, columns: Array) -> Rows:
 def move(node: Node, x: Input, *others: Input) -> list[Input]:
     if isinstance(x, Stored):
         return [_move_stored(node, x, *others)]
+    if isinstance(x, Scaled):
+        return [transposed(node, x)]
     if isinstance(x, LastToken):
         return [_restore_token_axis(node, x, *others)]
     x = expect(x, PerToken, "the input")

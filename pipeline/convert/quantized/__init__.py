@@ -1,0 +1,1 @@
+"""Quantised checkpoints: their configs, their codes, and the graphs that keep those."""
