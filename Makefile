@@ -69,6 +69,7 @@ references:
 	.reference/bin/python tests/reference/make_cases.py
 	.reference/bin/python tests/reference/make_families.py
 	.reference/bin/python tests/reference/media.py
+	.reference/bin/python tests/reference/video.py
 
 # --compile: without bytecode Ray takes more than twice as long to start.
 $(INSTALLED): pyproject.toml setup.py $(C_SOURCES)

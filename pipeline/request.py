@@ -15,6 +15,7 @@ from greenroom.pipeline.prompt import messages
 from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
 from greenroom.pipeline.prompt.media.pictures import ImageSource
 from greenroom.pipeline.prompt.media.sounds import AudioSource
+from greenroom.pipeline.prompt.media.video.source import VideoSource
 from greenroom.pipeline.prompt.processors.base import Resolution
 from greenroom.pipeline.prompt.text.channels import CHANNEL, FINAL
 from greenroom.pipeline.prompt.text.detokenizer import Detokenizer
@@ -31,12 +32,14 @@ class RequestOptions(TypedDict, total=False):
     """The keywords of `generate` and its kin. None means the default."""
 
     images: Sequence[ImageSource] | None
+    videos: Sequence[VideoSource] | None
     audio: Sequence[AudioSource] | None
     tools: messages.Tools | None
     input_ids: Sequence[int] | None
     tensors: Mapping[str, Any] | None
     detail: Literal["high", "low"] | None
     max_pixels: int | None
+    fps: float | None
     max_tokens: int | None
     temperature: float | None
     top_k: int | None
@@ -174,25 +177,35 @@ def _build_prompt(
     max_tokens: int | None,
     lead: str,
 ) -> Prompt:
-    images, audio, tools = _listed(given, "images"), _listed(given, "audio"), given.get("tools")
+    images, videos, audio = (_listed(given, name) for name in ("images", "videos", "audio"))
+    tools = given.get("tools")
     if "input_ids" in given:
-        if conversation is not None or images or audio or tools:
+        if conversation is not None or images or videos or audio or tools:
             raise InputError(
-                "input_ids stand alone: give no prompt, images, audio or tools with them"
+                "input_ids stand alone: give no prompt, images, videos, audio or tools with them"
             )
         prompt = builder.from_ids(given["input_ids"])
-    elif conversation is None and not (images or audio):
-        raise InputError("there is nothing to answer: give a prompt, images, audio or input_ids")
+    elif conversation is None and not (images or videos or audio):
+        raise InputError(
+            "there is nothing to answer: give a prompt, images, videos, audio or input_ids"
+        )
     else:
         chat = "" if conversation is None else conversation
         prompt = builder.from_chat(
-            chat, images, resolution, audio=audio, tools=tools, max_tokens=max_tokens, lead=lead
+            chat,
+            images,
+            resolution,
+            videos=videos,
+            audio=audio,
+            tools=tools,
+            max_tokens=max_tokens,
+            lead=lead,
         )
 
     if not isinstance(tensors := given.get("tensors", {}), Mapping):
         raise InputError("tensors must be a dict keyed by component.input")
     if tensors and prompt.media:
-        raise InputError("give either images and audio or tensors, not both")
+        raise InputError("give either images, videos and audio or tensors, not both")
     prompt = replace(prompt, tensors=builder.checked_tensors(tensors))
     builder.check_placeholders(prompt)
     return replace(prompt, positions=builder.positions(prompt))
@@ -200,8 +213,8 @@ def _build_prompt(
 
 def _listed(given: Mapping[str, Any], name: str) -> Sequence[Any]:
     sources = given.get(name, [])
-    is_samples_and_rate = isinstance(sources, tuple) and sources and isinstance(sources[-1], int)
-    is_single = is_samples_and_rate or isinstance(sources, str | bytes | bytearray)
+    has_rate = isinstance(sources, tuple) and sources and isinstance(sources[-1], int | float)
+    is_single = has_rate or isinstance(sources, str | bytes | bytearray)
     if is_single or not isinstance(sources, Sequence):
         raise InputError(f"{name} must be a list, also for just one")
     return sources

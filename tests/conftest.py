@@ -1,6 +1,7 @@
 """Fixtures for every suite. The imports stay light: the kernels' tests need little but NumPy."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -49,6 +50,15 @@ def tiny_vlm(tmp_path_factory):
     from support.checkpoints import write_idefics3
 
     return _converted(write_idefics3, tmp_path_factory.mktemp("vlm"), "tiny-vlm")
+
+
+@pytest.fixture(scope="session")
+def tiny_watcher(tiny_vlm, tmp_path_factory):
+    """`tiny_vlm`, with SmolVLM2's way of taking videos."""
+    from support.media_packages import with_video
+
+    folder = shutil.copytree(tiny_vlm, tmp_path_factory.mktemp("watcher") / "tiny-watcher")
+    return with_video(folder, "SmolVLMProcessor", size={"longest_edge": 64})
 
 
 def _converted(write_checkpoint, folder, name):

@@ -51,7 +51,7 @@ class Attempt:
             for component in components_to_run(self.spec, prompt):
                 inputs = self._inputs_of(component, known)
                 _note_outputs(
-                    known, component, await self._ask(component, prompt.input_ids, inputs)
+                    known, component, await self._ask(component, prompt.embedded_ids, inputs)
                 )
                 self.trace.lap(component.name)
             async with aclosing(self._decode(known)) as pieces:

@@ -91,8 +91,10 @@ class Encodings:
         self._remember(media.digest, [part.result() for part in parts])
 
     def _remember(self, digest: bytes, parts: list[Parcel]) -> None:
+        if (size := sum(part.size for part in parts)) > self._max_bytes:
+            return  # a long video would push out all the rest, and then itself
         self._cache[digest] = parts
-        self.cached_bytes += sum(part.size for part in parts)
+        self.cached_bytes += size
         while self.cached_bytes > self._max_bytes:
             _, evicted = self._cache.popitem(last=False)
             self.cached_bytes -= sum(part.size for part in evicted)

@@ -34,6 +34,7 @@ COPIED_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "processor_config.json",
     *CONFIG_FILES,
 )

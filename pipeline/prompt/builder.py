@@ -1,16 +1,18 @@
 """From what a caller gives to a `Prompt`: token ids, media, and the hashes of their content."""
 
 import operator
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors, owner
 from greenroom.pipeline.prompt import tensors
 from greenroom.pipeline.prompt.media.intake import Attachment, Intake
@@ -19,6 +21,7 @@ from greenroom.pipeline.prompt.media.positions import grid_positions
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
 from greenroom.pipeline.prompt.media.shrinking import shrunk
 from greenroom.pipeline.prompt.media.sounds import AudioSource
+from greenroom.pipeline.prompt.media.video.source import VideoSource
 from greenroom.pipeline.prompt.messages import Conversation, Tools, normalize
 from greenroom.pipeline.prompt.processors.base import Grid, Resolution
 from greenroom.pipeline.prompt.room import Room
@@ -29,11 +32,12 @@ from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.prompt.tools.prompt import for_template
 
 _NO_TEMPLATE = ChatTemplate("{{ messages[0].content }}", {})
+_SHRINKING = {"image": "pictures", "video": "videos"}
 
 
 @dataclass(frozen=True)
 class Media:
-    """One picture or sound. Its tensors are not made unless `feeds` is called."""
+    """One picture, video or sound. Its tensors are not made unless `feeds` is called."""
 
     encoder: Component
     digest: bytes
@@ -41,6 +45,7 @@ class Media:
     parts: int
     feeds: Callable[[], Iterator[Tensors]]
     grid: Grid | None = None
+    times: tuple[int, ...] = (0,)  # see `Layout`
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,14 @@ class Prompt:
     positions: Array | None = None  # int64 [axes, tokens]; None means plain counting
     warnings: Sequence[str] = ()  # of what the model does not see as it was given
     salt: bytes = b""
+    # A video's features reach the embedding as a picture's do, so its placeholder stands for that.
+    stand_ins: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def embedded_ids(self) -> list[int]:
+        """The ids as the components before the decoder take them."""
+        ids, stand_ins = self.input_ids, self.stand_ins
+        return [stand_ins.get(token, token) for token in ids] if stand_ins else ids
 
     def salted(self, salt: bytes) -> "Prompt":
         """The same prompt, whose pages and media are found only under this salt."""
@@ -102,6 +115,7 @@ class PromptBuilder:
         images: Sequence[ImageSource],
         resolution: Resolution,
         *,
+        videos: Sequence[VideoSource] = (),
         audio: Sequence[AudioSource] = (),
         tools: Tools | None = None,
         max_tokens: int | None = None,
@@ -114,7 +128,8 @@ class PromptBuilder:
         template = self.templates.chosen(has_tools=tools is not None)
         if template is None and (tools or not isinstance(prompt, str)):
             raise InputError("this model has no chat template, so it takes no messages or tools")
-        messages, sources = normalize(prompt, {"image": images, "audio": audio}, tools)
+        loose = {"image": images, "video": videos, "audio": audio}
+        messages, sources = normalize(prompt, loose, tools)
         intakes = {modality: self._intake(modality, tokenizer) for modality in sources}
         markers = {modality: intake.markup.marker for modality, intake in intakes.items()}
         encode = partial(tokenizer.encode_guarded, with_bos=template is None)
@@ -122,27 +137,39 @@ class PromptBuilder:
         messages, tools = for_template(template, tokenizer, messages, tools)
         text = template.render(messages, markers, tools) + lead
 
-        def ids_with(attached: Mapping[str, list[Attachment]]) -> list[int]:
-            expanded = text
-            for modality, each in attached.items():
-                expanded = _expand(expanded, markers[modality], each)
+        attached = {name: intakes[name].attach(sources[name], resolution) for name in sources}
+        words, order, given = _parted(text, intakes, attached)
+
+        def ids_with(each: Sequence[Attachment]) -> list[int]:
+            # In the text, not in the ids: a layout's newlines may join the template's in one token.
+            texts = [*(attachment.layout.text for attachment in each), ""]
+            expanded = "".join(chain(*zip(words, texts, strict=True)))
             return tokenizer.within(self.room, encode, expanded)
 
-        attached = {name: intakes[name].attach(sources[name], resolution) for name in sources}
-        warnings = []
-        if pictures := attached.get("image"):
-            smallest = [picture.within(1) for picture in pictures]
-            self.room.check(least := len(ids_with(attached | {"image": smallest})))
+        def count(each: Sequence[Attachment]) -> int:
+            pairs = zip(order, each, strict=True)
+            return sum(intake.count_tokens(one) for intake, one in pairs if one.shrink)
+
+        fitted, warnings = given, []
+        if any(each.shrink for each in given):
+            smallest = [each.within(1) for each in given]
+            self.room.check(least := len(ids_with(smallest)))
             spare = self.room.tokens - least - self.room.for_answer(max_tokens, least)
-            count = intakes["image"].count_tokens
-            attached["image"] = shrunk(pictures, count, count(smallest) + spare)
-            if (after := count(attached["image"])) < (before := count(pictures)):
+            fitted = shrunk(given, count, count(smallest) + spare)
+            if (after := count(fitted)) < (before := count(given)):
+                what = " and ".join(noun for name, noun in _SHRINKING.items() if name in sources)
                 change = f"from {before} to {after} tokens, to fit a context of {self.room.tokens}"
-                warnings.append(f"pictures were shrunk {change}")
-        ids = ids_with(attached)
-        media = [m for modality in attached for m in self._place(ids, modality, attached[modality])]
-        media.sort(key=lambda m: m.start)
-        return Prompt(self.from_ids(ids).input_ids, media, warnings=warnings)
+                warnings.append(f"{what} were shrunk {change}")
+        ids = self.from_ids(ids_with(fitted)).input_ids
+        media = list(_placed(ids, order, fitted))
+        stand_ins = {i.placeholder: i.carrier for i in order if i.placeholder != i.carrier}
+        return Prompt(ids, media, warnings=warnings, stand_ins=stand_ins)
+
+    def takes_video(self) -> bool:
+        try:
+            return bool(self.tokenizer and self._intake("video", self.tokenizer))
+        except (InputError, ModelError):
+            return False
 
     def check_vocabulary(self, tokens: Sequence[int], role: str) -> None:
         size = self._spec.vocab_size
@@ -170,9 +197,10 @@ class PromptBuilder:
             self._refuse_pictures(prompt)
         if endpoint is None or placeholder is None:
             return None
-        grids = prompt.tensors.get(endpoint, np.array([m.grid for m in prompt.media if m.grid]))
+        runs = [m for m in prompt.media if m.grid for _ in range(m.grid[0] // len(m.times))]
+        grids = prompt.tensors.get(endpoint, np.array([(1, *m.grid[1:]) for m in runs if m.grid]))
         if grids.size:
-            return grid_positions(prompt.input_ids, placeholder, grids)
+            return grid_positions(prompt.embedded_ids, placeholder, grids, [m.times for m in runs])
         if placeholder in prompt.input_ids:
             raise InputError(f"the positions of the image placeholders need {endpoint}")
         return None
@@ -181,20 +209,6 @@ class PromptBuilder:
         if modality not in self._intakes:
             self._intakes[modality] = Intake(self._spec, modality, tokenizer, self._preprocessor)
         return self._intakes[modality]
-
-    def _place(self, ids: list[int], modality: str, attached: list[Attachment]) -> Iterator[Media]:
-        intake, placeholder = self._intakes[modality], self._spec.placeholders[modality]
-        slots = [position for position, token in enumerate(ids) if token == placeholder]
-        counts = [each.layout.text.count(intake.markup.placeholder) for each in attached]
-        if len(slots) != sum(counts):
-            raise InputError(
-                f"the prompt has {len(slots)} {modality} placeholders, not {sum(counts)}"
-            )
-        for each, taken in zip(attached, accumulate(counts, initial=0), strict=False):
-            layout = each.layout
-            yield Media(
-                intake.encoder, each.digest, slots[taken], layout.parts, each.feeds, layout.grid
-            )
 
     def _refuse_pictures(self, prompt: Prompt) -> None:
         """With the positions of text, they would get an answer, and a wrong one."""
@@ -212,9 +226,33 @@ class PromptBuilder:
         return self._spec.components[owner(endpoint)].modality or self._spec.modality_of(endpoint)
 
 
-def _expand(text: str, marker: str, attached: list[Attachment]) -> str:
-    """In the text, not in the ids: a layout's newlines may make one token with the template's."""
-    first, *rest = text.split(marker)
-    if len(rest) != len(attached):
-        raise InputError(f"the chat template wrote {marker} {len(rest)} times, not {len(attached)}")
-    return first + "".join(a.layout.text + after for a, after in zip(attached, rest, strict=True))
+def _parted(
+    text: str, intakes: Mapping[str, Intake], attached: Mapping[str, list[Attachment]]
+) -> tuple[list[str], list[Intake], list[Attachment]]:
+    """The words around the markers, and for each marker its intake and its attachment."""
+    names = {intake.markup.marker: name for name, intake in intakes.items()}
+    pieces = re.split(f"({'|'.join(map(re.escape, names))})", text) if names else [text]
+    order = [names[marker] for marker in pieces[1::2]]
+    for marker, name in names.items():
+        if (count := order.count(name)) != len(attached[name]):
+            times = f"{count} times, not {len(attached[name])}"
+            raise InputError(f"the chat template wrote {marker} {times}")
+    queues = {name: iter(each) for name, each in attached.items()}
+    return pieces[::2], [intakes[name] for name in order], [next(queues[name]) for name in order]
+
+
+def _placed(ids: list[int], order: list[Intake], attached: list[Attachment]) -> Iterator[Media]:
+    """Two modalities may share a placeholder."""
+    slots = {i.placeholder: np.flatnonzero(np.equal(ids, i.placeholder)) for i in set(order)}
+    taken, starts = Counter[int](), []
+    for intake, each in zip(order, attached, strict=True):
+        starts.append(taken[intake.placeholder])
+        taken[intake.placeholder] += each.layout.text.count(intake.markup.placeholder)
+    for intake, each, start in zip(order, attached, starts, strict=True):
+        own, wanted, layout = slots[intake.placeholder], taken[intake.placeholder], each.layout
+        if len(own) != wanted:
+            raise InputError(f"the prompt has {len(own)} {intake.name} placeholders, not {wanted}")
+        first = int(own[start])
+        yield Media(
+            intake.encoder, each.digest, first, layout.parts, each.feeds, layout.grid, layout.times
+        )

@@ -1,4 +1,4 @@
-"""Chat messages, checked, and parted from their pictures and sounds."""
+"""Chat messages, checked, and parted from their pictures, videos and sounds."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -13,7 +13,7 @@ Tools = Sequence[Mapping[str, Any]]
 MAX_MEDIA = 64  # of each modality
 MAX_PROMPT_CHARS = 4_000_000
 MAX_MESSAGE_DEPTH = 64
-PLURALS = {"image": "images", "audio": "sounds"}
+PLURALS = {"image": "images", "video": "videos", "audio": "sounds"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -74,7 +74,7 @@ def _checked(message: object, number: int) -> Message:
     if isinstance(content := copy.get("content", ""), str):
         return copy
     if not _is_list(content) or not all(map(_is_part, content)):
-        parts = 'parts such as {"type": "text", "text": ...}, of type text, image or audio'
+        parts = 'parts such as {"type": "text", "text": ...}, of type text, image, video or audio'
         raise InputError(f"the content of message {number} must be a string, or a list of {parts}")
     return copy | {"content": [dict(part) for part in content]}
 

@@ -101,7 +101,7 @@ def _inputs(spec: PipelineSpec, sessions: Sessions, prompt: Prompt) -> SequenceI
     )
     known = join_parts(spec, parts) | prompt.tensors
     for component in components_to_run(spec, prompt):
-        outputs = sessions[component.name].run(spec.feeds(component, prompt.input_ids, known))
+        outputs = sessions[component.name].run(spec.feeds(component, prompt.embedded_ids, known))
         known |= routed_outputs(spec, component, outputs)
     return SequenceInputs(spec, known, prompt.input_ids, prompt.positions)
 

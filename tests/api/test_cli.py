@@ -19,6 +19,7 @@ from support import plain_ort
 from support.checkpoints import TOKEN_IDS, write_llama
 from support.pipelines import PICTURES
 from support.toy_decoder import Toy
+from support.videos import lossless
 
 LOCAL = ["--in-process", "--device", "cpu", "--precision", "f32"]
 
@@ -233,6 +234,17 @@ def test_half_a_character_on_the_command_line_gets_an_answer(cli, tiny_llama, pr
     result = json.loads(cli("run", tiny_llama, prompt, *flags, *LOCAL, typed="So \ud83d")[1])
     assert result["text"] == "a"
     assert " \ufffd".encode() in bytes(token for token in result["input_ids"] if token < 256)
+
+
+def test_run_and_chat_take_videos(cli, tiny_watcher, tmp_path):
+    path, flags = lossless(tmp_path / "v.mov", 10), ["--fps", 1.5, "--max-tokens", 4, *LOCAL]
+    result = json.loads(cli("run", tiny_watcher, "what?", "--video", path, "--json", *flags)[1])
+    assert bytes(token for token in result["input_ids"] if token < 256).count(b"Frame from") == 3
+    first = cli("chat", tiny_watcher, "--video", path, *flags, typed="what?\n")[1]
+    _, later, err = cli("chat", tiny_watcher, *flags, typed=f"/video {path}\nwhat?\nand?\n")
+    assert first == cli("run", tiny_watcher, "what?", "--video", path, *flags)[1]
+    assert later.startswith(first)
+    assert ["cached tokens" in line for line in err.splitlines()] == [False, True]
 
 
 def test_chat_refuses_a_picture_at_once_and_goes_on(cli, tiny_llama):

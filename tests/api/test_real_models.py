@@ -1,7 +1,8 @@
-"""SmolVLM and SmolLM2 against transformers' answers in tests/reference/. Downloads 780 MB once."""
+"""SmolVLM, SmolVLM2 and SmolLM2 against transformers' answers. Downloads 1.8 GB once."""
 
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -19,15 +20,17 @@ def load(model, **options):
     return greenroom.load(package_or_skip(model), in_process=True, device="cpu", **options)
 
 
-@pytest.mark.parametrize("backend", ["native", "ort"])
-@pytest.mark.parametrize("name", ["smollm2", "smolvlm"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*product(["smollm2", "smolvlm"], ["native", "ort"]), ("smolvlm2", "native")],
+)
 def test_f32_gives_transformers_tokens(name, backend):
     reference = json.loads((REFERENCES / f"{name}.json").read_text(encoding="utf-8"))
     with load(reference["model"], backend=backend, precision="f32") as pipe:
         for case in reference["cases"]:
-            images = [PICTURES / file for file in case.get("images", [])]
+            media = {k: [PICTURES / file for file in case.get(k, [])] for k in ("images", "videos")}
             options = {"detail": case.get("detail"), "max_tokens": case["max_tokens"]}
-            result = pipe.generate(case["prompt"], images=images, **options)
+            result = pipe.generate(case["prompt"], **media, **options)
             assert (result.input_ids, result.tokens) == (case["input_ids"], case["tokens"])
 
 

@@ -15,6 +15,7 @@ import torch
 import transformers
 from PIL import Image
 from transformers import WhisperForConditionalGeneration as WhisperModel
+from video import video_inputs
 
 HERE = Path(__file__).resolve().parent
 PICTURES = HERE.parents[1] / "docs" / "pictures"
@@ -84,6 +85,26 @@ def smollm2(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
         )
         case = {"name": label, "prompt": prompt, **answer(model, inputs, max_tokens)}
         cases.append(case | {"text": tokenizer.decode(case["tokens"], skip_special_tokens=True)})
+    return {"model": name, "source": SOURCE}, cases
+
+
+def smolvlm2(name="HuggingFaceTB/SmolVLM2-256M-Video-Instruct"):
+    """Videos are resized by torchvision, as transformers has no other way for them."""
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    picture = {"images": [Image.open(PICTURES / "cat.png")], "do_image_splitting": False}
+    video = video_inputs(processor, [PICTURES / "clip.mp4"], None)
+    cases = []
+    for kind, prompt, given, media in [
+        ("image", "Describe the animal.", {"images": ["cat.png"], "detail": "low"}, picture),
+        ("video", "Describe this video.", {"videos": ["clip.mp4"]}, video),
+    ]:
+        turn = {"role": "user", "content": [{"type": kind}, {"type": "text", "text": prompt}]}
+        text = processor.apply_chat_template([turn], add_generation_prompt=True)
+        case = {"name": kind, "prompt": prompt, **given}
+        case |= answer(model, processor(text=text, **media, return_tensors="pt"), 24)
+        cases.append(case | {"text": processor.decode(case["tokens"], skip_special_tokens=True)})
     return {"model": name, "source": SOURCE}, cases
 
 
@@ -242,6 +263,7 @@ if __name__ == "__main__":
         "tiny": tiny,
         "smollm2": smollm2,
         "smolvlm": smolvlm,
+        "smolvlm2": smolvlm2,
         "whisper": whisper,
         "whisper_configs": whisper_configs,
         "whisper_scores": whisper_scores,

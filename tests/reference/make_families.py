@@ -14,6 +14,8 @@ import transformers
 from make_cases import SOURCE, read_clip
 from PIL import Image
 from safetensors import safe_open
+from transformers.video_processing_utils import BaseVideoProcessor
+from video import video_inputs, with_pillow
 
 from support.families import RECIPES
 from support.recipes import ANSWER_TOKENS, MEDIA, RECORDS
@@ -55,11 +57,14 @@ def inputs_for(question, folder, *, is_multimodal):
     )
     images = [Image.open(MEDIA / path).convert("RGB") for path in question.get("images", ())]
     sounds = [read_clip(MEDIA / path)[0] for path in question.get("audio", ())]
-    parts = [{"type": "image"}] * len(images) + [{"type": "audio"}] * len(sounds)
+    videos = [MEDIA / path for path in question.get("videos", ())]
+    parts = [{"type": "image"}] * len(images) + [{"type": "video"}] * len(videos)
+    parts += [{"type": "audio"}] * len(sounds)
     turn = {"role": "user", "content": [*parts, {"type": "text", "text": question["prompt"]}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
     media = {"images": [images]} if images else {}
     media |= {"audio": sounds} if sounds else {}
+    media |= video_inputs(processor, videos, question.get("fps"))
     return processor(text=[text], **media, add_special_tokens=False, return_tensors="pt")
 
 
@@ -97,6 +102,7 @@ def record(recipe, scratch):
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
+    BaseVideoProcessor.resize = with_pillow
     for name in sys.argv[1:] or RECIPES:
         with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
             content = record(RECIPES[name], Path(scratch))

@@ -31,7 +31,7 @@ FIELDS = {
 }
 ENGINE = """backend device precision capture route_steps in_process threads address revision variant
     max_context kv_pages prefill_chunk cache decoders encoders stuck_seconds"""
-ANSWER = """detail max_pixels max_tokens temperature top_k top_p min_p repetition_penalty
+ANSWER = """detail max_pixels fps max_tokens temperature top_k top_p min_p repetition_penalty
     presence_penalty frequency_penalty seed stop ignore_eos keep_special_tokens
     skip_special_tokens include_stop_str_in_output"""
 REQUEST = (
@@ -53,8 +53,8 @@ METHODS = {
 }
 RUNS = f"{ENGINE} no_capture no_cache config"
 COMMANDS = {
-    "run": ("model prompt", f"{RUNS} {REQUEST} image json n"),
-    "chat": ("model", f"{RUNS} {ANSWER} system"),
+    "run": ("model prompt", f"{RUNS} {REQUEST} image video json n"),
+    "chat": ("model", f"{RUNS} {ANSWER} system video"),
     "transcribe": ("model file", f"{RUNS} language format output timestamps no_timestamps"),
     "serve": (
         "model",
@@ -94,7 +94,7 @@ def assert_takes(function, positional, keywords):
 def test_python():
     assert set(greenroom.__all__) == {*ERRORS, *FIELDS, *FUNCTIONS, "Pipeline"}
     assert {name for name in dir(greenroom.Pipeline) if name[0] != "_"} == METHODS.keys()
-    assert RequestOptions.__annotations__.keys() == {*REQUEST.split(), "images", "tools"}
+    assert RequestOptions.__annotations__.keys() == {*REQUEST.split(), "images", "videos", "tools"}
     for name, bases in ERRORS.items():
         assert getattr(greenroom, name).__bases__ == bases
     for name, fields in FIELDS.items():

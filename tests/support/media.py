@@ -1,5 +1,6 @@
 """Pictures, sounds, chats and processor configs, shared with tests/reference/media.py."""
 
+import hashlib
 import json
 
 import numpy as np
@@ -29,6 +30,7 @@ TOKENS = {
         "image_token": "<|image_pad|>",
         "vision_start_token": "<|vision_start|>",
         "vision_end_token": "<|vision_end|>",
+        "video_token": "<|video_pad|>",
     },
 }
 # A family's tokens take the place of these in the tiny tokenizer, in order.
@@ -129,6 +131,10 @@ def picture(width, height):
     return np.random.RandomState(width).randint(0, 256, (height, width, 3), np.uint8)
 
 
+def frames(count, width, height):
+    return picture(width, count * height).reshape(count, height, width, 3)
+
+
 def sound(samples):
     """A rising tone in noise, at 16 kHz."""
     tone = np.sin(np.arange(samples) ** 2 * 5e-5)
@@ -146,6 +152,11 @@ def chat(family):
     answer = [{"type": "text", "text": "Noise."}]
     turns = zip(["user", "assistant", "user"], [first, answer, second], strict=True)
     return [{"role": role, "content": content} for role, content in turns]
+
+
+def digest(text):
+    """A long text, by its start and its hash."""
+    return f"{text[:120]} {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
 def sketch(array):

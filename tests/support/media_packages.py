@@ -1,5 +1,6 @@
 """Packages with each family's ports. Their encoders only pass on some of what they are given."""
 
+import json
 import shutil
 
 import numpy as np
@@ -7,7 +8,9 @@ import onnx
 import yaml
 
 from support import media
+from support.checkpoints import VISION
 
+TILE = VISION["image_size"]
 MOST_PATCHES_ACROSS = 62  # in Gemma 4's table of positions
 
 _SQUARE = """(float[b, 3, 16, 24] pixel_values) => (float[n, 64] features)
@@ -76,6 +79,15 @@ def write_package(tiny_vlm, folder, family, template=None):
         _add_hearing(folder, pipeline)
     (folder / "inference_metadata.yaml").write_text(yaml.safe_dump(manifest))
     return folder
+
+
+def with_video(package, processor, **settings):
+    """Names the whole `processor`, and gives it a config for videos. Returns `package`."""
+    config = json.loads((package / "processor_config.json").read_text())
+    pictures = config.get("image_processor") or {"max_image_size": {"longest_edge": TILE}}
+    config |= {"processor_class": processor, "video_processor": pictures | settings}
+    (package / "processor_config.json").write_text(json.dumps(config))
+    return package
 
 
 def _add_hearing(folder, pipeline):

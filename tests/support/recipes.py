@@ -28,12 +28,13 @@ SIZES = {
     "max_position_embeddings": 512,
 }
 QUESTION = {"prompt": "Does the other shelf hold ten jars of honey, or is there an error in it?"}
+CLIP = "tests/reference/numbered.mov"  # `videos.lossless`, of 23 frames
 
 
 @dataclass(frozen=True)
 class Recipe:
     config: dict
-    questions: tuple = (QUESTION,)  # a `prompt`, and lists of paths as `images` and `audio`
+    questions: tuple = (QUESTION,)  # a `prompt`, and lists of paths as `images` and the like
     is_resaved: bool = True  # or else config.json stays as it is here, with what it leaves out
     renamed: dict = field(default_factory=dict)  # pattern: replacement, for older tensor names
     spreads: dict = field(default_factory=dict)  # pattern of tensors' names: (mean, deviation)

@@ -1,6 +1,8 @@
-"""Videos whose sound is placed on their clock as a test likes."""
+"""Videos whose sound and frames are placed on their clock as a test likes."""
 
 import io
+from fractions import Fraction
+from itertools import chain
 from types import SimpleNamespace
 
 import av
@@ -63,3 +65,47 @@ def _sound(stream, parts, start):
         shift = round((start + [*parts][part] - joints[part]) / packet.time_base)
         packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
     return packets
+
+
+def numbered(number, size=(64, 48)):
+    """A frame that tells its number in twelve bars, and is otherwise unlike in every corner."""
+    width, height = size
+    ramps = np.meshgrid(np.linspace(30, 220, width), np.linspace(30, 220, height))
+    frame = np.stack([*ramps, np.full((height, width), 40 + number * 37 % 180)], axis=-1)
+    frame[: height // 3] = 255 * (number >> (np.arange(width) * 12 // width) & 1)[:, None]
+    return frame.astype(np.uint8)
+
+
+def number_of(frame):
+    row = np.asarray(frame.convert("L"))[frame.height // 6]
+    return sum(1 << bit for bit in range(12) if row[int((bit + 0.5) * frame.width / 12)] > 127)
+
+
+def write_video(path, frames, rate=25, *, codec="libx264", times=None, turn=None, **settings):
+    """`frames` are arrays, or a count of `numbered` ones. `times` are in milliseconds."""
+    frames = map(numbered, range(frames)) if isinstance(frames, int) else iter(frames)
+    first = next(frames)
+    options = settings.pop("options", {"g": "12", "bf": "2", "sc_threshold": "0", "b": "2M"})
+    with av.open(str(path), "w", container_options=settings.pop("container", {})) as container:
+        stream = container.add_stream(codec, rate=rate, options=options)
+        stream.height, stream.width = first.shape[:2]
+        settings |= {"thread_count": 1} | ({"time_base": Fraction(1, 1000)} if times else {})
+        for name, value in settings.items():
+            setattr(stream.codec_context, name, value)
+        if turn:
+            stream.set_display_rotation(*turn)
+        colours = {"dst_colorspace": {1: "itu709"}.get(settings.get("colorspace"))}
+        colours["dst_color_range"] = settings.get("color_range")
+        for number, array in enumerate(chain([first], frames)):
+            frame = av.VideoFrame.from_ndarray(array, "rgba" if array.shape[2] == 4 else "rgb24")
+            frame = frame.reformat(format=stream.pix_fmt, **colours)
+            frame.pts = times[number] if times else number
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def lossless(path, count, rate=5, size=(64, 48)):
+    """Every reader decodes this to exactly its `numbered` frames."""
+    frames = (numbered(number, size) for number in range(count))
+    return write_video(path, frames, rate, codec="png", pix_fmt="rgb24", options={})

@@ -26,5 +26,6 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "qwen3_5_moe_text": qwen3_5.Qwen35MoeText,
     "qwen3_5_text": qwen3_5.Qwen35Text,
     "qwen3_moe": qwen.Qwen3Moe,
+    "smolvlm": idefics3.Idefics3,
     "whisper": whisper.Whisper,
 }

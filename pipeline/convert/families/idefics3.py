@@ -1,4 +1,4 @@
-"""Idefics3 (SmolVLM): SigLIP's patches, joined in squares, for a Llama."""
+"""Idefics3 (SmolVLM) and SmolVLM2: SigLIP's patches, joined in squares, for a Llama."""
 
 from dataclasses import replace
 from typing import Literal, Self

@@ -6,13 +6,12 @@ from typing import Any
 import av
 from av.container import InputContainer
 
-from greenroom.pipeline.prompt.media.containers import format_of
+from greenroom.pipeline.prompt.media.containers import BROADCASTS, format_of
 
 MAX_BLIND_SILENCE = 3600.0  # seconds in a file, beyond those in which its picture goes on
 
 _JITTER = 0.1  # more than timestamps are rounded by, and than most encoders' delay
 _SPLICE = 10.0  # in a broadcast, a larger jump is where another recording begins
-_BROADCASTS = {"mpeg", "mpegts", "ogg"}
 # The others' timestamps are only FFmpeg's count of their samples.
 _TIMED = {"mov", "matroska", "asf", "avi", "flv", "flac", "mpeg", "mpegts"}
 
@@ -25,7 +24,7 @@ class Clock:
         self.has_ignored_a_jump = False
         self._picture = next(iter(container.streams.video), None)
         self._is_timed = kind in _TIMED or (kind == "ogg" and self._picture is not None)
-        self._is_broadcast = kind in _BROADCASTS
+        self._is_broadcast = kind in BROADCASTS
         self._origin = (container.start_time or 0) / av.time_base
         length = None if self._is_broadcast else container.duration
         self._end = self._origin + length / av.time_base if length else math.inf

@@ -5,6 +5,7 @@ FFmpeg's own figure will not do: from the file's size it guesses one, or trims t
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import IO, Any, Literal
@@ -13,13 +14,21 @@ import av
 from av.container import InputContainer
 from av.stream import Stream
 
-from greenroom.pipeline.prompt.media.containers import format_of, open_container, opened, played
+from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.prompt.media.containers import (
+    Medium,
+    format_of,
+    open_container,
+    opened,
+    played,
+    watched,
+)
 
 # What programs that write to a pipe put in place of a length: about 2 or 4 GiB, or weeks.
 _STAND_IN_BYTES = (range(0x7E00_0000, 0x8001_0000), range(0xFE00_0000, 0x1_0001_0000))
 STAND_IN_SECONDS = 1000 * 3600
 
-_UNDECLARED = {"ogg", "mpeg", "mpegts", "aac", "ac3", "eac3", "amr"}
+_UNDECLARED = {"ogg", "mpeg", "mpegts", "aac", "ac3", "eac3", "amr", "gif"}
 # The last field before the samples is their size.
 _DATA_SIZES: dict[str, tuple[bytes, Literal["little", "big"]]] = {
     "wav": (rb"data(.{4})\Z", "little"),
@@ -30,6 +39,7 @@ _IN_RF64 = b"\xff" * 4  # which has the size elsewhere
 _MP3_FRAME_COUNT = rb"(?:(?:Xing|Info)\0{3}[\1\3\5\7\11\13\15\17]|VBRI\0\x01.{8})(.{4})"
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _HEADER_BYTES = 2048
+_SLACK_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -39,9 +49,37 @@ class Promise:
     is_of_track: bool = False  # or else of the file's longest stream
 
 
-def promise_of(file: IO[bytes], name: str) -> Promise | None:
-    with opened(file, name) as container:
-        kind, track = format_of(container), played(container, name)
+def whole_packets(
+    container: InputContainer, track: Stream, promise: Promise | None, name: str
+) -> Iterator[Any]:
+    """Of every stream, since the track may end before the rest. Too few of them are an error."""
+    ends = [0.0] * len(container.streams)
+
+    def check() -> None:
+        if promise:
+            end = ends[track.index] if promise.is_of_track else max(ends)
+            if (held := max(0, end - promise.start)) < promise.seconds - _SLACK_SECONDS:
+                lengths = f"it holds {held:.1f} s of the {promise.seconds:.1f} s that it declares"
+                raise InputError(f"{name} is cut short: {lengths}")
+
+    try:
+        for packet in container.demux():
+            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                end = (stamp + (packet.duration or 0)) * float(packet.time_base)
+                ends[packet.stream_index] = max(ends[packet.stream_index], end)
+            yield packet
+    except IndexError:  # PyAV's, at the very end, if a broadcast has gained a stream midway
+        pass
+    except av.FFmpegError:
+        check()
+        raise
+    check()
+
+
+def promise_of(file: IO[bytes], name: str, medium: Medium = "audio") -> Promise | None:
+    with opened(file, name, medium) as container:
+        kind = format_of(container)
+        track = played(container, name) if medium == "audio" else watched(container, name)
         bytes_per_second = (track.bit_rate or 0) / 8
         if kind in _UNDECLARED or (kind in ("avi", "matroska") and _has_every_byte(kind, file)):
             return None

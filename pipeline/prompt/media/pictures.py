@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,14 +21,6 @@ MAX_IMAGE_BYTES = 256 << 20
 _FORMATS = ["JPEG", "PNG", "WEBP", "HEIF", "AVIF", "GIF", "TIFF", "BMP", "PPM", "JPEG2000", "ICO"]
 # Large libraries that browsers have not hardened. The common formats skip the cost of isolation.
 _ISOLATED_FORMATS = {"HEIF", "TIFF", "JPEG2000"}
-
-
-@dataclass(frozen=True)
-class DeferredPicture:
-    """`open` is called just before it is decoded, and may raise to end the work on its prompt."""
-
-    open: Callable[[], bytes]
-    is_low_detail: bool  # whatever its request says of the others
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Making a prompt's pictures just small enough to fit."""
+"""Making a prompt's pictures and videos just small enough to fit."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -15,15 +15,15 @@ from pathlib import Path
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.errors import InputError, one_line
+from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.media.mixing import mixed_down
+from greenroom.pipeline.prompt.media.recordings import content_of, reading
 
 logger = logging.getLogger(__name__)
 
 # A bare array is taken to be at the model's rate.
 AudioSource = str | os.PathLike[str] | bytes | Array | tuple[Array, int]
 
-MAX_PIPED_BYTES = 1 << 30
 _RATES = (1_000, 768_000)
 _MAX_CHANNELS = 8
 _USUAL_RATE = 16_000
@@ -44,7 +44,7 @@ class Sound:
             return source
         name = f"audio {number}"
         if isinstance(source, str | os.PathLike):
-            return Sound(os.fspath(source), _file(Path(source)))
+            return Sound(os.fspath(source), content_of(Path(source)))
         if isinstance(source, bytes | bytearray):
             return Sound(name, bytes(source))
         if isinstance(source, np.ndarray):
@@ -109,31 +109,9 @@ class Sound:
                 else:
                     yield item
 
-    @contextmanager
-    def _open(self) -> Iterator[io.BytesIO | io.BufferedReader]:
+    def _open(self) -> AbstractContextManager[io.BytesIO | io.BufferedReader]:
         assert not isinstance(self.content, np.ndarray)
-        if isinstance(self.content, bytes):
-            yield io.BytesIO(self.content)
-            return
-        try:
-            with self.content.open("rb") as file:
-                yield file
-        except OSError as error:
-            raise InputError(f"cannot read {self.name}: {one_line(error)}") from error
-
-
-def _file(path: Path) -> Path | bytes:
-    """A pipe can be read only once, so its content is kept."""
-    try:
-        with path.expanduser().open("rb") as file:
-            if file.seekable():
-                return path.expanduser().absolute()
-            content = file.read(MAX_PIPED_BYTES + 1)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"cannot read {str(path)[:200]}: {one_line(error)}") from error
-    if len(content) > MAX_PIPED_BYTES:
-        raise InputError(f"{path} gave more than a pipe's limit of {MAX_PIPED_BYTES >> 30} GiB")
-    return content
+        return reading(self.content, self.name)
 
 
 def _from_array(array: Array, rate: int, name: str) -> Array:

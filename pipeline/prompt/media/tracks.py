@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from itertools import chain, groupby, pairwise
-from typing import IO, Any, cast
+from typing import IO, cast
 
 import av
 from av.container import InputContainer
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.media.clock import Clock
-from greenroom.pipeline.prompt.media.containers import opened, played
-from greenroom.pipeline.prompt.media.lengths import STAND_IN_SECONDS, Promise, promise_of
+from greenroom.pipeline.prompt.media.containers import check_damage, opened, played
+from greenroom.pipeline.prompt.media.lengths import (
+    STAND_IN_SECONDS,
+    Promise,
+    promise_of,
+    whole_packets,
+)
 from greenroom.pipeline.prompt.media.samples import resampled, silence
 from greenroom.pipeline.prompt.media.sounds import checked_rate
-
-_SLACK_SECONDS = 0.25
-_FEW_PACKETS, _MAX_SKIPPED_SHARE = 8, 0.1
 
 
 def stated_seconds(file: IO[bytes], name: str) -> Iterator[float | None]:
@@ -62,7 +63,7 @@ class _Track:
 
     def _frames(self) -> Iterator[av.AudioFrame]:
         count = 0
-        for packet in self._packets():
+        for packet in whole_packets(self._container, self._stream, self._promise, self._name):
             self.clock.watch(packet)
             if packet.stream is self._stream:
                 count += 1
@@ -70,29 +71,4 @@ class _Track:
                     yield from self._stream.decode(packet)
                 except av.FFmpegError:  # players skip these too; MP3s often end in one
                     self.skipped += 1
-        if self.skipped > max(_FEW_PACKETS, count * _MAX_SKIPPED_SHARE):
-            cause = f"{self.skipped:,} of its {count:,} packets cannot be decoded"
-            raise InputError(f"{self._name} is damaged: {cause}")
-
-    def _packets(self) -> Iterator[Any]:
-        """Of every stream, since the sound may end before the rest."""
-        ends = [0.0] * len(self._container.streams)
-        try:
-            for packet in self._container.demux():
-                if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-                    end = (stamp + (packet.duration or 0)) * float(packet.time_base)
-                    ends[packet.stream_index] = max(ends[packet.stream_index], end)
-                yield packet
-        except IndexError:  # PyAV's, at the very end, if a broadcast has gained a stream midway
-            pass
-        except av.FFmpegError:
-            self._check_whole(ends)
-            raise
-        self._check_whole(ends)
-
-    def _check_whole(self, ends: list[float]) -> None:
-        if promise := self._promise:
-            end = ends[self._stream.index] if promise.is_of_track else max(ends)
-            if (held := max(0, end - promise.start)) < promise.seconds - _SLACK_SECONDS:
-                lengths = f"it holds {held:.1f} s of the {promise.seconds:.1f} s that it declares"
-                raise InputError(f"{self._name} is cut short: {lengths}")
+        check_damage(self.skipped, count, self._name)

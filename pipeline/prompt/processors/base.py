@@ -25,17 +25,22 @@ Factor = Annotated[int, Field(ge=1, le=8)]
 TokenCount = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
+MAX_FPS = 1000
+MAX_VIDEO_PIXELS = 1 << 28
+
 _Item = TypeVar("_Item", contravariant=True)
 
 
 class Resolution(BaseModel, frozen=True):
     detail: Literal["high", "low"] = "high"
-    max_pixels: Annotated[int, Field(ge=1)] | None = None
+    max_pixels: Annotated[int, Field(ge=1)] | None = None  # of a picture, or of each frame
+    fps: Annotated[Positive, Field(le=MAX_FPS)] | None = None
+    video_pixels: int = MAX_VIDEO_PIXELS  # of all that a video becomes; lowered to make it fit
 
 
 @dataclass(frozen=True)
 class Markup:
-    """How a family writes a picture or a sound in a prompt."""
+    """How a family writes a picture, a video or a sound in a prompt."""
 
     marker: str  # what the chat template writes, and the processor replaces
     placeholder: str  # the token that one row of features fills
@@ -51,6 +56,8 @@ class Layout:
     text: str  # what replaces the marker
     parts: int = 1  # how many times the encoder runs
     grid: Grid | None = None
+    times: tuple[int, ...] = (0,)  # the positions of those of its slices that make one run
+    excerpt: tuple[int, ...] = ()  # the frames that a video is seen by
 
 
 class Processor(Protocol[_Item]):

@@ -15,6 +15,9 @@ from greenroom.pipeline.prompt.processors.gemma_audio import Gemma3nMel, Gemma4M
 from greenroom.pipeline.prompt.processors.genai import Config
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
 from greenroom.pipeline.prompt.processors.qwen import QwenPatches
+from greenroom.pipeline.prompt.processors.qwen_video import Qwen2Video, Qwen3Video, Qwen25Video
+from greenroom.pipeline.prompt.processors.smolvlm_video import SmolVlmVideo
+from greenroom.pipeline.prompt.processors.video import VideoProcessor
 
 _IMAGE_PROCESSORS: dict[str, type[ImageProcessor]] = {
     "Gemma3ImageProcessor": Gemma3Square,
@@ -28,6 +31,14 @@ _IMAGE_PROCESSORS: dict[str, type[ImageProcessor]] = {
 _AUDIO_PROCESSORS: dict[str, type[AudioProcessor]] = {
     "Gemma3nAudioFeatureExtractor": Gemma3nMel,
     "Gemma4AudioFeatureExtractor": Gemma4Mel,
+}
+# By the whole processor, which writes the prompt, or by the model, whose default that is.
+_VIDEO_PROCESSORS: dict[str, type[VideoProcessor]] = {
+    **dict.fromkeys(("SmolVLMProcessor", "smolvlm"), SmolVlmVideo),
+    **dict.fromkeys(("Qwen2VLProcessor", "qwen2_vl"), Qwen2Video),
+    **dict.fromkeys(("Qwen2_5_VLProcessor", "qwen2_5_vl"), Qwen25Video),
+    **dict.fromkeys(("Qwen3VLProcessor", "qwen3_vl", "qwen3_vl_moe"), Qwen3Video),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), Qwen3Video),
 }
 
 _P = TypeVar("_P", bound=BaseModel)
@@ -43,6 +54,10 @@ def image_processor(folder: Path) -> ImageProcessor:
 
 def audio_processor(folder: Path) -> AudioProcessor:
     return _chosen(folder, _audio_config, _AUDIO_PROCESSORS)
+
+
+def video_processor(folder: Path) -> VideoProcessor:
+    return _chosen(folder, _video_config, _VIDEO_PROCESSORS)
 
 
 def _chosen(
@@ -66,6 +81,19 @@ def _audio_config(folder: Path) -> tuple[str, Config]:
     # Mobius writes out only the pictures' half of Gemma 4's processor.
     if not name and _image_config(folder)[0] == "Gemma4ImageProcessor":
         return "Gemma4AudioFeatureExtractor", {}
+    return name, config
+
+
+def _video_config(folder: Path) -> tuple[str, Config]:
+    """Before videos had a config of their own, they had the pictures'."""
+    whole, model = (read_settings(folder, f) for f in ("processor_config.json", "config.json"))
+    if not isinstance(own := whole.get("video_processor"), dict):
+        own = read_settings(folder, "video_preprocessor_config.json")
+    own = own or read_settings(folder, "preprocessor_config.json")
+    config = {"vision_config": model.get("vision_config")} | whole | own
+    name = str(config.get("processor_class") or model.get("model_type"))
+    if not own or name not in _VIDEO_PROCESSORS:
+        raise NoProcessorError("it has no supported video processor, as SmolVLM2 and Qwen-VL have")
     return name, config
 
 

@@ -40,4 +40,7 @@ def _media_markup(spec: PipelineSpec) -> str:
             text += choice.image_processor(spec.folder).all_markup()
         if "audio" in spec.placeholders:
             text += choice.audio_processor(spec.folder).markup.spell(1)
+    with suppress(choice.NoProcessorError, InputError, ModelError):
+        if "image" in spec.placeholders:
+            text += choice.video_processor(spec.folder).markup.spell(1)
     return text

@@ -30,6 +30,11 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def untypable(word: str) -> str:
+    """A marker that no guarded text has, for a family that has no special token to serve as one."""
+    return f"{_GUARD}{_GUARD}{word}{_GUARD}{_GUARD}"
+
+
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -12,7 +12,7 @@ from greenroom.protocols.openai.service import CHAT
 
 Json = dict[str, Any]
 
-_CHAT_ONLY = ("json_schema", "detail", "max_pixels")
+_CHAT_ONLY = ("json_schema", "detail", "max_pixels", "fps")
 
 
 def check_task(task: Task) -> None:
@@ -24,7 +24,7 @@ def completed(url: str, body: Json, task: Task) -> Json:
     """The batch's model answers, and its options fill in what the body leaves unsaid."""
     defaults = {name: value for name, value in task.options.items() if name not in _CHAT_ONLY}
     if url == CHAT:
-        defaults["max_pixels"] = task.options.get("max_pixels")
+        defaults |= {name: task.options.get(name) for name in ("max_pixels", "fps")}
     if task.schema is not None:
         schema = {"name": "answer", "schema": task.schema}
         defaults["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -58,10 +58,9 @@ def outcome_of(body: Json, status: int, response: Json) -> Outcome:
 
 def _with_detail(value: Any, detail: str) -> Any:
     match value:
-        case {"type": "image_url", "image_url": str(url)}:
-            return value | {"image_url": {"url": url, "detail": detail}}
-        case {"type": "image_url", "image_url": dict(link)}:
-            return value | {"image_url": {"detail": detail} | link}
+        case {"type": "image_url" | "video_url" as kind} if kind in value:
+            link = value[kind] if isinstance(value[kind], dict) else {"url": value[kind]}
+            return value | {kind: {"detail": detail} | link}
         case {"messages": list(messages)}:
             return value | {"messages": [_with_detail(each, detail) for each in messages]}
         case {"content": list(parts)}:

@@ -9,12 +9,16 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from greenroom.pipeline.errors import InputError, one_line
+from greenroom.pipeline.prompt.messages import PLURALS
 
 T = TypeVar("T")
 
 TEXT_COLUMNS = ("prompt", "messages")
-MEDIA_COLUMNS = ("image", "images", "audio")
+VIDEO_COLUMNS = ("video", "videos")
+MEDIA_COLUMNS = ("image", "images", "audio", *VIDEO_COLUMNS)
 QUESTION_COLUMNS = (*TEXT_COLUMNS, *MEDIA_COLUMNS, "page")
+# To most models a video's column is like any other, so it keeps its spelling in a row's key.
+_RESPELLED = {*QUESTION_COLUMNS}.difference(VIDEO_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,13 @@ def in_lists(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield some
 
 
-def canonical(name: str, known: Collection[str] = QUESTION_COLUMNS) -> str:
+def canonical(name: str, known: Collection[str] = _RESPELLED) -> str:
     """Our columns are known in any letter case. Others keep their spelling."""
     return folded if (folded := name.strip().casefold()) in known else name
 
 
 def with_known_names(
-    columns: Mapping[str, Any], known: Collection[str] = QUESTION_COLUMNS
+    columns: Mapping[str, Any], known: Collection[str] = _RESPELLED
 ) -> dict[str, Any]:
     """A name in another letter case yields to one that is spelled right."""
     return {
@@ -51,14 +55,23 @@ def with_known_names(
 
 
 def question_cells(columns: Mapping[str, Any]) -> dict[str, Any]:
-    named = with_known_names(columns)
+    named = with_known_names(columns, QUESTION_COLUMNS)
     return {name: named[name] for name in QUESTION_COLUMNS if name in named}
+
+
+def is_asked(name: str, among: Collection[str] = QUESTION_COLUMNS) -> bool:
+    return canonical(name, among) in among
+
+
+def without_videos(cells: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: cell for name, cell in cells.items() if name not in VIDEO_COLUMNS}
 
 
 @dataclass(frozen=True)
 class Question:
     conversation: str | list[Any] | None
     images: list[Any]
+    videos: list[Any]
     audio: list[Any]
     page: Any
 
@@ -72,12 +85,13 @@ class Question:
         return Question(
             _messages(given["messages"]) if "messages" in given else str(prompt) or None,
             [*_listed(given.get("image")), *_listed(given.get("images"))],
+            [*_listed(given.get("video")), *_listed(given.get("videos"))],
             _listed(given.get("audio")),
             given.get("page"),
         )
 
     def parts(self, modality: str) -> Iterator[dict[str, Any]]:
-        """The parts of its messages that bring a picture or a sound of their own."""
+        """The parts of its messages that bring a picture, a video or a sound of their own."""
         for message in self.conversation if isinstance(self.conversation, list) else ():
             content = message.get("content") if isinstance(message, dict) else None
             for part in content if isinstance(content, list) else ():
@@ -85,8 +99,8 @@ class Question:
                     yield part
 
     def paths(self) -> list[str]:
-        inner = [part[modality] for modality in ("image", "audio") for part in self.parts(modality)]
-        return _paths(map(unwrapped, [*self.images, *self.audio, *inner]))
+        inner = [part[modality] for modality in PLURALS for part in self.parts(modality)]
+        return _paths(map(unwrapped, [*self.images, *self.videos, *self.audio, *inner]))
 
 
 def files_named(cells: Mapping[str, Any]) -> list[str]:
@@ -97,7 +111,8 @@ def files_named(cells: Mapping[str, Any]) -> list[str]:
         question = Question.of({"messages": (cells["body"] or {}).get("messages")})
     except (InputError, AttributeError):  # the row will fail, and say why
         return []
-    links = (part[kind] for kind in ("image_url", "audio_url") for part in question.parts(kind))
+    kinds = (f"{modality}_url" for modality in PLURALS)
+    links = (part[kind] for kind in kinds for part in question.parts(kind))
     return _paths(link.get("url") if isinstance(link, dict) else link for link in links)
 
 

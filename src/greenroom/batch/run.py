@@ -15,6 +15,7 @@ from greenroom.batch.outcome import Outcome
 from greenroom.batch.read.inputs import Format, open_source, wanted_columns
 from greenroom.batch.resume.ledger import Ledger, open_ledger
 from greenroom.batch.resume.progress import Job, Journal, Progress
+from greenroom.batch.rows import is_asked
 from greenroom.batch.storage import Location
 from greenroom.batch.task import Task, transcribes
 from greenroom.batch.write.columns import AnswerColumns
@@ -26,6 +27,7 @@ from greenroom.pipeline.files import home, is_file
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.fingerprint import short_hash
 from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.pipeline.prompt.builder import PromptBuilder
 
 _SHOWN_FAILURES = 5
 _MAX_OUTAGES = 256  # rows in a row that found no model
@@ -55,7 +57,11 @@ def run_batch(batch: Batch) -> Summary:
         raise InputError(f"cannot read {batch.input}: there is no such file or folder")
     spec = open_package(batch.model, batch.engine)
     needs_prompts = not batch.prompt and not transcribes(spec)
-    source = open_source(batch.input, batch.output, needs_prompts=needs_prompts)
+    sees_video = PromptBuilder(spec).takes_video()
+    only_hears = not sees_video and any(each.modality == "audio" for each in spec.order)
+    source = open_source(
+        batch.input, batch.output, needs_prompts=needs_prompts, plays_sound=only_hears
+    )
     if source.kind == "files" and needs_prompts:
         raise InputError(f"say what to ask about the files of {batch.input} with --prompt")
     form = format_of(batch.output, source)
@@ -71,7 +77,7 @@ def run_batch(batch: Batch) -> Summary:
     if source.kind == "openai":
         bodies.check_task(task)
 
-    with open_ledger(source) as ledger:
+    with open_ledger(source, sees_video=sees_video) as ledger:
         _read(ledger, needs_prompts)
         with progress.resumed(_job(spec, batch.engine, task, ledger), ledger):
             earlier, _ = ledger.count()
@@ -86,15 +92,17 @@ def _read(ledger: Ledger, needs_prompts: bool) -> None:
             bar.update(count)
     source, wanted = ledger.source, wanted_columns(needs_prompts)
     if not ledger.rows:
-        what = "pictures, recordings or PDFs" if source.kind == "files" else "rows"
+        what = "pictures, recordings or PDFs, and no videos" if source.kind == "files" else "rows"
         raise InputError(f"{source.location} has no {what}")
-    if source.kind not in ("files", "openai") and ledger.columns.keys().isdisjoint(wanted):
+    has_wanted = any(is_asked(name, wanted) for name in ledger.columns)
+    if source.kind not in ("files", "openai") and not has_wanted:
         [cause] = ledger.failures(1) or [f"it has no column named {' or '.join(wanted)}"]
         raise InputError(f"{source.location}: {cause}")
 
 
 def _job(spec: PipelineSpec, options: EngineOptions, task: Task, ledger: Ledger) -> Job:
     files = [spec.tokenizer, *(spec.folder / name for name in _PROMPT_FILES)]
+    files += [spec.folder / "video_preprocessor_config.json"] * ledger.has_videos
     texts = [hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f and is_file(f)]
     model = short_hash(fingerprint(spec, options), texts, sorted(spec.stated_generation.items()))
     shared = {"prompt": task.prompt, "language": task.language, "max_context": options.max_context}

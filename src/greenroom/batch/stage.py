@@ -11,7 +11,7 @@ from ray.data import Dataset
 from ray.data.block import BlockAccessor
 
 from greenroom.batch.engines.workers import Worker, through_workers
-from greenroom.batch.rows import QUESTION_COLUMNS, canonical, question_cells
+from greenroom.batch.rows import is_asked, question_cells
 from greenroom.batch.storage import Location
 from greenroom.batch.task import Task
 from greenroom.batch.write.columns import AnswerColumns
@@ -37,8 +37,9 @@ def process(
     """The rows with their `text`, the fields of a `json_schema`, `finish_reason` and `error`.
 
     A row has `prompt` or `messages`, or else takes the `prompt` given here; and any number of
-    pictures in `image` and of recordings in `audio`. `options` are those of `generate` and `load`.
-    A model given by name or folder starts now, and stops once no Dataset needs it.
+    pictures in `image`, of videos in `video` and of recordings in `audio`. `options` are those of
+    `generate` and `load`. A model given by name or folder starts now, and stops once no Dataset
+    needs it.
     """
     if not isinstance(dataset, Dataset):
         raise InputError(f"dataset is a {type(dataset).__name__}, not a Ray Data Dataset")
@@ -62,7 +63,7 @@ def process(
 
 class Answer(Worker):
     def __call__(self, block: pa.Table) -> pa.Table:
-        names = [name for name in block.column_names if canonical(name) in QUESTION_COLUMNS]
+        names = [name for name in block.column_names if is_asked(name)]
         rows: Any = BlockAccessor.for_block(block.select(names)).iter_rows(public_row_format=True)
         cells = map(question_cells, rows) if names else [{}] * len(block)
         return AnswerColumns(self.task.schema).appended(block, self.answer(cells))

@@ -16,7 +16,7 @@ from greenroom.pipeline.speech.model import SpeechModel
 
 logger = logging.getLogger(__name__)
 
-_PER_ROW = ("images", "audio", "input_ids", "tensors", "n", "logprobs", "prompt_logprobs")
+_PER_ROW = ("images", "videos", "audio", "input_ids", "tensors", "n", "logprobs", "prompt_logprobs")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 HELP = """\
 /image FILE  add a picture to your next message
-/undo        take back the pictures not yet sent, or else the last turn
+/video FILE  add a video
+/undo        take back the files not yet sent, or else the last turn
 /reset       start again
 /exit        leave (or Ctrl-D); Ctrl-C stops an answer"""
 
@@ -29,11 +30,14 @@ HELP = """\
 def chat(
     model: Model,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    video: Annotated[
+        list[Path] | None, typer.Option(help="A video, for the first message. May be repeated.")
+    ] = None,
     *,
     answer: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Hold a conversation, with pictures."""
+    """Hold a conversation, with pictures and videos."""
     from greenroom.pipe import Pipeline, check_request, open_package
     from greenroom.pipeline.options import EngineOptions
 
@@ -43,9 +47,13 @@ def chat(
     options = EngineOptions.resolve(**engine)
     spec = open_package(model, options)
     check = partial(check_request, spec, options, "Hello")
-    check(answer)
+    videos = [_video(path) for path in video or ()]
+    check(answer | {"videos": videos})
     with Pipeline(spec, options) as pipe:
-        had_mistakes = _converse(Conversation(pipe, system, answer, check))
+        conversation = Conversation(pipe, system, answer, check)
+        for each in videos:
+            conversation.add("video", each)
+        had_mistakes = _converse(conversation)
     raise typer.Exit(2 if had_mistakes and not sys.stdin.isatty() else 0)
 
 
@@ -73,6 +81,22 @@ def _converse(conversation: "Conversation") -> bool:
             print("\n[stopped; Ctrl-D leaves]", file=sys.stderr)
 
 
+def _picture(path: Path) -> object:
+    """Its bytes, not its path: the conversation should not change when the file does."""
+    from greenroom.pipeline.prompt.media.pictures import Picture
+
+    picture = Picture.of(path, 1)
+    picture.decode(with_profile=False)
+    return picture.content
+
+
+def _video(path: Path) -> object:
+    """Opened once, so that no turn has to read it again."""
+    from greenroom.pipeline.prompt.media.video.source import open_video
+
+    return open_video(path, 1)
+
+
 class Conversation:
     """`check` raises what would be wrong with a request that had those options."""
 
@@ -88,38 +112,37 @@ class Conversation:
         self._check = check
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, Any]] = []
-        self._pictures: list[dict[str, Any]] = []
+        self._attached: list[dict[str, Any]] = []
 
     def handle(self, line: str) -> None:
         command, _, argument = line.partition(" ")
-        if command == "/image":
-            self._attach(argument.strip())
+        if command in ("/image", "/video"):
+            self._attach(command[1:], argument.strip())
         elif line == "/undo":
-            self._turns = self._turns if self._pictures else self._turns[:-2]
-            self._pictures = []
+            self._turns = self._turns if self._attached else self._turns[:-2]
+            self._attached = []
         elif line == "/reset":
-            self._turns, self._pictures = [], []
+            self._turns, self._attached = [], []
         elif command.startswith("/") and command[1:].isalpha():
             print(HELP, file=sys.stderr)
         elif line:
             self._ask(line)
 
-    def _attach(self, name: str) -> None:
-        from greenroom.pipeline.prompt.media.pictures import Picture
+    def add(self, modality: str, content: object) -> None:
+        self._attached.append({"type": modality, modality: content})
 
+    def _attach(self, modality: str, name: str) -> None:
         if not name:
-            raise InputError("/image needs a file")
+            raise InputError(f"/{modality} needs a file")
         with suppress(ValueError, OSError):  # a dropped file arrives quoted or escaped
             if not Path(name).expanduser().exists():
                 [name] = shlex.split(name)
-        picture = Picture.of(name, 1)
-        picture.decode(with_profile=False)
-        self._check(self._options | {"images": [picture.content]})
-        # Its bytes, not its path: the conversation should not change when the file does.
-        self._pictures.append({"type": "image", "image": picture.content})
+        content = (_picture if modality == "image" else _video)(Path(name))
+        self._check(self._options | {f"{modality}s": [content]})
+        self.add(modality, content)
 
     def _ask(self, text: str) -> None:
-        question = {"role": "user", "content": [*self._pictures, {"type": "text", "text": text}]}
+        question = {"role": "user", "content": [*self._attached, {"type": "text", "text": text}]}
         kept = self._turns_that_fit(question)
         messages = [*self._opening, *kept, question]
         with closing(self._pipe.stream(messages, **self._options)) as pieces:
@@ -128,7 +151,7 @@ class Conversation:
             oldest = "turn was" if count == 1 else f"{count} turns were"
             print(f"[the context is full, so the oldest {oldest} dropped]", file=sys.stderr)
         print_summary(result)
-        self._pictures = []
+        self._attached = []
         # The template puts back the space that the model's answer starts with.
         self._turns = [*kept, question, {"role": "assistant", "content": result.text.strip()}]
 

@@ -43,6 +43,7 @@ ENGINE: Group = {
 ANSWER: Group = {
     "detail": (Literal["high", "low"], "low encodes a picture as one tile."),
     "max_pixels": (int, "Cut a picture into tiles of at most this many pixels in all."),
+    "fps": (float, "Take so many frames from each second of a video. Default: the model's."),
     "max_tokens": (int, "Default: as many as the context holds."),
     "temperature": (float, "0 is greedy. Default: the model's."),
     "top_k": (int, "Draw from the k likeliest tokens."),

@@ -25,6 +25,7 @@ def run(
         str | None, typer.Argument(help="- reads standard input.", show_default=False)
     ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="A picture. May be repeated.")] = None,
+    video: Annotated[list[Path] | None, typer.Option(help="A video. May be repeated.")] = None,
     audio: Annotated[list[Path] | None, typer.Option(help="A sound. May be repeated.")] = None,
     input_ids: Annotated[str | None, typer.Option(help="Token ids for a prompt: 3,7")] = None,
     tensors: Annotated[Path | None, typer.Option(help="An .npz keyed component.input.")] = None,
@@ -44,10 +45,12 @@ def run(
     from greenroom.pipe import Pipeline, check_request, open_package
     from greenroom.pipeline.files import read_mapping, read_text
     from greenroom.pipeline.options import EngineOptions
+    from greenroom.pipeline.prompt.media.video.source import open_video
 
     prompt = _read_prompt() if prompt == "-" else prompt
     answer |= {
         "images": image,
+        "videos": [open_video(path, 1) for path in video or ()],  # read once, and checked below
         "audio": audio,
         "input_ids": _integers(input_ids, "--input-ids"),
         "tensors": read_tensors(tensors) if tensors else None,

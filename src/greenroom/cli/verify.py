@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from greenroom.pipeline.package.spec import PipelineSpec
 
 _PROMPT_TOKENS = 24
+_MEDIA = ("images", "videos", "audio")
+
 Case = dict[str, Any]
 
 
@@ -90,17 +92,20 @@ def _read_cases(path: Path) -> list[Case]:
 def _is_case(case: object) -> bool:
     if not isinstance(case, dict) or not {"prompt", "input_ids"} & case.keys():
         return False
-    lists = (case.get(key) or [] for key in ("tokens", "images", "audio"))
+    lists = (case.get(key) or [] for key in ("tokens", *_MEDIA))
     return bool(case.get("tokens")) and all(isinstance(value, list) for value in lists)
 
 
 def _question(case: Case, folder: Path) -> Case:
     """A case's files lie beside the file of cases."""
     if "prompt" in case:
-        media = {
-            kind: [folder / str(f) for f in case.get(kind) or ()] for kind in ("images", "audio")
+        media = {kind: [folder / str(f) for f in case.get(kind) or ()] for kind in _MEDIA}
+        return {
+            "prompt": case["prompt"],
+            "detail": case.get("detail"),
+            "fps": case.get("fps"),
+            **media,
         }
-        return {"prompt": case["prompt"], "detail": case.get("detail"), **media}
     tensors = read_tensors(folder / str(case["tensors"])) if "tensors" in case else None
     return {"input_ids": case["input_ids"], "tensors": tensors}
 

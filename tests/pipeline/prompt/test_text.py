@@ -93,7 +93,7 @@ def test_absent_content_is_empty_for_a_template_that_needs_some():
     [
         ([], "string or a list"),
         ([{"content": "x"}], "needs a role"),
-        ([{"role": "user", "content": [{"type": "video"}]}], "content of message 1"),
+        ([{"role": "user", "content": [{"type": "smell"}]}], "content of message 1"),
         ([{"role": "user", "content": [{"type": "image"}]}], "1 empty image parts for 0"),
         pytest.param([{"role": "user", "x" * 4_000_001: 1}], "the limit is 4,", id="huge key"),
         pytest.param("x" * 4_000_001, "the limit is 4,000,000", id="huge"),

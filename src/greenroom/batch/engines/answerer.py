@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import aclosing
 from copy import deepcopy
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from greenroom.actors.driver.driver import Driver
@@ -14,8 +15,9 @@ from greenroom.actors.driver.event_loop import EventLoop
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.batch import bodies
 from greenroom.batch.outcome import Outcome
-from greenroom.batch.read.media import load_image, load_sound
-from greenroom.batch.rows import Question
+from greenroom.batch.read.folder import KINDS
+from greenroom.batch.read.media import load_image, load_sound, load_video
+from greenroom.batch.rows import Question, files_named, without_videos
 from greenroom.batch.task import Task, transcribes
 from greenroom.batch.write.columns import AnswerColumns, parse_answer
 from greenroom.pipeline.errors import GreenroomError, InputError, one_line
@@ -39,10 +41,12 @@ class Answerer:
         self._transcriber = Transcriber(driver) if transcribes(driver.spec) else None
         self._service = Service(driver, None, self._fetch)
         self._places = asyncio.Semaphore(ROWS_IN_FLIGHT)
+        self._sees_video = False
         self._loop = EventLoop()
 
     def open(self) -> None:
         self._loop.run(self._driver.open())
+        self._sees_video = self._driver.builder.takes_video()
 
     def close(self) -> None:
         self._loop.cancel_all()
@@ -66,12 +70,25 @@ class Answerer:
             if "body" in cells:
                 return await self._respond(cells["url"], cells["body"])
             if self._transcriber:
-                return await self._transcribe(self._transcriber, Question.of(cells))
-            return await self._generate(Question.of(cells))
+                return await self._transcribe(self._transcriber, Question.of(without_videos(cells)))
+            return await self._generate(self._question(cells))
         except GreenroomError as error:
             return Outcome(error=str(error), is_outage=error.retryable)
         except Exception as error:
             return Outcome(error=f"{type(error).__name__}: {one_line(error)}")
+
+    def _question(self, cells: Mapping[str, Any]) -> Question:
+        """To a model that sees no video, that column may be a title, or where a picture is from.
+
+        If a file in it is all that the row has to ask about, it is kept, and so refused.
+        """
+        if self._sees_video:
+            return Question.of(cells)
+        rest = Question.of(without_videos(cells))
+        is_about_one = any(
+            KINDS.get(PurePath(n).suffix.lower()) == "video" for n in files_named(cells)
+        )
+        return Question.of(cells) if is_about_one and not (rest.images or rest.audio) else rest
 
     async def _generate(self, question: Question) -> Outcome:
         async with aclosing(self._driver.serve(lambda: self._request(question))) as pieces:
@@ -90,15 +107,21 @@ class Answerer:
 
     def _request(self, question: Question) -> Request:
         task, base, page = self._task, self._task.base, question.page
-        if question.conversation is None and not (question.images or question.audio):
-            raise InputError(f"the row has no {'' if task.prompt else 'prompt, '}image or audio")
+        if question.conversation is None and not (
+            question.images or question.videos or question.audio
+        ):
+            kinds = ["prompt"] * (not task.prompt) + ["video"] * self._sees_video + ["image"]
+            raise InputError(f"the row has no {', '.join(kinds)} or audio")
         question = replace(question, conversation=deepcopy(question.conversation or task.prompt))
         for part in question.parts("image"):
             part["image"] = load_image(part["image"], base, page)
+        for part in question.parts("video"):
+            part["video"] = load_video(part["video"], base)
         for part in question.parts("audio"):
             part["audio"] = load_sound(part["audio"], base)
         media = {
             "images": [load_image(cell, base, page) for cell in question.images],
+            "videos": [load_video(cell, base) for cell in question.videos],
             "audio": [load_sound(cell, base) for cell in question.audio],
         }
         driver = self._driver

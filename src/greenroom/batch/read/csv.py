@@ -16,7 +16,7 @@ from greenroom.batch.read.header import (
     no_header,
 )
 from greenroom.batch.read.lines import MAX_LINE_CHARS, TextFile
-from greenroom.batch.rows import Row, canonical
+from greenroom.batch.rows import Row, is_asked
 from greenroom.pipeline.errors import InputError
 
 _DELIMITERS = ",;\t|"
@@ -59,7 +59,7 @@ def _reading(
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
     reader = csv.reader(lines[start:], **dialect)
     cells = next(reader, [])
-    if not any(canonical(cell) in wanted for cell in cells):
+    if not any(is_asked(cell, wanted) for cell in cells):
         return None
     line = start + reader.line_num
     # Above a header without spaces, a comma with one is part of a title: "Questions, May".

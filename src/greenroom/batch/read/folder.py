@@ -1,4 +1,4 @@
-"""A folder of pictures, recordings and documents: a row for each file, or for each page."""
+"""A folder of pictures, videos, recordings and documents: a row for each file, or for each page."""
 
 import logging
 import re
@@ -16,34 +16,32 @@ logger = logging.getLogger(__name__)
 MAX_FOLDER_DEPTH = 32
 _DOCUMENTS = ".pdf .tif .tiff"
 _PICTURES = ".jpg .jpeg .jfif .png .webp .heic .heif .avif .gif .bmp .ppm .pgm .pbm .jp2"
-_RECORDINGS = (
-    ".wav .aif .aiff .au .caf .flac .ape .wv .mp3 .aac .m4a .m4b .ac3 .amr .ogg .oga .opus .wma "
-    ".mp4 .m4v .mov .3gp .mkv .mka .webm .avi .mpg .mpeg .mts .m2ts .flv .wmv .ogv"
-)
-KINDS = {
-    suffix: kind
-    for kind, suffixes in {"pages": _DOCUMENTS, "image": _PICTURES, "audio": _RECORDINGS}.items()
-    for suffix in suffixes.split()
-}
+_SOUNDS = ".wav .aif .aiff .au .caf .flac .ape .wv .mp3 .aac .m4a .m4b .ac3 .amr .ogg .oga .opus"
+_SOUNDS += " .wma .mka"
+_VIDEOS = ".mp4 .m4v .mov .3gp .mkv .webm .avi .mpg .mpeg .mts .m2ts .flv .wmv .ogv"
+_SUFFIXES = {"pages": _DOCUMENTS, "image": _PICTURES, "audio": _SOUNDS, "video": _VIDEOS}
+KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
 
 
-def read_folder(folder: Location, leave_out: Location) -> Iterator[Row]:
+def read_folder(folder: Location, leave_out: Location, plays_sound: bool) -> Iterator[Row]:
     """`leave_out` is the output, which may lie in the folder with its progress."""
     others, example = 0, ""
     for name in _walk(folder, ""):
         if (file := folder / name).suffix in KINDS:
-            yield from read_file(folder, name)
+            yield from read_file(folder, name, plays_sound)
         elif not file.path.startswith(leave_out.path):
             others, example = others + 1, example or name
     if others:
         logger.warning("files of other types are left out: %d, such as %s", others, example)
 
 
-def read_file(folder: Location, name: str) -> Iterator[Row]:
+def read_file(folder: Location, name: str, plays_sound: bool) -> Iterator[Row]:
+    """With `plays_sound`, a video is taken for a recording."""
     file, kind = folder / name, KINDS[(folder / name).suffix]
+    column = {"pages": "image", "video": "audio" if plays_sound else "video"}.get(kind, kind)
     # ./ keeps a name that begins with a space, a tilde or a bracket from meaning something else.
-    cells = {"audio" if kind == "audio" else "image": f"./{name}"}
+    cells = {column: f"./{name}"}
     try:
         count = _pages(file, name) if kind == "pages" else None
     except InputError as error:

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import takewhile, zip_longest
 from typing import NamedTuple, TypeVar
 
-from greenroom.batch.rows import QUESTION_COLUMNS, Row, canonical
+from greenroom.batch.rows import Row, canonical, is_asked
 from greenroom.pipeline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Header:
     @property
     def is_data(self) -> bool:
         """Whether it is a row, in which a column's name only happens to stand."""
-        if self.is_like_a_sentence and self.names[0] not in QUESTION_COLUMNS:
+        if self.is_like_a_sentence and not is_asked(self.names[0]):
             if not self.fits_its_rows:
                 return True
         own, above = _filled(self.cells), list(map(_filled, self.above))

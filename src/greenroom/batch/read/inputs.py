@@ -39,13 +39,17 @@ class Source:
     schema: pa.Schema | None = None  # where the file has types
 
 
-def open_source(location: Location, output: Location, *, needs_prompts: bool) -> Source:
+def open_source(
+    location: Location, output: Location, *, needs_prompts: bool, plays_sound: bool = True
+) -> Source:
     """A table `needs_prompts` unless all its rows share one, or its model transcribes."""
     if location.is_folder():
-        return Source(location, "files", location, partial(read_folder, location, output))
+        return Source(
+            location, "files", location, partial(read_folder, location, output, plays_sound)
+        )
     base = location.parent
     if location.suffix in KINDS:
-        return Source(location, "files", base, partial(read_file, base, location.name))
+        return Source(location, "files", base, partial(read_file, base, location.name, plays_sound))
 
     wanted = wanted_columns(needs_prompts)
     if location.suffix in _WORKBOOKS:
@@ -64,7 +68,7 @@ def open_source(location: Location, output: Location, *, needs_prompts: bool) ->
             schema = _parquet_schema(location)
             return Source(location, "parquet", base, partial(_read_parquet, location), schema)
     kinds = "a folder, nor a .jsonl, .csv, .tsv, .xlsx or .parquet file"
-    raise InputError(f"{location} is not {kinds}, nor a picture, recording or PDF")
+    raise InputError(f"{location} is not {kinds}, nor a picture, video, recording or PDF")
 
 
 def wanted_columns(needs_prompts: bool) -> Collection[str]:

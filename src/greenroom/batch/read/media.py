@@ -1,4 +1,4 @@
-"""From a cell to the picture or the sound that the engine takes."""
+"""From a cell to the picture, the video or the sound that the engine takes."""
 
 import base64
 import io
@@ -12,7 +12,7 @@ from greenroom.batch.rows import unwrapped
 from greenroom.batch.storage import Location
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.media.pictures import MAX_IMAGE_BYTES
-from greenroom.pipeline.prompt.media.sounds import MAX_PIPED_BYTES
+from greenroom.pipeline.prompt.media.recordings import MAX_PIPED_BYTES
 
 
 def load_image(cell: Any, base: Location, page: object) -> Any:
@@ -37,6 +37,11 @@ def load_sound(cell: Any, base: Location) -> Any:
         case (list() as samples, rate):
             return np.asarray(samples, np.float32), rate
     return source
+
+
+def load_video(cell: Any, base: Location) -> Any:
+    source = _located(cell, base)
+    return _content(source, MAX_PIPED_BYTES) if isinstance(source, Location) else source
 
 
 def _located(cell: Any, base: Location) -> Any:

@@ -20,7 +20,7 @@ from greenroom.batch.read.header import (
     choose_header,
     no_header,
 )
-from greenroom.batch.rows import QUESTION_COLUMNS, Row, canonical
+from greenroom.batch.rows import Row, is_asked
 from greenroom.batch.storage import Location
 from greenroom.pipeline.errors import InputError, one_line
 
@@ -73,7 +73,7 @@ class _Sheet:
         candidates = (
             Header(f"row {at + 1}", cells, lines[:at], lines[at + 1 :][:ROWS_BELOW])
             for at, cells in enumerate(lines[:MAX_TITLE_LINES])
-            if any(canonical(cell) in wanted for cell in cells)
+            if any(is_asked(cell, wanted) for cell in cells)
         )
         return choose_header(self.name, candidates)
 
@@ -81,7 +81,7 @@ class _Sheet:
         return not any(any(cells) for cells, _ in self._lines())
 
     def records(self, header: Header) -> Iterator[Record]:
-        asked = [(i, name) for i, name in enumerate(header.names) if name in QUESTION_COLUMNS]
+        asked = [(i, name) for i, name in enumerate(header.names) if is_asked(name)]
         for number, (cells, faults) in islice(
             enumerate(self._lines(), 1), len(header.above) + 1, None
         ):

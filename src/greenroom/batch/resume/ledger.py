@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.read.inputs import Source
-from greenroom.batch.rows import Row, files_named, in_lists
+from greenroom.batch.rows import VIDEO_COLUMNS, Row, files_named, in_lists, without_videos
 from greenroom.batch.storage import Location, is_uri
 from greenroom.batch.write.cells import common_type, sort_of
 from greenroom.pipeline.errors import GreenroomError, InputError
@@ -39,13 +39,15 @@ class Entry(NamedTuple):
 class Ledger:
     """A row's key is a hash of its position, its cells, and the size and time of its files."""
 
-    def __init__(self, source: Source, database: sqlite3.Connection) -> None:
+    def __init__(self, source: Source, database: sqlite3.Connection, sees_video: bool) -> None:
         self.source = source
         self.rows = 0
         self.items = 0  # lines or files: unlike the rows, the same once a broken PDF is mended
         self.has_media = False
+        self.has_videos = False  # in a column, or as files
         self.needs_this_machine = False  # a row names a file by a plain path
         self._sorts: dict[str, set[str]] = defaultdict(set)
+        self._asked = dict if sees_video else without_videos
         self._database = database
         self._database.executescript(_TABLES)
 
@@ -54,7 +56,7 @@ class Ledger:
         base = self.source.base
         with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
             for rows in in_lists(self.source.rows(), _LOOKUPS_AT_ONCE):
-                names = [files_named(row.cells) for row in rows]
+                names = [files_named(self._asked(row.cells)) for row in rows]
                 are_uris = {bool(base.root) or is_uri(name) for each in names for name in each}
                 self.needs_this_machine |= False in are_uris
                 stamps = (pool.map if True in are_uris else map)(partial(_stamps, base), names)
@@ -102,11 +104,12 @@ class Ledger:
         self.rows += 1
         self.items += not is_file or row.columns.get("page", 1) == 1
         self.has_media |= bool(stamps)
+        self.has_videos |= not self._asked(row.cells).keys().isdisjoint(VIDEO_COLUMNS)
         self._note_columns(row)
         if self.source.kind == "openai" and not row.error:
             row = self._with_unique_id(row)
 
-        identity = None if is_file else self.rows, row.columns, row.cells, stamps
+        identity = None if is_file else self.rows, row.columns, self._asked(row.cells), stamps
         key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
         values = self.rows, key, row.place, pickle.dumps(row)
         self._run("INSERT INTO rows VALUES (?, ?, ?, ?)", *values)
@@ -132,11 +135,11 @@ class Ledger:
 
 
 @contextmanager
-def open_ledger(source: Source) -> Iterator[Ledger]:
+def open_ledger(source: Source, *, sees_video: bool = False) -> Iterator[Ledger]:
     """In a temporary file that even a kill cannot leave. Any query may find its disk full."""
     try:
         with closing(sqlite3.connect("")) as database:
-            yield Ledger(source, database)
+            yield Ledger(source, database, sees_video)
     except sqlite3.OperationalError as error:
         where = "the temporary folder (TMPDIR chooses the place)"
         raise GreenroomError(f"cannot keep the rows in {where}: {error}") from error

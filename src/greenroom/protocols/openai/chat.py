@@ -56,6 +56,7 @@ class Chat(Generation):
             "max_tokens": body.max_completion_tokens or body.max_tokens,
             "logprobs": body.top_logprobs if body.logprobs else None,
             "max_pixels": body.max_pixels,
+            "fps": body.fps,
             "tools": self._tools.offered(),
             **self._tools.constraint(),
         }

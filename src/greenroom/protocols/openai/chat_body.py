@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, field_validator
 
 from greenroom.kernels.draw import MAX_ALTERNATIVES
 from greenroom.pipeline.prompt.messages import MAX_PROMPT_CHARS
+from greenroom.pipeline.prompt.processors.base import MAX_FPS
 from greenroom.protocols.openai.errors import Json
 from greenroom.protocols.openai.parameters import GenerationBody, Part, invalid
 
@@ -40,6 +41,11 @@ class ImagePart(Part):
     image_url: MediaUrl | str
 
 
+class VideoPart(Part):
+    type: Literal["video_url"]
+    video_url: MediaUrl | str
+
+
 class AudioUrlPart(Part):
     type: Literal["audio_url"]
     audio_url: MediaUrl | str
@@ -54,7 +60,7 @@ class AudioPart(Part):
     input_audio: InputAudio
 
 
-MediaPart = ImagePart | AudioPart | AudioUrlPart
+MediaPart = ImagePart | VideoPart | AudioPart | AudioUrlPart
 ContentPart = Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]
 
 
@@ -153,6 +159,7 @@ class ChatBody(GenerationBody):
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     max_pixels: int | None = Field(default=None, ge=1, description="Of an image, once resized.")
+    fps: float | None = Field(default=None, gt=0, le=MAX_FPS, description="To take from a video.")
 
     @field_validator("messages", mode="before")
     @classmethod

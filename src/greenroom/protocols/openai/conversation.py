@@ -6,10 +6,12 @@ from collections.abc import Awaitable, Callable
 from urllib.parse import unquote
 
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.prompt.media.pictures import DeferredPicture, read_header
+from greenroom.pipeline.prompt.media.intake import Deferred
+from greenroom.pipeline.prompt.media.pictures import read_header
 from greenroom.pipeline.prompt.messages import MAX_MEDIA, PLURALS, Message
 from greenroom.protocols.openai.chat_body import (
     AudioPart,
+    AudioUrlPart,
     ChatMessage,
     ContentPart,
     ImagePart,
@@ -17,6 +19,7 @@ from greenroom.protocols.openai.chat_body import (
     MediaUrl,
     RefusalPart,
     TextPart,
+    VideoPart,
 )
 from greenroom.protocols.openai.errors import Json
 from greenroom.protocols.openai.parameters import invalid
@@ -50,7 +53,7 @@ class ConversationReader:
         return [await self._message(m, f"messages[{n}]") for n, m in enumerate(self._messages)]
 
     def close(self) -> None:
-        """No more of its pictures are decoded. The thread that does so cannot be cancelled."""
+        """No more of its media are opened. The thread that does so cannot be cancelled."""
         self._is_closed = True
 
     async def _message(self, given: ChatMessage, param: str) -> Message:
@@ -75,20 +78,23 @@ class ConversationReader:
         except InputError as error:
             raise invalid(param, str(error)) from None
 
-    async def _media(self, part: MediaPart) -> bytes | DeferredPicture:
+    async def _media(self, part: MediaPart) -> bytes | Deferred:
         if isinstance(part, AudioPart):
             return await asyncio.to_thread(_from_base64, part.input_audio.data)
-        given = part.image_url if isinstance(part, ImagePart) else part.audio_url
+        given = getattr(part, part.type)
         source = given if isinstance(given, MediaUrl) else MediaUrl(url=given)
         content = await self._open(source.url)
-        if not isinstance(part, ImagePart):
+        if isinstance(part, AudioUrlPart):
             return content
+        if isinstance(part, ImagePart):
+            await self._count_pixels(content)
+        return Deferred(lambda: self._if_wanted(content), source.detail == "low")
 
-        header = await asyncio.to_thread(read_header, content, "it")
+    async def _count_pixels(self, picture: bytes) -> None:
+        header = await asyncio.to_thread(read_header, picture, "it")
         self._pixels += header.width * header.height
         if self._pixels > MAX_REQUEST_PIXELS:
             raise InputError(f"the images pass the limit of {MAX_REQUEST_PIXELS:,} pixels in all")
-        return DeferredPicture(lambda: self._if_wanted(content), source.detail == "low")
 
     def _if_wanted(self, content: bytes) -> bytes:
         if self._is_closed:
@@ -111,7 +117,7 @@ class ConversationReader:
 
 
 def _modality(part: MediaPart) -> str:
-    return "image" if isinstance(part, ImagePart) else "audio"
+    return {ImagePart: "image", VideoPart: "video"}.get(type(part), "audio")
 
 
 def _from_base64(text: str) -> bytes:

@@ -67,6 +67,7 @@ class Service:
 
     def model(self, name: str | None = None) -> Json:
         modalities = {component.modality for component in self._driver.spec.order}
+        modalities |= {"video"} if self._driver.builder.takes_video() else set()
         takes_text = self._driver.builder.templates.default is not None or "audio" not in modalities
         return {
             "id": self._named(name),

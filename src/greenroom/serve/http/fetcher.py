@@ -1,4 +1,4 @@
-"""Fetching a request's pictures and sounds, from the hosts that the operator lists and no other."""
+"""Fetching a request's media, from the hosts that the operator lists and no other."""
 
 import asyncio
 from collections.abc import Sequence

@@ -23,7 +23,7 @@ async function connect() {
     return false;
   }
   const media = model.input_modalities.filter((kind) => kind !== "text");
-  const plurals = media.map((kind) => (kind === "image" ? "images" : kind)).join(" or ");
+  const plurals = media.map((kind) => (kind === "audio" ? kind : `${kind}s`)).join(" or ");
   ui.model.textContent = model.id;
   ui.hint.textContent = media.length ? `Drop or paste ${plurals} anywhere on this page.` : "";
   ui.files.accept = media.map((kind) => `${kind}/*`).join();

@@ -13,7 +13,7 @@ export function element(tag, className, ...children) {
 
 export function preview({ kind, file, url }) {
   if (kind === "image") return Object.assign(element("img", ""), { src: url, alt: file.name });
-  const player = Object.assign(element("audio", ""), { src: url, controls: true });
+  const player = Object.assign(element(kind, ""), { src: url, controls: true });
   player.ariaLabel = file.name;
   return player;
 }
