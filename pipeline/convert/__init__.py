@@ -19,6 +19,7 @@ from greenroom.pipeline.convert.writer import PackageWriter
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.files import is_file, read_mapping
 from greenroom.pipeline.package.layouts import manifest
+from greenroom.pipeline.package.layouts.completion import named_token
 from greenroom.pipeline.package.reader import read_package
 
 # All that decides whether a model converts, short of its weights.
@@ -91,9 +92,19 @@ def convert(source_folder: Path, folder: Path, source: str, *, progress: bool = 
         "greenroom": {"format": manifest.PACKAGE_FORMAT, "source": source},
     }
     content = header | content | recipe.settings
+    content["tokens"] = {"eos_token_id": _end_tokens(folder, content)}
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
     (folder / manifest.FILE_NAMES[0]).write_text(text, encoding="utf-8")
     read_package(folder)
+
+
+def _end_tokens(folder: Path, content: dict[str, Any]) -> list[int]:
+    """Those that can be drawn. `config.json` may name a text's end but not a turn's."""
+    tokens, tokenizer = content.get("tokens", {}).get("eos_token_id", []), folder / "tokenizer.json"
+    if is_file(tokenizer) and not is_file(folder / "generation_config.json"):
+        tokens = [*tokens, named_token(folder, tokenizer, "eos_token")]
+    vocabulary = range(content["model"]["vocab_size"])
+    return [token for token in dict.fromkeys(tokens) if token is not None and token in vocabulary]
 
 
 def _generation_config(checkpoint: Path, config: dict[str, Any]) -> dict[str, Any]:

@@ -102,12 +102,16 @@ def _end_tokens(spec: PipelineSpec) -> tuple[int, ...]:
 
 
 def _named_token(spec: PipelineSpec, key: str) -> int | None:
+    number = named_token(spec.folder, spec.tokenizer, key) if spec.tokenizer else None
+    return number if number in range(spec.vocab_size) else None
+
+
+def named_token(folder: Path, tokenizer: Path, key: str) -> int | None:
     """The id of a token that the tokenizer's config gives as text."""
     from greenroom.pipeline.prompt.text import vocabulary  # most packages state their ids
 
-    text = vocabulary.named_tokens(vocabulary.read_config(spec.folder)).get(key)
-    if text is None or spec.tokenizer is None:
+    text = vocabulary.named_tokens(vocabulary.read_config(folder)).get(key)
+    if text is None:
         return None
-    added = vocabulary.compile_tokenizer(spec.tokenizer).added_tokens
-    number = next((n for n, token in added.items() if token.content == text), None)
-    return number if number in range(spec.vocab_size) else None
+    added = vocabulary.compile_tokenizer(tokenizer).added_tokens
+    return next((n for n, token in added.items() if token.content == text), None)

@@ -103,7 +103,13 @@ def test_without_a_generation_config_it_samples_as_the_config_says(tmp_path):
     checkpoint = write_idefics3(tmp_path / "checkpoint", text=text, eos_token_id=7)
     (checkpoint / "generation_config.json").unlink()
     spec = read_package(package_of(checkpoint))
-    assert (spec.eos_tokens, spec.generation["temperature"]) == ((7,), 0.6)
+    assert spec.generation["temperature"] == 0.6
+    assert spec.eos_tokens == (7, TOKEN_IDS["<end_of_utterance>"])  # the tokenizer's ends a turn
+
+
+def test_an_end_token_that_cannot_be_drawn_is_left_out(checkpoint):
+    update(checkpoint / "generation_config.json", eos_token_id=[7, 151645])
+    assert read_package(package_of(checkpoint)).eos_tokens == (7,)
 
 
 def test_a_llama_ends_where_transformers_would_start_to_forget(checkpoint):
