@@ -9,7 +9,9 @@ from greenroom.pipeline.convert.families import (
     mistral,
     phi3,
     qwen,
+    qwen2_vl,
     qwen3_5,
+    qwen3_vl,
     whisper,
 )
 
@@ -22,10 +24,16 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "mistral": mistral.Mistral,
     "phi3": phi3.Phi3,
     "qwen2": qwen.Qwen2,
+    "qwen2_5_vl": qwen2_vl.Qwen25Vl,
+    "qwen2_vl": qwen2_vl.Qwen2Vl,
     "qwen3": qwen.Qwen3,
+    "qwen3_5": qwen3_5.Qwen35,
+    "qwen3_5_moe": qwen3_5.Qwen35Moe,
     "qwen3_5_moe_text": qwen3_5.Qwen35MoeText,
     "qwen3_5_text": qwen3_5.Qwen35Text,
     "qwen3_moe": qwen.Qwen3Moe,
+    "qwen3_vl": qwen3_vl.Qwen3Vl,
+    "qwen3_vl_moe": qwen3_vl.Qwen3VlMoe,
     "smolvlm": idefics3.Idefics3,
     "whisper": whisper.Whisper,
 }

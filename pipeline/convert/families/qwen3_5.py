@@ -1,4 +1,4 @@
-"""Qwen3.5's language models: delta-rule layers, with gated attention in every fourth."""
+"""Qwen3.5: delta-rule layers, with gated attention in every fourth, and Qwen3-VL's tower."""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -11,6 +11,8 @@ from greenroom.pipeline.convert.blocks.recurrent import DeltaRule
 from greenroom.pipeline.convert.blocks.stack import Block
 from greenroom.pipeline.convert.config import LayerCount
 from greenroom.pipeline.convert.families.qwen import Routing
+from greenroom.pipeline.convert.families.qwen3_vl import Vision
+from greenroom.pipeline.convert.families.qwen_vl import QwenVl
 from greenroom.pipeline.convert.families.text import TextConfig
 
 
@@ -68,3 +70,15 @@ class Qwen35MoeText(Routing, Qwen35Text):
     def ffn(self, layer: int) -> Block:
         shared = gated("mlp.shared_expert", self.shared_expert_intermediate_size)
         return self.experts(renormalises=True, shared=(shared, Product("mlp.shared_expert_gate")))
+
+
+class Qwen35(QwenVl):
+    default_sections = (11, 11, 10)
+
+    text_config: Qwen35Text
+    vision_config: Vision
+    image_token_id: int = 248056
+
+
+class Qwen35Moe(Qwen35):
+    text_config: Qwen35MoeText
