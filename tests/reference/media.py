@@ -85,9 +85,8 @@ def sounds():
     gemma4, gemma3n = (config_of(family, "feature_extractor") for family in ("gemma4", "gemma3n"))
     cases = [(gemma4, samples) for samples in (161, 800, 801, 1600, 12_345, 480_000)]
     cases += [(gemma4 | changes, 5000) for changes in OTHER_SOUNDS]
-    for config, samples in [*cases, (gemma3n, 5000)]:
-        padding = "max_length" if config is gemma3n else "longest"
-        made = audio_processor(config)([media.sound(samples)], padding=padding, return_tensors="np")
+    for config, samples in [*cases, *((gemma3n, samples) for samples in (5000, 513, 480_000))]:
+        made = audio_processor(config)([media.sound(samples)], return_tensors="np")
         tensors = {name: media.sketch(array) for name, array in made.items()}
         yield {"config": config, "samples": samples, "tensors": tensors}
 

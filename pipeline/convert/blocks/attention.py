@@ -27,6 +27,7 @@ class Attention:
     k_norm: Norm | None = None
     v_norm: Norm | None = None
     gate: Product | None = None  # its sigmoid scales the result
+    kv_source: int | None = None  # in a decoder, an earlier layer whose KV serves as this one's
 
     def write(self, stack: Stack, x: str) -> str:
         graph = stack.graph
@@ -36,12 +37,12 @@ class Attention:
             return product.write(stack, x, stack.width, heads.width, edit_outputs=heads.pad)
 
         shapes, norms = (query, kv, kv), (self.q_norm, self.k_norm, self.v_norm)
-        projected = list(map(project, self.qkv, shapes))
-        q, k, v = (
+        projected = list(map(project, self.qkv if self.kv_source is None else self.qkv[:1], shapes))
+        q, *own_kv = (
             norm.write_heads(graph, y, stack.layer, heads) if norm else y
-            for y, norm, heads in zip(projected, norms, shapes, strict=True)
+            for y, norm, heads in zip(projected, norms, shapes, strict=False)
         )
-        y = stack.attend(self, q, k, v)
+        y = stack.attend(self, q, *own_kv or ("", ""))
         if self.gate:
             y = graph.op("Mul", y, graph.op("Sigmoid", project(self.gate, query)))
         return self.out.write(stack, y, query.width, stack.width, edit_inputs=query.pad)

@@ -54,15 +54,15 @@ class Decoder(Stack):
 
     def attend(self, attention: Attention, q: str, k: str, v: str) -> str:
         graph, kv = self.graph, self.padded(Heads(attention.kv_heads, attention.head_size))
-        q, k = self.rotate(attention, q, attention.heads), self.rotate(attention, k, kv.count)
-        halves = f"{self.number}.key", f"{self.number}.value"
-        past, present = (
-            ("batch", kv.count, f"{n}_sequence", kv.padded_size) for n in ("past", "kv")
-        )
-        pasts = [graph.input(f"past_key_values.{half}", np.float32, past) for half in halves]
-        presents = [graph.output(f"present.{half}", present) for half in halves]
-        self.io["kv_inputs"] += pasts
-        self.io["kv_outputs"] += presents
+        q = self.rotate(attention, q, attention.heads)
+        if attention.kv_source is None:
+            k = self.rotate(attention, k, kv.count)
+            pasts, presents = self._carry_kv(kv)
+        else:  # it adds no tokens to the other layer's present
+            none = graph.ints([0, kv.count * kv.padded_size])
+            shape = graph.op("Concat", graph.op("Shape", q, end=1), none, axis=0)
+            k = v = graph.op("ConstantOfShape", shape)
+            pasts, presents = _kv_names("present", attention.kv_source), []
         self._described = self._described or {
             "type": "grouped_query_attention",
             "num_attention_heads": attention.heads,
@@ -114,6 +114,22 @@ class Decoder(Stack):
         self.io["length_switch"] = {"input": port, "after": length}
         return self.graph.op("Unsqueeze", port, self.graph.ints([2]))
 
+    @cached_property
+    def tokens(self) -> str:
+        self.io["token_input"] = "input_ids"
+        return self.graph.input("input_ids", np.int64, SEQUENCE)
+
+    def _carry_kv(self, kv: Heads) -> tuple[list[str], list[str]]:
+        graph, number = self.graph, self.number
+        past, present = (
+            ("batch", kv.count, f"{n}_sequence", kv.padded_size) for n in ("past", "kv")
+        )
+        pasts = [graph.input(name, "f4", past) for name in _kv_names("past_key_values", number)]
+        presents = [graph.output(name, present) for name in _kv_names("present", number)]
+        self.io["kv_inputs"] += pasts
+        self.io["kv_outputs"] += presents
+        return pasts, presents
+
     def _mask(self, spans: Spans, window: int | None) -> str:
         if not self._masks:
             self.io["bidirectional"] = spans.declare(self.graph)
@@ -131,3 +147,7 @@ class Decoder(Stack):
             return graph.op("Unsqueeze", graph.widen(port), graph.ints([2]))
         by_axis = graph.op("Transpose", graph.widen(port), perm=[1, 2, 0])
         return graph.op("Gather", by_axis, graph.ints(list(axes)), axis=2)
+
+
+def _kv_names(kind: str, layer: int) -> list[str]:
+    return [f"{kind}.{layer}.key", f"{kind}.{layer}.value"]

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.decoder import SEQUENCE, Decoder
 from greenroom.pipeline.convert.blocks.features import Features
 from greenroom.pipeline.convert.blocks.norms import Norm
+from greenroom.pipeline.convert.blocks.per_layer import PerLayerEmbeddings
 from greenroom.pipeline.convert.blocks.rope import Rotation
 from greenroom.pipeline.convert.blocks.stack import Layer
 from greenroom.pipeline.convert.checkpoint import Checkpoint
@@ -44,6 +43,7 @@ class LanguageModel:
     embedding_scale: float = 1
     logit_cap: float | None = None
     pair_axes: tuple[int, ...] = ()  # see `Decoder`
+    per_layer: PerLayerEmbeddings | None = None
 
     @property
     def routed(self) -> dict[str, tuple[int, ...]]:
@@ -70,7 +70,7 @@ class LanguageModel:
     def write(self, package: PackageWriter) -> dict[str, Any]:
         """As a package of one graph. Returns its manifest."""
         manifest, io = self.write_decoder(package, "model.onnx", embeds_tokens=True)
-        manifest["model"]["io"] = {"token_input": "input_ids", **io}
+        manifest["model"]["io"] = {"token_input": io.pop("token_input"), **io}
         return manifest
 
     def write_decoder(
@@ -84,13 +84,16 @@ class LanguageModel:
         )
         decoder = Decoder(graph, self.width, self.pair_axes)
         if embeds_tokens:
-            routed = self.embed(graph, graph.input("input_ids", np.int64, SEQUENCE), ())
+            routed = self.embed(graph, decoder.tokens, ())
         else:
             routed = {
                 n: graph.input(n, "f4", (*SEQUENCE, *dims)) for n, dims in self.routed.items()
             }
         if rotation := self._tabled_rotation():
             decoder.tabulate(rotation, self.context)
+        if self.per_layer:
+            sources = decoder.tokens, routed[EMBEDS], prefix_in(checkpoint), len(self.layers)
+            decoder.layer_inputs = self.per_layer.write(decoder, *sources)
         x = self.write_layers(decoder, routed)
 
         graph.scope = "lm_head"

@@ -50,6 +50,7 @@ class Stack(ABC):
         self.graph = graph
         self.width = width
         self.layer, self.number = "", 0
+        self.layer_inputs: Sequence[str] = ()  # where a model has one for each layer
 
     def write(self, x: str, prefix: str, layers: Sequence[Layer]) -> list[str]:
         """Returns each layer's result. The checkpoint has them as `prefix`.0 and so on."""

@@ -3,6 +3,8 @@
 from greenroom.pipeline.convert.config import ModelConfig
 from greenroom.pipeline.convert.families import (
     gemma3,
+    gemma3n,
+    gemma3n_text,
     idefics3,
     lfm2,
     llama,
@@ -18,6 +20,8 @@ from greenroom.pipeline.convert.families import (
 FAMILIES: dict[str, type[ModelConfig]] = {
     "gemma3": gemma3.Gemma3,
     "gemma3_text": gemma3.Gemma3Text,
+    "gemma3n": gemma3n.Gemma3n,
+    "gemma3n_text": gemma3n_text.Gemma3nText,
     "idefics3": idefics3.Idefics3,
     "lfm2": lfm2.Lfm2,
     "llama": llama.Llama,

@@ -12,6 +12,7 @@ from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, Rotation, wi
 from greenroom.pipeline.convert.blocks.stack import Norms
 from greenroom.pipeline.convert.config import spelled
 from greenroom.pipeline.convert.families.text import TextConfig
+from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.package.layouts.manifest import TokenIds
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -66,6 +67,15 @@ class GemmaText(TextConfig):
         """How its attention differs from a full layer's."""
         sliding = {"window": self.sliding_window, "rotation": self.sliding_rotation}
         return sliding if self.slides(layer) else {}
+
+    def kv_source(self, layer: int, sharing: int) -> int | None:
+        """Each of the last `sharing` layers takes the KV of the last of its type before them."""
+        owners = range(self.num_hidden_layers - sharing)
+        if layer in owners:
+            return None
+        if alike := [owner for owner in owners if self.slides(owner) == self.slides(layer)]:
+            return alike[-1]
+        raise ModelError(f"num_kv_shared_layers is {sharing}, which leaves layer {layer} no KV")
 
     def norms(self) -> Norms:
         names = ("input", "pre_feedforward", "post_attention", "post_feedforward")

@@ -104,7 +104,7 @@ class Gemma4Mel(_GemmaMel):
 
 
 class Gemma3nMel(_GemmaMel):
-    """Every sound takes the same number of tokens, so each is padded to the longest."""
+    """Every sound takes the same number of tokens, which its encoder fills up."""
 
     markup = Markup(
         "<audio_soft_token>", "<audio_soft_token>", "\n\n<start_of_audio>", "<end_of_audio>\n\n"
@@ -119,10 +119,11 @@ class Gemma3nMel(_GemmaMel):
     mel_floor: Positive = 1e-5
 
     def layout(self, samples: int, _: Resolution) -> Layout:
-        return Layout(self.markup.spell(self.audio_seq_length))
+        has_frame = samples + -samples % _SAMPLES_MULTIPLE > self._frame
+        return Layout(self.markup.spell(self.audio_seq_length * has_frame))
 
     def feeds(self, samples: Array) -> Iterator[Tensors]:
-        padded = np.pad(samples, (0, self.max_seconds * self.sampling_rate - len(samples)))
+        padded = np.pad(samples, (0, -len(samples) % _SAMPLES_MULTIPLE))
         features = self._features(np.maximum(self._mel(padded), self.mel_floor))
         is_real = np.arange(features.shape[1]) * self._hop < len(samples)
         yield {"input_features": features, "input_features_mask": is_real[np.newaxis]}
