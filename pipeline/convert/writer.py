@@ -173,8 +173,10 @@ class GraphWriter:
     def save(self, filename: str) -> str:
         self._graph.name = Path(filename).stem
         opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+        types = {tensor.data_type for tensor in self._graph.initializer}
+        version = 12 if TensorProto.FLOAT8E8M0 in types else 11
         model = helper.make_model(
-            self._graph, opset_imports=opsets, ir_version=11, producer_name="greenroom"
+            self._graph, opset_imports=opsets, ir_version=version, producer_name="greenroom"
         )
         (self.package.folder / filename).write_bytes(model.SerializeToString())
         return filename

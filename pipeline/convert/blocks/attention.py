@@ -28,6 +28,7 @@ class Attention:
     v_norm: Norm | None = None
     gate: Product | None = None  # its sigmoid scales the result
     kv_source: int | None = None  # in a decoder, an earlier layer whose KV serves as this one's
+    sinks: str | None = None  # in a decoder: a tensor with one more score for each head's softmax
 
     def write(self, stack: Stack, x: str) -> str:
         graph = stack.graph

@@ -72,6 +72,9 @@ class Decoder(Stack):
         optional, spans = self._tables, attention.spans
         if spans:  # the operator has no window of its own unless it is causal
             optional = [*(optional or ["", ""]), "", self._mask(spans, attention.window)]
+        if attention.sinks:
+            sinks = graph.weight(f"{self.layer}.{attention.sinks}", (attention.heads,))
+            optional = [*optional, *[""] * (4 - len(optional)), sinks]
         return graph.op(
             "com.microsoft.GroupQueryAttention",
             *(q, k, v, *pasts, *self._lengths, *optional),

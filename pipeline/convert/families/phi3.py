@@ -1,17 +1,18 @@
 """Phi-3, Phi-3.5 and Phi-4: the usual layer, whose products are fused."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveInt, field_validator
 
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, Dense
 from greenroom.pipeline.convert.blocks.products import Product, fused
-from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, with_rope_gathered
 from greenroom.pipeline.convert.blocks.stack import Block
 from greenroom.pipeline.convert.families.text import TextConfig
 
 
 class Phi3(TextConfig):
+    # Even as a default, this outranks the same key among the rotary settings.
+    config_defaults: ClassVar[dict[str, Any]] = {"original_max_position_embeddings": 4096}
     rotates_part = True
 
     vocab_size: PositiveInt = 32064
@@ -21,17 +22,11 @@ class Phi3(TextConfig):
     rms_norm_eps: NonNegativeFloat = 1e-5
     sliding_window: PositiveInt | None = None
 
-    @model_validator(mode="before")
+    @field_validator("rope", mode="before")
     @classmethod
-    def _gather_rope(cls, config: Any) -> Any:
-        if not isinstance(config, dict):
-            return config
-        # Even as a default, this outranks the same key among the rotary settings.
-        config = with_rope_gathered({"original_max_position_embeddings": 4096} | config, {})
-        for rope in (config[key] for key in ROPE_KEYS if isinstance(config.get(key), dict)):
-            if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its earlier names
-                rope["rope_type"] = "longrope"
-        return config
+    def _read_older_names(cls, rope: Any) -> Any:
+        kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
+        return rope | {"rope_type": "longrope"} if kind in ("su", "yarn") else rope
 
     def mixer(self, layer: int) -> Block:
         widths = [n * self.head_size for n in (self.num_attention_heads, *[self.kv_heads] * 2)]

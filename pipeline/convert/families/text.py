@@ -19,6 +19,7 @@ from greenroom.pipeline.package.layouts.manifest import TokenIds
 
 class TextConfig(ModelConfig):
     rope_defaults: ClassVar[dict[str, Any]] = {}
+    config_defaults: ClassVar[dict[str, Any]] = {}  # for keys that the rotary settings come from
     rotates_part: ClassVar[bool] = False  # whether it heeds `partial_rotary_factor`
     norm_offset: ClassVar[float] = 0  # 1 where norms scale by 1 + weight
     norms_heads: ClassVar[bool] = False  # whether each head of Q and K has a norm
@@ -41,7 +42,10 @@ class TextConfig(ModelConfig):
     @model_validator(mode="before")
     @classmethod
     def _gather_rope(cls, config: Any) -> Any:
-        return with_rope_gathered(config, cls.rope_defaults) if isinstance(config, dict) else config
+        if not isinstance(config, dict):
+            return config
+        unset = {key: v for key, v in cls.config_defaults.items() if config.get(key) is None}
+        return with_rope_gathered(config | unset, cls.rope_defaults)
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:

@@ -137,6 +137,8 @@ def test_a_tied_head_that_is_saved_twice_is_stored_once(tmp_path):
         ({"rope_scaling": {"type": "llama3", "factor": 8}}, "needs a low_freq_factor"),
         ({"rope_scaling": LINEAR, "partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ({"rope_parameters": {"full_attention": LINEAR}}, "by type of layer: full_attention"),
+        ({"rope_scaling": {"type": "longrope"}}, "needs a short_factor"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [2]}}, "have 8"),
         ({"is_causal": False}, "is_causal: .* False"),
         ({"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
         ({"transformers_weights": "new.safetensors"}, "transformers_weights: .*new.safetensors"),
