@@ -6,7 +6,9 @@ import random
 import threading
 from contextlib import aclosing, asynccontextmanager
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from greenroom import GreenroomError, UnavailableError
 from greenroom.actors.driver import pool
@@ -23,7 +25,7 @@ from support import plain_ort, toy_graphs
 from support.families import RECIPES
 from support.pipelines import noise, token_ids
 from support.real_models import package_or_skip
-from support.recipes import read_record
+from support.recipes import ANSWER_TOKENS, MEDIA, read_record
 from support.recordings import REFERENCES
 
 
@@ -124,6 +126,26 @@ async def test_a_resumed_answer_is_that_of_plain_onnx_runtime(tiny_vlm, options)
         kill_at(replicas["decoder"], 7, 30)
         [(tokens, _, _)] = await ask(driver, input_ids=prompt, max_tokens=40, ignore_eos=True)
     assert tokens == plain_ort.greedy(tiny_vlm, prompt, 40)
+
+
+@pytest.mark.parametrize("options", [{}, {"route_steps": True}, {"backend": "ort"}], ids=str)
+async def test_bidirectional_pictures_are_resumed_with_transformers_tokens(tmp_path, options):
+    recipe, record, package = RECIPES["gemma3"], read_record("gemma3"), tmp_path / "package"
+    convert(recipe.write(tmp_path / "checkpoint", record), package, "gemma3")
+    question, expected = recipe.questions[-1], record["answers"][-1]
+    images = [MEDIA / path for path in question["images"]]
+    squares = [Image.open(p).convert("RGB").resize((40, 40), Image.BILINEAR) for p in images]
+    pixels = {"vision_encoder.pixel_values": np.array(squares).transpose(0, 3, 1, 2) / 127.5 - 1}
+    requests = [
+        {"prompt": question["prompt"], "images": images},
+        {"input_ids": expected["input_ids"], "tensors": pixels},
+    ]
+    async with driving(package, prefill_chunk=16, **options) as (driver, replicas):
+        for request in requests:
+            kill_at(replicas["decoder"], 4)
+            trace, settings = Trace(), {"max_tokens": ANSWER_TOKENS, "ignore_eos": True}
+            [(tokens, _, _)] = await ask(driver, trace=trace, **request, **settings)
+            assert (tokens, trace.failovers) == (expected["tokens"], 1)
 
 
 async def test_recurrent_state_is_computed_again(tmp_path):

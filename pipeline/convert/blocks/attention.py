@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from greenroom.pipeline.convert.blocks.heads import Heads
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.products import Product
-from greenroom.pipeline.convert.blocks.rope import Rotation
+from greenroom.pipeline.convert.blocks.rope import QueryGain, Rotation
 from greenroom.pipeline.convert.blocks.spans import Spans
 from greenroom.pipeline.convert.blocks.stack import Stack
 
@@ -20,6 +20,7 @@ class Attention:
     out: Product
     scale: float | None = None  # by default, one over the root of the head's size
     rotation: Rotation | None = None  # in a decoder; a tower is given its angles
+    query_gain: QueryGain | None = None  # in a decoder
     window: int | None = None
     spans: Spans | None = None  # in a decoder, the tokens that see ahead
     score_cap: float | None = None

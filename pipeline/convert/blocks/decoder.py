@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.heads import Heads
-from greenroom.pipeline.convert.blocks.rope import Rotation
+from greenroom.pipeline.convert.blocks.rope import QueryGain, Rotation
 from greenroom.pipeline.convert.blocks.spans import Spans
 from greenroom.pipeline.convert.blocks.stack import Stack
 from greenroom.pipeline.convert.writer import GraphWriter
@@ -28,6 +28,7 @@ class Decoder(Stack):
         self._pair_axes = pair_axes
         self._tables: list[str] = []
         self._waves: dict[Rotation, list[str]] = {}
+        self._gains: dict[QueryGain, str] = {}
         self._masks: dict[int | None, str] = {}  # by window
         self._described: dict[str, Any] = {}
         mask = graph.input("attention_mask", np.int64, ("batch", "total_sequence"))
@@ -54,6 +55,10 @@ class Decoder(Stack):
 
     def attend(self, attention: Attention, q: str, k: str, v: str) -> str:
         graph, kv = self.graph, self.padded(Heads(attention.kv_heads, attention.head_size))
+        if gain := attention.query_gain:
+            if gain not in self._gains:
+                self._gains[gain] = gain.write(graph, self._pairs_positions)
+            q = graph.op("Mul", q, self._gains[gain])
         q = self.rotate(attention, q, attention.heads)
         if attention.kv_source is None:
             k = self.rotate(attention, k, kv.count)

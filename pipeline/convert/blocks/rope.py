@@ -47,6 +47,21 @@ class Rotation:
         return [graph.op("Mul", w, graph.number(self.gain)) if self.gain != 1 else w for w in waves]
 
 
+@dataclass(frozen=True)
+class QueryGain:
+    """Queries grow with the logarithm of how many whole periods lie before them."""
+
+    rate: float
+    period: int
+
+    def write(self, graph: GraphWriter, positions: str) -> str:
+        op, one = graph.op, graph.number(1)
+        periods = op("Floor", op("Div", positions, graph.number(self.period)))
+        return op(
+            "Add", op("Mul", op("Log", op("Add", periods, one)), graph.number(self.rate)), one
+        )
+
+
 class Rope(Section):
     kind: Literal["default", "mrope", "linear", "llama3", "yarn", "longrope"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")

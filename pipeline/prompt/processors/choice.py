@@ -14,6 +14,7 @@ from greenroom.pipeline.prompt.processors.gemma import Gemma3nSquare, Gemma3Squa
 from greenroom.pipeline.prompt.processors.gemma_audio import Gemma3nMel, Gemma4Mel
 from greenroom.pipeline.prompt.processors.genai import Config
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
+from greenroom.pipeline.prompt.processors.pixtral import PixtralLines
 from greenroom.pipeline.prompt.processors.qwen import QwenPatches
 from greenroom.pipeline.prompt.processors.qwen_video import Qwen2Video, Qwen3Video, Qwen25Video
 from greenroom.pipeline.prompt.processors.smolvlm_video import SmolVlmVideo
@@ -23,6 +24,7 @@ _IMAGE_PROCESSORS: dict[str, type[ImageProcessor]] = {
     "Gemma3ImageProcessor": Gemma3Square,
     "Gemma4ImageProcessor": Gemma4Patches,
     "Idefics3ImageProcessor": Idefics3Tiling,
+    "PixtralImageProcessor": PixtralLines,
     "Qwen2VLImageProcessor": QwenPatches,
     "Qwen2_5_VLImageProcessor": QwenPatches,
     "SiglipImageProcessor": Gemma3nSquare,
@@ -104,4 +106,4 @@ def _transformers_config(folder: Path, section: str) -> tuple[str, Config] | Non
     if not isinstance(own, dict):
         own = read_settings(folder, "preprocessor_config.json")
     name = str(own.get(f"{section}_type") or "").removesuffix("Fast").removesuffix("Pil")
-    return (name, whole | own) if name else None
+    return (name, whole | own | {"processor": whole}) if name else None

@@ -149,6 +149,29 @@ def test_any_shape_stays_within_its_budget(tmp_path, family, cell, most, size, m
     assert feed["pixel_values"].any(axis=-1).sum() == tokens * (cell // 4) ** 2
 
 
+@pytest.mark.parametrize(
+    ("size", "options", "tokens"),
+    [
+        ((451, 300), {}, (17, 11)),  # these three are transformers'
+        ((3000, 2000), {}, (55, 37)),
+        ((3, 3), {}, (1, 1)),
+        ((2, 40_000), {}, (1, 55)),  # it would round this one's width to nothing
+        ((3000, 2000), {"detail": "low"}, (19, 13)),
+        ((2000, 3000), {"max_pixels": 6 * 28 * 28}, (2, 3)),
+        ((3000, 2000), {"max_pixels": 1}, (1, 1)),
+    ],
+)
+def test_pixtral_writes_a_picture_line_by_line(tmp_path, size, options, tokens):
+    pixels = {"image_processor_type": "PixtralImageProcessorFast", "size": {"longest_edge": 1540}}
+    config = {"image_processor": pixels, "patch_size": 14, "spatial_merge_size": 2}
+    processor = choice.image_processor(write(tmp_path, processor_config=config))
+    (columns, rows), resolution = tokens, Resolution(**options)
+    text = "[IMG_BREAK]".join(["[IMG]" * columns] * rows) + "[IMG_END]"
+    assert processor.layout(size, resolution).text == text
+    [feed] = processor.feeds(Image.new("RGB", size), resolution)
+    assert feed["pixel_values"].shape == (1, 3, 28 * rows, 28 * columns)
+
+
 def test_tensors_take_the_names_types_and_ranks_of_the_ports():
     made = {"pixel_values": np.ones((1, 3, 4, 4), "f4"), "mask": np.ones((1, 4, 4), bool)}
     ports = {
