@@ -67,6 +67,7 @@ class GraphWriter:
         self._graph = onnx.GraphProto()
         self._constants: set[str] = set()
         self._gathered: dict[tuple[str, str], str] = {}
+        self._functions: dict[str, onnx.FunctionProto] = {}
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
         self._graph.input.append(_value_info(name, dtype, shape))
@@ -84,6 +85,12 @@ class GraphWriter:
         node = helper.make_node(op_type, inputs, outputs, name, domain=domain, **attributes)
         self._graph.node.append(node)
         return outputs[0]
+
+    def call(self, function: onnx.FunctionProto, *inputs: str) -> str:
+        """Add a node whose operator the graph itself defines."""
+        operator = f"{function.domain}.{function.name}"
+        self._functions[operator] = function
+        return self.op(operator, *inputs)
 
     def constant(self, name: str, array: Array) -> str:
         if name not in self._constants:
@@ -175,8 +182,14 @@ class GraphWriter:
         opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
         types = {tensor.data_type for tensor in self._graph.initializer}
         version = 12 if TensorProto.FLOAT8E8M0 in types else 11
+        functions = list(self._functions.values())
+        opsets += [helper.make_opsetid(name, 1) for name in sorted({f.domain for f in functions})]
         model = helper.make_model(
-            self._graph, opset_imports=opsets, ir_version=version, producer_name="greenroom"
+            self._graph,
+            opset_imports=opsets,
+            functions=functions,
+            ir_version=version,
+            producer_name="greenroom",
         )
         (self.package.folder / filename).write_bytes(model.SerializeToString())
         return filename

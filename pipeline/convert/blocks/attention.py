@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from greenroom.pipeline.convert.blocks.heads import Heads
 from greenroom.pipeline.convert.blocks.norms import Norm
@@ -35,6 +36,7 @@ class Attention:
         graph = stack.graph
         query, kv = (stack.padded(Heads(n, self.head_size)) for n in (self.heads, self.kv_heads))
 
+        @cache  # keys may serve as values too
         def project(product: Product, heads: Heads) -> str:
             return product.write(stack, x, stack.width, heads.width, edit_outputs=heads.pad)
 

@@ -1,20 +1,34 @@
-"""Products whose input and output are held within bounds that the checkpoint has learned."""
+"""Products whose input and output may be held within bounds that the checkpoint has learned."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
-from greenroom.pipeline.convert.writer import GraphWriter
-
-# Writes a module's product: from the graph, the input, the module's name and the two widths.
-# `GraphWriter.linear` is the plain one.
-Product = Callable[[GraphWriter, str, str, int, int], str]
+from greenroom.pipeline.convert.blocks.products import Product
+from greenroom.pipeline.convert.blocks.stack import Stack
+from greenroom.pipeline.convert.writer import Edit, GraphWriter
 
 
-def clippable(is_clipped: bool) -> Product:
-    def product(graph: GraphWriter, x: str, module: str, inputs: int, outputs: int) -> str:
-        def clip(y: str, side: str) -> str:
-            bounds = (graph.weight(f"{module}.{side}_{end}", ()) for end in ("min", "max"))
-            return graph.op("Clip", y, *bounds) if is_clipped else y
+def clippable_linear(
+    is_clipped: bool,
+    graph: GraphWriter,
+    x: str,
+    module: str,
+    inputs: int,
+    outputs: int,
+    **edits: Edit,
+) -> str:
+    def clip(y: str, side: str) -> str:
+        bounds = (graph.weight(f"{module}.{side}_{end}", ()) for end in ("min", "max"))
+        return graph.op("Clip", y, *bounds) if is_clipped else y
 
-        return clip(graph.linear(clip(x, "input"), f"{module}.linear", inputs, outputs), "output")
+    x = clip(x, "input")
+    y = graph.linear(x, f"{module}.linear", inputs, outputs, bias=False, part="", **edits)
+    return clip(y, "output")
 
-    return product
+
+@dataclass(frozen=True, kw_only=True)
+class Clippable(Product):
+    is_clipped: bool
+
+    def write(self, stack: Stack, x: str, inputs: int, outputs: int, **edits: Edit) -> str:
+        module = f"{stack.layer}.{self.name}"
+        return clippable_linear(self.is_clipped, stack.graph, x, module, inputs, outputs, **edits)

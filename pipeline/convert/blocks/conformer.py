@@ -6,13 +6,13 @@ which gives the same numbers for any length.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.convert.blocks.clipping import Product
+from greenroom.pipeline.convert.blocks.ffn import silu
 from greenroom.pipeline.convert.writer import GraphWriter
 
 _EPSILON = 1e-6  # of the norms that no config reaches
@@ -35,7 +35,7 @@ class ConformerNames:
 @dataclass(frozen=True)
 class Conformer:
     names: ConformerNames
-    product: Product
+    product: Callable[[GraphWriter, str, str, int, int], str]  # such as `GraphWriter.linear`
     width: int
     heads: int
     distances: Sequence[int]  # how far behind a frame each of its keys is
@@ -85,10 +85,10 @@ class ConformerWriter:
     def _feed_forward(self, x: str, module: str) -> str:
         graph, conformer, width = self._graph, self._conformer, self._conformer.width
         y = self._norm(x, f"{module}.pre_layer_norm")
-        y = self._silu(conformer.product(graph, y, f"{module}.ffw_layer_1", width, 4 * width))
+        y = silu(graph, conformer.product(graph, y, f"{module}.ffw_layer_1", width, 4 * width))
         y = conformer.product(graph, y, f"{module}.ffw_layer_2", 4 * width, width)
         y = self._norm(y, f"{module}.post_layer_norm")
-        return graph.op("Add", x, graph.op("Mul", y, self._number(conformer.residual_weight)))
+        return graph.op("Add", x, graph.op("Mul", y, graph.number(conformer.residual_weight)))
 
     def _attention(self, x: str, layer: str) -> str:
         graph, conformer, width = self._graph, self._conformer, self._conformer.width
@@ -105,7 +105,7 @@ class ConformerWriter:
 
         q, k, v = (conformer.product(graph, x, f"{module}.{n}_proj", width, width) for n in "qkv")
         q = graph.op("Mul", by_heads(q), graph.stored(f"{module}.per_dim_scale", (size,), scale))
-        k = graph.op("Mul", k, self._number(conformer.key_scale))
+        k = graph.op("Mul", k, graph.number(conformer.key_scale))
         # [items, heads, frames, distances, size]
         k, v = (graph.op("Gather", by_heads(y), self._neighbours, axis=2) for y in (k, v))
         signals = graph.constant("timing signals", conformer.signals[np.newaxis])
@@ -116,8 +116,8 @@ class ConformerWriter:
         by_content = graph.op("MatMul", k, graph.op("Unsqueeze", q, graph.ints([4])))
         by_content = graph.op("Reshape", by_content, graph.ints([0, 0, 0, 1, -1]))
         scores = graph.op("Tanh", graph.op("Add", by_content, by_place))
-        scores = graph.op("Mul", scores, self._number(conformer.logit_cap))
-        scores = graph.op("Where", self._is_seen, scores, self._number(_HIDDEN))
+        scores = graph.op("Mul", scores, graph.number(conformer.logit_cap))
+        scores = graph.op("Where", self._is_seen, scores, graph.number(_HIDDEN))
         y = graph.op("MatMul", graph.op("Softmax", scores), v)
         y = graph.op("Transpose", y, perm=[0, 2, 1, 3, 4])
         y = graph.op("Reshape", y, graph.ints([0, 0, width]))
@@ -134,18 +134,12 @@ class ConformerWriter:
         kernel = graph.weight(f"{module}.depthwise_conv1d.weight", (width, 1, taps))
         y = graph.op("Conv", y, kernel, group=width, pads=[taps - 1, 0])
         y = self._norm(graph.op("Transpose", y, perm=[0, 2, 1]), f"{module}.conv_norm", epsilon)
-        y = conformer.product(graph, self._silu(y), f"{module}.linear_end", width, width)
+        y = conformer.product(graph, silu(graph, y), f"{module}.linear_end", width, width)
         return graph.op("Add", x, y)
 
     def _norm(self, x: str, module: str, epsilon: float = _EPSILON, *, clip: bool = True) -> str:
         graph, bound = self._graph, self._conformer.largest_value
         if clip:
-            x = graph.op("Clip", x, self._number(-bound), self._number(bound))
+            x = graph.op("Clip", x, graph.number(-bound), graph.number(bound))
         weight = graph.weight(f"{module}.weight", (self._conformer.width,))
         return graph.op("RMSNormalization", x, weight, epsilon=epsilon)
-
-    def _silu(self, x: str) -> str:
-        return self._graph.op("Mul", x, self._graph.op("Sigmoid", x))
-
-    def _number(self, value: float) -> str:
-        return self._graph.constant(f"float32 {value}", np.array(value, np.float32))

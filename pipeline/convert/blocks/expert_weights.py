@@ -26,11 +26,15 @@ class ExpertWeights:
     count: int
     shape: tuple[int, int]  # of a part
 
-    def floats(self) -> str:
-        """[experts, parts * lines, depth] in float32."""
+    def stored(self) -> str:
+        """[experts, parts * lines, depth], in 16 bits if the checkpoint has them so."""
         if self._layouts:
             return writing.dequantized(self.graph, self._name, self._layouts)
-        return self.graph.widen(self.graph.stacked(self._name, self.count, self._numbers))
+        return self.graph.stacked(self._name, self.count, self._numbers)
+
+    def floats(self) -> str:
+        """The same in float32."""
+        return self.stored() if self._layouts else self.graph.widen(self.stored())
 
     @property
     def packed_block(self) -> int | None:

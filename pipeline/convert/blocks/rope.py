@@ -63,8 +63,8 @@ class QueryGain:
 
 
 class Rope(Section):
-    kind: Literal["default", "mrope", "linear", "llama3", "yarn", "longrope"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
+    kind: Literal["default", "mrope", "linear", "llama3", "yarn", "longrope", "proportional"] = (
+        Field("default", validation_alias=AliasChoices("rope_type", "type"))
     )
     rope_theta: PositiveFloat = 10000
     partial_rotary_factor: float = Field(1, gt=0, le=1)
@@ -100,7 +100,7 @@ class Rope(Section):
 
     @property
     def is_scaled(self) -> bool:
-        return self.kind not in ("default", "mrope")
+        return self.kind not in ("default", "mrope", "proportional")
 
     def rotation(self, width: int, context: int) -> Rotation:
         """Of a head's first `width` columns.
@@ -116,6 +116,9 @@ class Rope(Section):
         match self.kind:
             case "linear":
                 scaled = plain / np.float32(factor)
+            case "proportional":  # only the fastest pairs turn
+                turns = np.arange(len(plain)) < self.partial_rotary_factor * width // 2
+                scaled = plain * turns / np.float32(self.factor or 1)
             case "llama3":
                 turns = plain * original / (2 * np.pi)
                 kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])

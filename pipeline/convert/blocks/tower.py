@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.stack import Stack
 from greenroom.pipeline.convert.writer import GraphWriter
@@ -29,6 +31,10 @@ class Tower(Stack):
 
     def attend(self, attention: Attention, q: str, k: str, v: str) -> str:
         graph, heads, mask = self.graph, attention.heads, self._masks.get(attention.window)
+        if (group := heads // attention.kv_heads) > 1:  # the operator wants one for each of Q's
+            columns = np.arange(attention.kv_heads * attention.head_size)
+            repeated = columns.reshape(attention.kv_heads, -1).repeat(group, 0).ravel()
+            k, v = (graph.columns(x, repeated) for x in (k, v))
         if self._waves:
             q, k = (graph.op("RotaryEmbedding", x, *self._waves, num_heads=heads) for x in (q, k))
         return graph.op(

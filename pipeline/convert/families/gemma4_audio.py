@@ -1,19 +1,20 @@
 """Gemma 4's ear: two convolutions that quarter the frames, then a conformer."""
 
+from functools import partial
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from greenroom.pipeline.convert.blocks.clipping import clippable
+from greenroom.pipeline.convert.blocks.clipping import clippable_linear
 from greenroom.pipeline.convert.blocks.conformer import (
     Conformer,
     ConformerNames,
     ConformerWriter,
     timing_signals,
 )
+from greenroom.pipeline.convert.config import Config, LayerCount
 from greenroom.pipeline.convert.writer import GraphWriter
-from greenroom.pipeline.package.layouts.manifest import Section
 
 _TOWER = "model.audio_tower"
 _NAMES = ConformerNames(
@@ -26,9 +27,9 @@ _NAMES = ConformerNames(
 )
 
 
-class AudioConfig(Section):
+class Audio(Config):
     hidden_size: PositiveInt = 1024
-    num_hidden_layers: PositiveInt = 12
+    num_hidden_layers: LayerCount = 12
     num_attention_heads: PositiveInt = 8
     hidden_act: Literal["silu", "swish"] = "silu"
     subsampling_conv_channels: tuple[Annotated[int, Field(ge=4)], PositiveInt] = (128, 32)
@@ -36,7 +37,7 @@ class AudioConfig(Section):
     residual_weight: float = 0.5
     attention_chunk_size: PositiveInt = 12
     attention_context_left: int = Field(default=13, ge=2, le=1024)
-    attention_context_right: Annotated[NonNegativeInt, Field(le=1024)] = 0
+    attention_context_right: int = Field(default=0, ge=0, le=1024)
     attention_logit_cap: PositiveFloat = 50
     attention_invalid_logits_value: float = -1e9
     use_clipped_linears: bool = True
@@ -52,7 +53,11 @@ class AudioConfig(Section):
             raise ValueError("attention_invalid_logits_value is too high to hide a frame")
         return self
 
-    def conformer(self) -> Conformer:
+    @property
+    def width(self) -> int:
+        return self.output_proj_dims
+
+    def _conformer(self) -> Conformer:
         # Both contexts count the frame itself, and the left is one frame shorter than it says.
         behind, ahead = self.attention_context_left - 1, self.attention_context_right
         distances = range(min(0, 1 - ahead), behind)
@@ -61,7 +66,7 @@ class AudioConfig(Section):
         positions = np.array(distances) + middle - behind
         return Conformer(
             _NAMES,
-            clippable(self.use_clipped_linears),
+            partial(clippable_linear, self.use_clipped_linears),
             self.hidden_size,
             self.num_attention_heads,
             distances,
@@ -74,32 +79,33 @@ class AudioConfig(Section):
             key_scale=float(np.log2(1 + np.e)),
         )
 
+    def write(self, graph: GraphWriter) -> str:
+        """To [tokens, width], without the padding."""
+        width, channels = self.hidden_size, self.subsampling_conv_channels
+        bins = channels[0] // 4 * 4  # transformers sizes the first product by the channels
+        x = graph.input("input_features", np.float32, ("sounds", "frames", bins))
+        is_real = graph.input("input_features_mask", bool, ("sounds", "frames"))
 
-def write_tower(config: AudioConfig, graph: GraphWriter) -> str:
-    """[tokens, output_proj_dims], without the padding."""
-    width, channels = config.hidden_size, config.subsampling_conv_channels
-    bins = channels[0] // 4 * 4  # transformers sizes the first product by the channels
-    x = graph.input("input_features", np.float32, ("sounds", "frames", bins))
-    is_real = graph.input("input_features_mask", bool, ("sounds", "frames"))
+        stem = graph.scope = f"{_TOWER}.subsample_conv_projection"
+        x = graph.op("Unsqueeze", x, graph.ints([3]))
+        for number, (inputs, outputs) in enumerate([(1, channels[0]), channels]):
+            mask = graph.op("Unsqueeze", graph.widen(is_real), graph.ints([2, 3]))
+            x = graph.op("Transpose", graph.op("Mul", x, mask), perm=[0, 3, 1, 2])
+            kernel = graph.weight(f"{stem}.layer{number}.conv.weight", (outputs, inputs, 3, 3))
+            x = graph.op("Conv", x, kernel, strides=[2, 2], pads=[1] * 4)
+            x = graph.op("Transpose", x, perm=[0, 2, 3, 1])
+            weight = graph.weight(f"{stem}.layer{number}.norm.weight", (outputs,))
+            x = graph.op(
+                "Relu", graph.op("LayerNormalization", x, weight, epsilon=self.rms_norm_eps)
+            )
+            every_other = (graph.ints([bound]) for bound in (0, 2**31, 1, 2))
+            is_real = graph.op("Slice", is_real, *every_other)
+        x = graph.op("Reshape", x, graph.ints([0, 0, -1]))
+        x = graph.linear(x, f"{stem}.input_proj_linear", bins // 4 * channels[1], width)
 
-    stem = graph.scope = f"{_TOWER}.subsample_conv_projection"
-    x = graph.op("Unsqueeze", x, graph.ints([3]))
-    for number, (inputs, outputs) in enumerate([(1, channels[0]), channels]):
-        mask = graph.op("Unsqueeze", graph.widen(is_real), graph.ints([2, 3]))
-        x = graph.op("Transpose", graph.op("Mul", x, mask), perm=[0, 3, 1, 2])
-        kernel = graph.weight(f"{stem}.layer{number}.conv.weight", (outputs, inputs, 3, 3))
-        x = graph.op("Conv", x, kernel, strides=[2, 2], pads=[1] * 4)
-        x = graph.op("Transpose", x, perm=[0, 2, 3, 1])
-        weight = graph.weight(f"{stem}.layer{number}.norm.weight", (outputs,))
-        x = graph.op("Relu", graph.op("LayerNormalization", x, weight, epsilon=config.rms_norm_eps))
-        every_other = (graph.ints([bound]) for bound in (0, 2**31, 1, 2))
-        is_real = graph.op("Slice", is_real, *every_other)
-    x = graph.op("Reshape", x, graph.ints([0, 0, -1]))
-    x = graph.linear(x, f"{stem}.input_proj_linear", bins // 4 * channels[1], width)
-
-    conformer = ConformerWriter(graph, config.conformer(), is_real)
-    for layer in graph.package.checkpoint.layers(f"{_TOWER}.layers", config.num_hidden_layers):
-        x = conformer.layer(x, layer)
-    graph.scope = _TOWER
-    x = graph.op("GatherND", x, graph.op("Transpose", graph.op("NonZero", is_real)))
-    return graph.linear(x, f"{_TOWER}.output_proj", width, config.output_proj_dims)
+        conformer = ConformerWriter(graph, self._conformer(), is_real)
+        for layer in graph.package.checkpoint.layers(f"{_TOWER}.layers", self.num_hidden_layers):
+            x = conformer.layer(x, layer)
+        graph.scope = _TOWER
+        x = graph.op("GatherND", x, graph.op("Transpose", graph.op("NonZero", is_real)))
+        return graph.linear(x, f"{_TOWER}.output_proj", width, self.output_proj_dims)

@@ -78,7 +78,8 @@ class TextConfig(ModelConfig):
     @property
     def rotating(self) -> int:
         """How many of a head's columns."""
-        return int(self.head_size * (self.rope.partial_rotary_factor if self.rotates_part else 1))
+        is_part = self.rotates_part and self.rope.kind != "proportional"
+        return int(self.head_size * (self.rope.partial_rotary_factor if is_part else 1))
 
     @cached_property
     def rotation(self) -> Rotation:

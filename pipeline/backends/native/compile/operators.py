@@ -74,6 +74,7 @@ _MICROSOFT: dict[str, Rule] = {
 }
 
 RULES = _STANDARD | {f"com.microsoft.{name}": rule for name, rule in _MICROSOFT.items()}
+RULES["greenroom.GeluExperts"] = experts.gelu_mixture
 
 # The fused operators gain attributes from release to release, and a new one may change the result.
 # These are the ones that the rules have been written for; a node with any other is declined.

@@ -152,12 +152,12 @@ def gather(node: Node, table: Input, index: Input) -> list[Input]:
     table = expect(table, Constant, "the table")
     require(node.attributes.get("axis", 0) == 0 and table.array.ndim == 2, "it does not pick rows")
     rows = look_up(node, table, index.rows)
-    return [PerToken(rows, index.dims + table.shape[1:], table.array.dtype, lead=index.lead)]
+    return [PerToken(rows, index.dims + table.shape[1:], table.array.dtype, index.fold, index.lead)]
 
 
 def look_up(node: Node, table: Constant, index: Rows) -> Rows:
     """Once, however many layers read their angles from the table."""
-    gather = plan.Gather(table, index, Rows.new(table.shape[-1]))
+    gather = plan.Gather(table, index, Rows.new(index.width * table.shape[-1]))
     return node.tape.once((table, index), partial(node.emit, gather))
 
 

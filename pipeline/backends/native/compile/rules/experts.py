@@ -26,6 +26,7 @@ from greenroom.pipeline.backends.native.compile.rules.scaled import as_weight
 from greenroom.pipeline.backends.native.compile.values import PerToken, Scaled
 
 _ACTIVATIONS = {"swiglu": "silu", "silu": "silu", "geglu": "gelu_tanh"}
+_BY_TURNS = slice(0, None, 2), slice(1, None, 2)
 
 
 class _Stack(NamedTuple):
@@ -83,15 +84,28 @@ def mixture(node: Node, *inputs: Input) -> list[Input]:
     x, router, *parts = padded(inputs, 8, "fc3_experts_bias")
 
     def read(number: int) -> _Stack:
-        if isinstance(scaled := parts[2 * number], Scaled):
-            experts = [as_weight(tuple(own), scaled.block) for own in _by_expert(*scaled.parts)]
-            return _Stack.of(experts, parts[2 * number + 1])
-        stack = expect(parts[2 * number], Constant, "the experts")
-        require(len(stack.shape) == 3, "the experts are not matrices")
-        weights = [Constant(_part(stack.name, n), lines.T) for n, lines in enumerate(stack.array)]
-        return _Stack.of(weights, parts[2 * number + 1])
+        return _float_stack(*parts[2 * number : 2 * number + 2])
 
     return [_route(node, x, router, read(0), read(1), read(2) if parts[4] else None)]
+
+
+def gelu_mixture(node: Node, *inputs: Input) -> list[Input]:
+    """The converter's own operator, which is told each token's experts and their shares."""
+    *per_token, ups, downs = padded(inputs, 5, "downs")
+    x, choices, shares = (vector(value, "each of x, choices and shares") for value in per_token)
+    gate, up = map(_float_stack(ups).columns, _BY_TURNS)
+    stacks = gate, _float_stack(downs), up
+    return [_mix(node, x, choices.rows, shares.rows, *stacks, activation="gelu_tanh")]
+
+
+def _float_stack(matrices: Input, bias: Input = None) -> _Stack:
+    if isinstance(matrices, Scaled):
+        experts = [as_weight(tuple(own), matrices.block) for own in _by_expert(*matrices.parts)]
+        return _Stack.of(experts, bias)
+    stack = expect(matrices, Constant, "the experts")
+    require(len(stack.shape) == 3, "the experts are not matrices")
+    weights = [Constant(_part(stack.name, n), lines.T) for n, lines in enumerate(stack.array)]
+    return _Stack.of(weights, bias)
 
 
 def quantized_mixture(node: Node, *inputs: Input) -> list[Input]:
@@ -164,12 +178,10 @@ def _route(
     if kind != "silu" and not third:
         require(settings["swiglu_fusion"], "its experts have a gate but no fc3")
         half = first.bias.shape[1] // 2
-        interleaved = slice(0, None, 2), slice(1, None, 2)
-        parts = interleaved if settings["swiglu_fusion"] == 1 else (slice(half), slice(half, None))
+        parts = _BY_TURNS if settings["swiglu_fusion"] == 1 else (slice(half), slice(half, None))
         first, third = map(first.columns, parts)
     counts = {len(stack.weights) for stack in (first, second, third) if stack}
     require(counts == {logits.width}, "the router does not fit the experts")
-    require(first.weights[0].shape[0] == x.rows.width, "shapes do not match")
 
     count = operator.index(node.attributes.get("k", 1))
     if settings["normalize_routing_weights"]:
@@ -177,6 +189,22 @@ def _route(
         shares = _softmax(node, best)
     else:
         shares, choices = _top_k(node, _softmax(node, logits), count)
+    ending = {"activation": _ACTIVATIONS[kind], "swiglu": _swiglu(node)}
+    return _mix(node, x, choices, shares, first, second, third, **ending)
+
+
+def _mix(
+    node: Node,
+    x: PerToken,
+    choices: Rows,
+    shares: Rows,
+    first: _Stack,
+    second: _Stack,
+    third: _Stack | None,
+    **activation: Any,
+) -> PerToken:
+    count = choices.width
+    require(first.weights[0].shape[0] == x.rows.width, "shapes do not match")
 
     def multiply(rows: Rows, *stacks: _Stack, **ending: Any) -> Rows:
         weights = tuple(zip(*(stack.weights for stack in stacks), strict=True))
@@ -185,8 +213,7 @@ def _route(
         out = Rows.new(count * stacks[0].bias.shape[1])
         return node.emit(plan.Experts(rows, choices, weights, out, bias=bias, **ending))
 
-    ending = {"gated": bool(third), "activation": _ACTIVATIONS[kind], "swiglu": _swiglu(node)}
-    hidden = multiply(x.rows, *filter(None, (first, third)), **ending)
+    hidden = multiply(x.rows, *filter(None, (first, third)), gated=bool(third), **activation)
     require(first.bias.shape[1] == second.weights[0].shape[0], "shapes do not match")
     results = multiply(hidden, second)
     return x.holding(node.emit(plan.Mix(results, shares, Rows.new(results.width // count))))
