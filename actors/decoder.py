@@ -10,11 +10,13 @@ from greenroom.actors import wire
 from greenroom.actors.base import Actor
 from greenroom.pipeline.backends.select import open_decoder, open_session
 from greenroom.pipeline.decode.inputs import LocalSource, SequenceInputs, routed_rows
-from greenroom.pipeline.decode.loop import DecodeLoop, Job, Source, Update
+from greenroom.pipeline.decode.job import Job, Update
+from greenroom.pipeline.decode.loop import DecodeLoop, Source
 from greenroom.pipeline.decode.sampling.grammar import Constraints
 from greenroom.pipeline.decode.sampling.sampler import Sampler
 from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.decode.sequence import Sequence
+from greenroom.pipeline.decode.speculation.choice import open_speculator
 from greenroom.pipeline.decode.thread import LoopThread
 from greenroom.pipeline.errors import GreenroomError
 
@@ -81,7 +83,8 @@ class DecoderActor(Actor):
         if opened.declined:
             logger.warning("%s runs on ort: %s", spec.decoder_name, opened.declined)
         source = None if decoder.embeds_tokens else self._open_source()
-        loop = DecodeLoop(decoder, source, share_prefixes=options.cache)
+        speculator = open_speculator(spec, options, decoder)
+        loop = DecodeLoop(decoder, source, speculator, share_prefixes=options.cache)
         self._thread = LoopThread(loop)
         self._constraints = Constraints(spec)
         return {

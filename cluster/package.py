@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ray
@@ -36,6 +36,7 @@ class SharedPackage:
     sizes: dict[str, int]  # by path within the package
     edition: str  # changes with any file
     pull: Callable[[], PipelineSpec] | None  # for when that node has gone
+    draft: "SharedPackage | None"
 
     @staticmethod
     def of(spec: PipelineSpec, pull: Callable[[], PipelineSpec] | None = None) -> "SharedPackage":
@@ -45,15 +46,22 @@ class SharedPackage:
             settings += map(spec.folder.joinpath, checksums.read(spec.folder).sha256)
         paths = {*spec.files, *filter(Path.is_file, settings), *filter(None, [spec.tokenizer])}
         return SharedPackage(
-            spec,
+            replace(spec, draft=None),
             ray.get_runtime_context().get_node_id(),
             weights_fingerprint(spec),
             {os.path.relpath(path, spec.folder): path.stat().st_size for path in paths},
             short_hash(*map(file_identity, sorted(paths))),
             pull,
+            SharedPackage.of(spec.draft) if spec.draft else None,
         )
 
     def find(self) -> PipelineSpec:
+        spec = self._find_own()
+        with suppress(UnavailableError):  # it can do without, and a pull brings its own
+            return replace(spec, draft=self.draft.find()) if self.draft else spec
+        return spec
+
+    def _find_own(self) -> PipelineSpec:
         with suppress(OSError, ModelError):
             if weights_fingerprint(self.spec) == self.weights:
                 checksums.check(self.spec.folder)

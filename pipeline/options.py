@@ -16,6 +16,7 @@ from greenroom.pipeline.package.spec import PipelineSpec
 Backend = Literal["auto", "native", "ort"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "f32", "int8", "int4"]
+Speculation = Literal["auto", "off", "lookup", "mtp"]
 
 MAX_REPLICAS = 1024
 
@@ -52,6 +53,8 @@ class EngineOptions(BaseModel):
     kv_pages: int | None = Field(default=None, ge=1, le=1 << 22)
     prefill_chunk: int = Field(default=256, ge=1, le=8192)
     cache: bool = True
+    speculate: Speculation = "auto"
+    draft: str | None = Field(default=None, min_length=1)  # a model's name or folder
     decoders: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)
     encoders: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)
     stuck_seconds: float = Field(default=300, ge=1, le=1e6)  # in one step; then it is replaced
@@ -63,12 +66,16 @@ class EngineOptions(BaseModel):
         stored = read_mapping(Path(config), InputError) if config else {}
         values = {str(key).replace("-", "_"): value for key, value in stored.items()}
         values.update((key, value) for key, value in given.items() if value is not None)
+        if isinstance(values.get("draft"), os.PathLike):
+            values["draft"] = os.fspath(values["draft"])
         try:
             options = cls.model_validate(values)
         except ValidationError as error:
             raise InputError(one_line(error)) from None
         if options.in_process and options.address:
             raise InputError("in_process runs without Ray, so it cannot have an address")
+        if options.draft and options.speculate != "auto":
+            raise InputError(f"a draft model needs speculate=auto, not {options.speculate}")
         return options
 
     def own(self, name: str) -> ComponentOptions:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from greenroom.pipeline.decode.loop import FinishReason
+from greenroom.pipeline.decode.job import FinishReason
 from greenroom.pipeline.decode.sampling.sampler import TokenLogprob
 
 
@@ -19,6 +19,8 @@ class Result:
     captured_steps: int
     eager_steps: int
     cached_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int  # of the drafted ones; each spared a step
     first_token_s: float
     decode_tok_s: float
     logprobs: list[TokenLogprob] | None

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from greenroom.actors import wire
-from greenroom.pipeline.decode.loop import FinishReason, Update
+from greenroom.pipeline.decode.job import FinishReason, Update
 from greenroom.pipeline.decode.sampling.sampler import TokenLogprob
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.request import Request
@@ -29,6 +29,7 @@ class Answer:
         self._generated = 0  # more than the answer keeps, when a stop string cuts it
         self._captured_steps = 0
         self._cached_tokens = 0
+        self._drafted_tokens = self._accepted_tokens = 0
 
     def take(self, update: Update, decoder: wire.Message) -> Piece:
         """`decoder` is what the decoder said of itself when it opened."""
@@ -37,6 +38,8 @@ class Answer:
             self._first_token_at, self._cached_tokens = now, update.cached_tokens
         self._generated += len(update.tokens)
         self._captured_steps += update.captured_steps
+        self._drafted_tokens += update.drafted_tokens
+        self._accepted_tokens += update.accepted_tokens
 
         text, count = self._spell(update.tokens)
         reason = update.finish_reason
@@ -81,6 +84,8 @@ class Answer:
             captured_steps=captured,
             eager_steps=len(tokens) - 1 - captured,
             cached_tokens=self._cached_tokens,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=min(self._accepted_tokens, len(tokens) - 1),
             first_token_s=self._first_token_at - self._arrival,
             decode_tok_s=(self._generated - 1) / decode_seconds if decode_seconds else 0.0,
             logprobs=None if self.sampling.logprobs is None else logprobs,

@@ -15,7 +15,7 @@ from greenroom.actors.driver.routing import page_keys
 from greenroom.actors.driver.streams import merge
 from greenroom.actors.driver.trace import Trace
 from greenroom.pipeline.decode.inputs import components_to_run
-from greenroom.pipeline.decode.loop import Update
+from greenroom.pipeline.decode.job import Update
 from greenroom.pipeline.errors import TensorsLostError
 from greenroom.pipeline.package.spec import Component, PipelineSpec
 from greenroom.pipeline.prompt.builder import Prompt

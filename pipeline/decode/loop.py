@@ -4,19 +4,19 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.draw import NO_TOKEN
 from greenroom.pipeline.backends.seams import Chunk, Outcome, PipelineDecoderComponent
-from greenroom.pipeline.decode.inputs import SequenceInputs
-from greenroom.pipeline.decode.sampling.sampler import Sampler, TokenLogprob, token_logprob
-from greenroom.pipeline.decode.scheduler import Policy, Scheduler
-from greenroom.pipeline.decode.sequence import Part, Sequence
-from greenroom.pipeline.errors import FaultError, GreenroomError, one_line
+from greenroom.pipeline.decode.job import FinishReason, Job, Update
+from greenroom.pipeline.decode.sampling.sampler import token_logprob
+from greenroom.pipeline.decode.scheduler import Scheduler
+from greenroom.pipeline.decode.sequence import Part
+from greenroom.pipeline.decode.speculation.speculator import Speculator
+from greenroom.pipeline.errors import FaultError, GreenroomError, InputError, one_line
 from greenroom.pipeline.package.spec import Tensors
 
 logger = logging.getLogger(__name__)
@@ -26,32 +26,8 @@ FLUSH_SECONDS = 0.05
 # Many streams get larger groups, so that together they send no more than this many would.
 _PROMPT_STREAMS, _MOST_STRETCH = 3, 4
 
-FinishReason = Literal["stop", "length"]
 # Gives a generated token's inputs, from the request's held tensors; None if they will be supplied.
 Source = Callable[[int, Tensors], Tensors | None]
-
-
-@dataclass
-class Update:
-    """What happened to a request since its last update."""
-
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprob] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
-    captured_steps: int = 0
-    cached_tokens: int = 0
-    finish_reason: FinishReason | None = None
-
-
-@dataclass(eq=False)
-class Job:
-    sequence: Sequence
-    sampler: Sampler
-    inputs: SequenceInputs
-    send: Callable[[Update | GreenroomError], None]
-    flush_seconds: float | None = None  # for a caller who does not watch the tokens come
-    unsent: Update = field(default_factory=Update)
-    flush_at: float = 0  # so the first token goes at once
 
 
 class _Flight(NamedTuple):
@@ -59,6 +35,7 @@ class _Flight(NamedTuple):
 
     parts: list[Part]
     outcome: Outcome | Exception
+    began: float
 
 
 _NO_STEP = Outcome(was_captured=False, picks=lambda: np.empty(0))
@@ -68,16 +45,20 @@ class DecodeLoop:
     """Not thread-safe. `source` is None where generated tokens need nothing but their ids."""
 
     def __init__(
-        self, decoder: PipelineDecoderComponent, source: Source | None, *, share_prefixes: bool
+        self,
+        decoder: PipelineDecoderComponent,
+        source: Source | None,
+        speculator: Speculator | None = None,
+        *,
+        share_prefixes: bool,
     ) -> None:
         self.decoder = decoder
         self.jobs: dict[int, Job] = {}
         self._source = source
         self._flights: deque[_Flight] = deque()
-        limits = decoder.limits
-        sizes = limits.context, limits.batch, limits.chunk, limits.wanted
-        policy = Policy(*sizes, share_prefixes, limits.span)
-        self.scheduler = Scheduler(decoder.blocks, policy, decoder.release)
+        self._landed_at = 0.0
+        self.speculator = speculator
+        self.scheduler = Scheduler.of(decoder, share_prefixes=share_prefixes)
 
     def add(self, job: Job) -> None:
         """It may come with tokens that another decoder generated, and goes on from them."""
@@ -99,6 +80,8 @@ class DecodeLoop:
     def cancel(self, sequence_id: int) -> None:
         if job := self.jobs.pop(sequence_id, None):
             self.scheduler.remove(job.sequence)
+            if self.speculator:
+                self.speculator.forget(job)
 
     def supply(self, sequence_id: int, rows: Tensors) -> None:
         if job := self.jobs.get(sequence_id):
@@ -110,7 +93,7 @@ class DecodeLoop:
         running_before, was_busy = len(self.scheduler.running), bool(self._flights)
         stays_in_flight = False
         if parts := self.scheduler.schedule():
-            self._flights.append(flight := self._submit(parts))
+            self._flights.append(flight := self._submit(self._with_drafts(parts)))
             stays_in_flight = self._may_run_ahead_of(flight)
         while len(self._flights) > stays_in_flight:
             self._land(self._flights.popleft())
@@ -120,10 +103,37 @@ class DecodeLoop:
         """Not if the host needs one of its tokens to prepare the next step."""
         if not self.decoder.runs_ahead or self._source or isinstance(flight.outcome, Exception):
             return False
-        return not any(self.jobs[part.sequence.id].sampler.follows_tokens for part in flight.parts)
+        jobs = self._jobs_of(flight.parts)
+        if any(part.drafts for part in flight.parts) or any(j.sampler.follows_tokens for j in jobs):
+            return False
+        return not (self.speculator and self.speculator.is_keen(jobs))
+
+    def _with_drafts(self, parts: list[Part]) -> list[Part]:
+        """Only where no prompt could use the rows, and the last tokens are known."""
+        if not self.speculator or self.scheduler.waiting or self._flights:
+            return parts
+        if not all(part.is_decode for part in parts):
+            return parts
+        jobs = self._jobs_of(parts)
+        try:
+            drafts = self.speculator.drafts(jobs)
+        except InputError:  # a grammar has failed, which its own part is about to show
+            return parts
+        except Exception:
+            logger.exception("speculation failed, and is now off")
+            self.speculator = None
+            return parts
+        for number, job in enumerate(jobs):
+            if draft := drafts.get(job):
+                job.draft_wants = job.sampler.wants_after(draft, parts[number].end)
+                parts[number] = self.scheduler.drafted(parts[number], draft[: len(job.draft_wants)])
+        return parts
+
+    def _jobs_of(self, parts: list[Part]) -> list[Job]:
+        return [self.jobs[part.sequence.id] for part in parts]
 
     def _submit(self, parts: list[Part]) -> _Flight:
-        chunks = []
+        chunks, began = [], time.perf_counter()
         for part in parts:
             job = self.jobs[part.sequence.id]
             try:
@@ -132,17 +142,19 @@ class DecodeLoop:
                 self._fail(job, error)
         parts = [part for part in parts if not part.is_void]
         try:
-            return _Flight(parts, self.decoder.step(chunks) if chunks else _NO_STEP)
+            return _Flight(parts, self.decoder.step(chunks) if chunks else _NO_STEP, began)
         except Exception as error:
-            return _Flight(parts, error)
+            return _Flight(parts, error, began)
 
     def _chunk(self, job: Job, part: Part) -> Chunk:
         sequence, sampler = job.sequence, job.sampler
         start, tokens = part.start if self.decoder.use_kv else 0, sequence.tokens
         wants = [sampler.want_score_of(tokens[position + 1]) for position in part.scored]
         if part.draws:
-            wants.append(sampler.want(part.end))
+            wants.append(sampler.want(part.end - len(part.drafts)))
         extras = job.inputs.extras(start, part.end, len(tokens))
+        if part.drafts:
+            tokens, wants = [*tokens, *part.drafts], wants + job.draft_wants[: len(part.drafts)]
         held = sequence.pages, sequence.states
         return Chunk(sequence.lane, tokens, start, part.end, *held, extras, wants)
 
@@ -157,9 +169,12 @@ class DecodeLoop:
             else:
                 self._retry(flight)
             return
+        began, self._landed_at = max(flight.began, self._landed_at), time.perf_counter()
+        if self.speculator and flight.parts and all(part.is_decode for part in flight.parts):
+            self.speculator.costs.note(len(picks), self._landed_at - began)
         end = 0
         for part in flight.parts:
-            first, end = end, end + len(part.scored) + part.draws
+            first, end = end, end + len(part.scored) + part.draws + len(part.drafts)
             if not part.is_void:
                 job = self.jobs[part.sequence.id]
                 try:
@@ -177,15 +192,22 @@ class DecodeLoop:
 
     def _commit(self, job: Job, part: Part, picks: Array, was_captured: bool) -> None:
         sequence, settings, update = job.sequence, job.sampler.settings, job.unsent
-        self.scheduler.commit(part)
         for position, pick in zip(part.scored, picks, strict=False):
             token, alternatives = sequence.tokens[position + 1], settings.prompt_logprobs or 0
             update.prompt_logprobs.append(token_logprob(pick, token, alternatives))
-        if part.draws:
+        kept = 0  # a draft's row counts only if the token that it was fed is the one drawn
+        for pick, draft in zip(picks[len(part.scored) :], (*part.drafts, None), strict=False):
             update.captured_steps += was_captured and part.end > sequence.prompt_len
-            self._accept(job, picks[-1])
+            if self._accept(job, pick) != draft or update.finish_reason:
+                break
+            kept += 1
+        update.drafted_tokens += len(part.drafts)
+        update.accepted_tokens += kept
+        self.scheduler.commit(part, kept)
+        if part.draws:
+            self._go_on(job)
 
-    def _accept(self, job: Job, pick: Array) -> None:
+    def _accept(self, job: Job, pick: Array) -> int:
         if (token := int(pick[0])) == NO_TOKEN:
             raise GreenroomError("no token can follow: every logit is NaN or ruled out")
         sequence, sampler, update = job.sequence, job.sampler, job.unsent
@@ -194,12 +216,16 @@ class DecodeLoop:
         update.tokens.append(token)
         if sampler.settings.logprobs is not None:
             update.logprobs.append(token_logprob(pick, token, sampler.settings.logprobs))
-
         update.finish_reason = self._finish_reason(job, token)
+        return token
+
+    def _go_on(self, job: Job) -> None:
+        """End it, or get its new token's inputs; and send what is due."""
+        sequence, update = job.sequence, job.unsent
         if update.finish_reason:
             self.cancel(sequence.id)
         elif self._source:
-            rows = self._source(token, job.inputs.held)
+            rows = self._source(sequence.tokens[-1], job.inputs.held)
             sequence.waits_for_inputs = True
             if rows is not None:
                 self.supply(sequence.id, rows)

@@ -7,8 +7,11 @@ at the head of the queue, so the oldest always finishes.
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
+from typing import Self
 
 from greenroom.kernels.plan import PAGE_TOKENS, CacheGroup
+from greenroom.pipeline.backends.seams import PipelineDecoderComponent
 from greenroom.pipeline.decode.cache.keepers import PageKeeper, keepers_for
 from greenroom.pipeline.decode.sequence import Part, Sequence
 from greenroom.pipeline.errors import InputError, OverloadedError
@@ -57,6 +60,12 @@ class Scheduler:
         tight = (k.pool.size for k in self._paged if k.peak(policy.context) > k.pool.size)
         self.max_length = min([policy.context, *(size * PAGE_TOKENS for size in tight)])
 
+    @classmethod
+    def of(cls, decoder: PipelineDecoderComponent, *, share_prefixes: bool) -> Self:
+        limits = decoder.limits
+        sizes = limits.context, limits.batch, limits.chunk, limits.wanted
+        return cls(decoder.blocks, Policy(*sizes, share_prefixes, limits.span), decoder.release)
+
     def add(self, sequence: Sequence) -> None:
         Room(self.policy.context, self.max_length).check(len(sequence.tokens))
         self._check_spans(sequence)
@@ -100,13 +109,41 @@ class Scheduler:
             if around(sequence.spans, sequence.scheduled + budget):
                 budget = 0  # younger prompts do not pass a span that waits for the next step
 
-    def commit(self, part: Part) -> None:
+    def drafted(self, part: Part, drafts: list[int]) -> Part:
+        """A decode that was just scheduled, with as many of these tokens as there is room for."""
+        kept = tuple(takewhile(lambda _: self.lengthen(part.sequence), drafts))
+        return part._replace(end=part.end + len(kept), drafts=kept)
+
+    def lengthen(self, sequence: Sequence) -> bool:
+        """Schedule a row for a guessed token, if that takes no blocks from a running sequence."""
+        end = sequence.scheduled + 1
+        is_within = end < sequence.limit and end - sequence.computed <= self.policy.chunk
+        if not is_within or (end > sequence.longest_short and not sequence.is_long):
+            return False
+        if all(keeper.extend(sequence, end, len(self.running)) for keeper in self.keepers):
+            sequence.scheduled = end
+        return sequence.scheduled == end
+
+    def commit(self, part: Part, kept_drafts: int = 0) -> None:
         """Parts come in the order in which they were scheduled, and all their tokens are known."""
         sequence = part.sequence
-        for keeper in self.keepers:
-            keeper.commit(sequence, part.end)
-        sequence.computed = part.end
+        if part.drafts:
+            self.settle(sequence, part.end - len(part.drafts) + kept_drafts)
+        else:
+            self._advance(sequence, part.end)
         sequence.unscored = sequence.unscored[len(part.scored) :]
+
+    def settle(self, sequence: Sequence, end: int) -> None:
+        """Commit the rows up to `end`, and undo those past it, whose tokens were wrong guesses."""
+        self._advance(sequence, end)
+        for keeper in self.keepers:
+            keeper.rewind(sequence)
+        sequence.scheduled = end
+
+    def _advance(self, sequence: Sequence, end: int) -> None:
+        for keeper in self.keepers:
+            keeper.commit(sequence, end)
+        sequence.computed = end
 
     def _check_spans(self, sequence: Sequence) -> None:
         longest, most = max(map(len, sequence.spans), default=0), self.policy.longest_part

@@ -77,6 +77,13 @@ class Part(NamedTuple):
     scored: range  # positions whose logits tell how likely the prompt's next token was
     draws: bool  # its last row gives the sequence's next token
     stops: int
+    drafts: tuple[int, ...] = ()  # guessed tokens, which its last rows are fed; each draws too
+
+    @property
+    def is_decode(self) -> bool:
+        """One generated token, with any drafts."""
+        is_one = self.end - self.start == 1 + len(self.drafts)
+        return is_one and self.draws and self.start >= self.sequence.prompt_len
 
     @property
     def is_void(self) -> bool:

@@ -114,6 +114,7 @@ class PipelineSpec:
     placeholders: Mapping[str, int] = field(default_factory=dict)  # modality: token id
     generation: Mapping[str, Any] = field(default_factory=dict)  # the model's sampling defaults
     stated_generation: Mapping[str, Any] = field(default_factory=dict)  # as its files put them
+    draft: "PipelineSpec | None" = None  # a smaller model, which guesses this one's tokens
 
     def __post_init__(self) -> None:
         for destination, source in self.edges.items():

@@ -15,7 +15,8 @@ from greenroom.actors.driver.event_loop import EventLoop
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.actors.replicas.local import local_driver
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError
-from greenroom.pipeline.options import Backend, Device, EngineOptions, Precision
+from greenroom.pipeline.options import Backend, Device, EngineOptions, Precision, Speculation
+from greenroom.pipeline.package.drafts import with_draft
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import PromptBuilder
@@ -51,6 +52,8 @@ def load(
     kv_pages: int | None = None,
     prefill_chunk: int | None = None,
     cache: bool | None = None,
+    speculate: Speculation | None = None,
+    draft: str | os.PathLike[str] | None = None,
     decoders: int | None = None,
     encoders: int | None = None,
     stuck_seconds: float | None = None,
@@ -80,6 +83,8 @@ def open_package(model: str | os.PathLike[str], options: EngineOptions) -> Pipel
     if unknown := sorted(options.components.keys() - spec.components.keys()):
         known = ", ".join(spec.components)
         raise InputError(f"the config names the component {unknown[0]!r}; there are: {known}")
+    if options.draft:
+        return with_draft(spec, open_package(options.draft, EngineOptions()))
     return spec
 
 

@@ -145,6 +145,8 @@ def test_bench_puts_each_figure_beside_its_ceiling(cli, tiny_vlm):
     figures = {figure["name"]: figure for figure in json.loads(out)["figures"]}
     assert code == 0
     assert figures.pop("first token about the picture")["value"] > 0
+    assert figures.pop("prose, with speculation")["value"] > 0
+    assert figures.pop("prose: drafted")["value"] >= figures.pop("prose: accepted")["value"]
     assert list(figures) == [
         "prefill of 199 tokens",
         "decode of 100 tokens after 16",

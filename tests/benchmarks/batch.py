@@ -30,7 +30,13 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def command(model, rows, tokens, folder):
     folder = Path(tempfile.mkdtemp(dir=folder))
     files = write_jsonl(folder / "in.jsonl", prompts(rows)), folder / "out.jsonl"
-    flags = [f"--max-tokens={tokens}", "--ignore-eos", "--temperature=0", "--device=cpu"]
+    flags = [
+        f"--max-tokens={tokens}",
+        "--ignore-eos",
+        "--temperature=0",
+        "--device=cpu",
+        "--speculate=off",
+    ]
     return [sys.executable, "-P", "-m", "greenroom", "batch", model, *files, *flags]
 
 
@@ -43,7 +49,7 @@ def reported_speed(log):
 
 async def engine_speed(rows, tokens):
     options = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0}
-    with greenroom.load(SMOLLM, device="cpu", in_process=True) as pipe:
+    with greenroom.load(SMOLLM, device="cpu", in_process=True, speculate="off") as pipe:
         await pipe.agenerate("Warm up.", max_tokens=4)
         start = time.perf_counter()
         await asyncio.gather(*(pipe.agenerate(row["prompt"], **options) for row in prompts(rows)))

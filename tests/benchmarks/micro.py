@@ -90,7 +90,7 @@ def matmul(rows, bits=None):
 
 def decode(precision):
     with greenroom.load(
-        SMOLLM, device="cpu", precision=precision, threads=2, in_process=True
+        SMOLLM, device="cpu", precision=precision, threads=2, in_process=True, speculate="off"
     ) as pipe:
         runs = (pipe.generate("Hello", max_tokens=64, ignore_eos=True) for _ in range(3))
         return 1 / max(result.decode_tok_s for result in runs)

@@ -68,7 +68,9 @@ async def streams(service, args):
         return count * args.tokens / (time.perf_counter() - start)
 
     print("\n| Streams | In process, tokens/s | Over HTTP | Kept |\n|---|---|---|---|")
-    with greenroom.load(args.model, in_process=True, precision=args.precision) as pipe:
+    with greenroom.load(
+        args.model, in_process=True, precision=args.precision, speculate="off"
+    ) as pipe:
         async with session(service) as client:
             for count in (1, 8):
                 rounds = [
@@ -141,7 +143,7 @@ def main():
     parser.add_argument("--seconds", type=int, default=300)
     parser.add_argument("--max-queue", type=int, default=96)
     args = parser.parse_args()
-    flags = ["--precision", args.precision, "--max-queue", args.max_queue]
+    flags = ["--precision", args.precision, "--max-queue", args.max_queue, "--speculate", "off"]
     with served(args.model, *flags) as service:
         for name in args.only:
             asyncio.run(parts[name](service, args))

@@ -40,7 +40,7 @@ rng = np.random.default_rng(0)
 
 
 def load(model, **options):
-    return greenroom.load(model, device="cpu", **options)
+    return greenroom.load(model, device="cpu", speculate="off", **options)
 
 
 def prompt(length, answer):

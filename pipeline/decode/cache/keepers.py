@@ -34,6 +34,9 @@ class Keeper(ABC):
     def commit(self, sequence: Sequence, end: int) -> None:  # noqa: B027
         """The positions from `sequence.computed` to `end` are now computed."""
 
+    def rewind(self, sequence: Sequence) -> None:  # noqa: B027
+        """What lies past `sequence.computed` is void. Pages stay, to be written over."""
+
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages.pop(self.group))
 
@@ -154,6 +157,10 @@ class StateKeeper(Keeper):
                 self._leave_snapshot(sequence, length)
             if length < end:
                 self.pool.release([sequence.states.pop(length)])
+
+    def rewind(self, sequence: Sequence) -> None:
+        void = [length for length in sequence.states if length > sequence.computed]
+        self.pool.release([sequence.states.pop(length) for length in void])
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(list(sequence.states.values()))

@@ -14,6 +14,7 @@ from greenroom.pipeline.schemas.schema import Schema, checked_source, not_valid
 
 # Fixed text would be forced as the tokenizer spells it, which fails where that is an added token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
+_MOST_SPELLINGS = 24
 
 
 def compile_constraint(schema: Schema | None, regex: str | None, grammar: str | None) -> str | None:
@@ -37,9 +38,9 @@ def compile_constraint(schema: Schema | None, regex: str | None, grammar: str | 
 class Constraint:
     """One answer's progress through its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: int) -> None:
-        self._matcher = matcher
-        self._words = -(-vocabulary // 32)
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._matcher, self._tokenizer = matcher, tokenizer
+        self._allowed: Array | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -47,13 +48,34 @@ class Constraint:
 
     def allowed(self) -> Array:
         """As `Want.allowed` has it."""
-        mask = self._matcher.compute_bitmask()
-        self._check()
-        return np.frombuffer(mask, np.uint32, self._words)
+        if self._allowed is None:
+            mask = self._matcher.compute_bitmask()
+            self._check()
+            self._allowed = np.frombuffer(mask, np.uint32, -(-self._tokenizer.vocab_size // 32))
+        return self._allowed
+
+    def forced(self) -> int | None:
+        """Where every allowed token is a start of one text, the longest of them."""
+        if self.is_complete or np.count_nonzero(mask := self.allowed()) > _MOST_SPELLINGS:
+            return None
+        words = np.flatnonzero(mask)
+        bits = np.unpackbits(mask[words, None].view(np.uint8), axis=1, bitorder="little")
+        tokens = (32 * words[:, None] + np.arange(32))[bits.astype(bool)][: _MOST_SPELLINGS + 1]
+        texts = {self._tokenizer.decode_bytes([token]): token for token in tokens.tolist()}
+        longest = max(texts, key=len, default=b"")
+        is_forced = len(tokens) <= _MOST_SPELLINGS and all(map(longest.startswith, texts))
+        return texts.get(longest) if is_forced else None
 
     def accept(self, token: int) -> None:
+        self._allowed = None
         self._matcher.consume_token(token)
         self._check()
+
+    def fork(self) -> "Constraint":
+        """llguidance can also roll tokens back, but not in every grammar."""
+        other = Constraint(self._matcher.deep_copy(), self._tokenizer)
+        other._allowed = self._allowed
+        return other
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -72,7 +94,7 @@ class Constraints:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=terse)
         if matcher.is_error():
             raise not_valid(matcher.get_error())
-        return Constraint(matcher, self._spec.vocab_size)
+        return Constraint(matcher, self._tokenizer)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:

@@ -1,7 +1,9 @@
 """What one answer asks of each of its rows of logits. The back end does the choosing."""
 
+import copy
+from contextlib import suppress
 from functools import cached_property
-from typing import TypedDict
+from typing import Self, TypedDict
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from greenroom.kernels.draw import NO_TOKEN, Draw, Penalties, Want, draw_key
 from greenroom.pipeline.decode.sampling.grammar import Constraint
 from greenroom.pipeline.decode.sampling.rules import TokenRules
 from greenroom.pipeline.decode.sampling.settings import Sampling
+from greenroom.pipeline.errors import InputError
 
 
 class TokenLogprob(TypedDict):
@@ -33,8 +36,9 @@ class Sampler:
         self.constraint = constraint
         # Whether it must have accepted a token before it can say what it wants of the next.
         self.follows_tokens = bool(constraint or settings.first_timestamp)
+        self.can_look_ahead = not settings.first_timestamp
+        self.vocabulary = vocabulary
         self._prompt_len = prompt_len
-        self._vocabulary = vocabulary
         self._rules = TokenRules.of(settings, vocabulary)
 
     def want(self, position: int) -> Want:
@@ -58,12 +62,36 @@ class Sampler:
         if self._rules:
             self._rules.accept(token)
 
+    def wants_after(self, draft: list[int], position: int) -> list[Want]:
+        """For what follows each token of a draft at `position`, as far as the answer could go."""
+        ahead, wants = self.fork(), []
+        for token in draft if self.can_look_ahead else ():
+            if not ahead.goes_on_after(token):
+                break
+            wants.append(ahead.want(position := position + 1))
+        return wants
+
+    def fork(self) -> Self:
+        """One to try guesses on, by `goes_on_after`."""
+        ahead = copy.copy(self)
+        ahead.constraint = self.constraint and self.constraint.fork()
+        return ahead
+
+    def goes_on_after(self, guess: int) -> bool:
+        """Accept it, and tell whether another token could follow."""
+        if guess in self.settings.stop_tokens or not self.constraint:
+            return guess not in self.settings.stop_tokens
+        with suppress(InputError):
+            self.constraint.accept(guess)
+            return not self.constraint.is_complete and self.constraint.allowed() is not None
+        return False
+
     @cached_property
     def _usual(self) -> Want:
         """Made late, since a bias is as large as the vocabulary and the queue may be long."""
         s, bias = self.settings, None
         if s.logit_bias:
-            bias = np.zeros(self._vocabulary, np.float32)
+            bias = np.zeros(self.vocabulary, np.float32)
             bias[list(s.logit_bias)] = list(s.logit_bias.values())
         penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
         return Want(

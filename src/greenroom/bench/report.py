@@ -11,7 +11,7 @@ import psutil
 from greenroom.bench import memory, workloads
 from greenroom.bench.ceilings import Ceilings
 from greenroom.bench.workloads import Stopwatch
-from greenroom.pipe import Pipeline, check_request
+from greenroom.pipe import Pipeline, check_request, leaves_room
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
@@ -53,7 +53,7 @@ def measure(spec: PipelineSpec, options: EngineOptions, image: Path | None, roun
     def typical(once: Callable[[], float]) -> float:
         return median(once() for _ in range(rounds))
 
-    with Pipeline(spec, options) as pipe:
+    with Pipeline(spec, options.model_copy(update={"speculate": "off"})) as pipe:
         stopwatch = Stopwatch(pipe, spec)
         warm = pipe.generate(input_ids=[0], max_tokens=2, ignore_eos=True)
         speeds = {w: typical(partial(stopwatch.tokens_per_second, w)) for w in (*works, first)}
@@ -74,12 +74,33 @@ def measure(spec: PipelineSpec, options: EngineOptions, image: Path | None, roun
     figures.append(Figure(f"first token after {first.prompt}", wait, "ms", least))
     if picture:
         figures.append(Figure("first token about the picture", 1e3 * picture, "ms"))
+    if spec.tokenizer and options.speculate != "off":
+        figures += _speculation(spec, options, context, rounds)
     installed = psutil.virtual_memory().total / 1e6
     figures += [
         Figure(f"peak memory, {n}", size / 1e6, "MB", installed) for n, size in peaks.items()
     ]
     engine = f"{warm.backend} on {warm.device}, {options.precision}, {options.thread_count} threads"
     return Report(engine, _describe(ceilings), figures)
+
+
+def _speculation(
+    spec: PipelineSpec, options: EngineOptions, context: int, rounds: int
+) -> list[Figure]:
+    """The other speeds are without it: random prompts make models repeat themselves."""
+    figures, tokens = [], workloads.DECODE.within(context).answer
+    with Pipeline(spec, options) as pipe:
+        for name, prompt in workloads.TEXTS.items():
+            if leaves_room(pipe, prompt, {}):
+                ask = partial(pipe.generate, prompt, max_tokens=tokens, temperature=0)
+                results = sorted((ask() for _ in range(rounds)), key=lambda r: r.decode_tok_s)
+                result = results[rounds // 2]
+                figures += [
+                    Figure(f"{name}, with speculation", result.decode_tok_s, "tokens/s"),
+                    Figure(f"{name}: drafted", result.drafted_tokens, "tokens"),
+                    Figure(f"{name}: accepted", result.accepted_tokens, "tokens"),
+                ]
+    return figures
 
 
 def _describe(ceilings: Ceilings | None) -> str:

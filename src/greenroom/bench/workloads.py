@@ -37,6 +37,19 @@ PREFILL = Workload(512)
 STREAMS = Workload(16, 128, streams=8)
 FIRST_TOKEN = Workload(32)
 
+_CODE = """def settle(accounts, transfers):
+    balances = {name: 0 for name in accounts}
+    for source, target, amount in transfers:
+        if amount <= 0:
+            raise ValueError("an amount must be positive")
+        balances[source] -= amount
+        balances[target] += amount
+    return {name: total for name, total in balances.items() if total}"""
+TEXTS = {
+    "prose": "Tell a story about a lighthouse keeper who is afraid of the dark.",
+    "editing code": f"Rename `balances` to `ledger`, and show the whole function.\n\n{_CODE}",
+}
+
 
 class Stopwatch:
     """Prompts are random, so no cache can help."""

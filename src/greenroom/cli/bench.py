@@ -47,6 +47,6 @@ def _show(report: "Report") -> None:
     table = Table("", *numbers, box=None)
     for figure in report.figures:
         values = (figure.value, figure.ceiling)
-        cells = [f"{value:,.0f} {figure.unit}" if value else "" for value in values]
+        cells = [f"{value:,.0f} {figure.unit}" if value is not None else "" for value in values]
         table.add_row(figure.name, *cells, f"{figure.share:.0%}" if figure.share else "")
     Console(markup=False, highlight=False).print(report.engine, report.machine, "", table, sep="\n")

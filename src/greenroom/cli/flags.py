@@ -34,6 +34,11 @@ ENGINE: Group = {
     "kv_pages": (int, "The size of the KV pool, in pages of 32 tokens."),
     "prefill_chunk": (int, "Prompt tokens in one step. Default: 256."),
     "cache": (bool, "Reuse prefixes and encoded images. On by default."),
+    "speculate": (
+        Literal["auto", "off", "lookup", "mtp"],
+        "Check guessed tokens in each step, where that is faster. It changes no answer.",
+    ),
+    "draft": (str, "A smaller model with the same tokenizer, to guess with."),
     "decoders": (int, "Copies of the decoder. serve and batch put one on every GPU."),
     "encoders": (int, "Copies of each encoder. They share the decoders' GPUs."),
     "stuck_seconds": (float, "Replace a copy that takes longer than this over one step."),

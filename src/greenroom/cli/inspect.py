@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from greenroom.pipeline.package.spec import Component, PipelineSpec
 
 
-@with_groups(engine=ENGINE)
+@with_groups(engine={name: flag for name, flag in ENGINE.items() if name != "draft"})
 def inspect(
     model: Model,
     draft: Annotated[

@@ -53,7 +53,9 @@ def race(ours, peers, rounds):
 
 
 def open_model(model, precision, threads):
-    options = EngineOptions(device="cpu", precision=precision, threads=threads, cache=False)
+    options = EngineOptions(
+        device="cpu", precision=precision, threads=threads, cache=False, speculate="off"
+    )
     spec = open_package(model, options)
     return Pipeline(spec, options), spec, Ceilings.measure(spec, options)
 

@@ -45,6 +45,8 @@ class Metrics:
         self._cached_tokens = counter("cached_tokens", "Prompt tokens found in a prefix cache.")
         self._generated_tokens = counter("generated_tokens", "Of all answers.")
         self._steps = counter("decode_steps", "Of finished answers: captured or eager.", "kind")
+        self._drafted_tokens = counter("drafted_tokens", "Guesses checked, in finished answers.")
+        self._accepted_tokens = counter("accepted_tokens", "Those of them that spared a step.")
 
     async def watch(self, pieces: AsyncGenerator[Piece]) -> AsyncGenerator[Piece]:
         arrival, latest = time.perf_counter(), dict[int, float]()
@@ -80,6 +82,8 @@ class Metrics:
         self._cached_tokens.inc(result.cached_tokens)
         self._steps.labels("captured").inc(result.captured_steps)
         self._steps.labels("eager").inc(result.eager_steps)
+        self._drafted_tokens.inc(result.drafted_tokens)
+        self._accepted_tokens.inc(result.accepted_tokens)
 
 
 class _State(Collector):

@@ -1,0 +1,25 @@
+"""Pairing a model with a smaller one that guesses its tokens."""
+
+from dataclasses import replace
+
+from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.pipeline.prompt.text.vocabulary import compile_tokenizer
+
+_SAMPLED_TOKENS = 512
+_LEAST_SHARED = 0.9  # relatives differ in their special tokens
+
+
+def with_draft(spec: PipelineSpec, draft: PipelineSpec) -> PipelineSpec:
+    """Another vocabulary would give no wrong answer, but only ever cost time."""
+    if draft.held_inputs:
+        raise InputError("a draft model must go on from text alone, and this one cannot")
+    if spec.tokenizer and draft.tokenizer:
+        ours, theirs = map(compile_tokenizer, (spec.tokenizer, draft.tokenizer))
+        sample = range(0, spec.vocab_size, -(-spec.vocab_size // _SAMPLED_TOKENS))
+        shared = sum(ours.id_to_token(n) == theirs.id_to_token(n) for n in sample) / len(sample)
+    else:
+        shared = spec.vocab_size == draft.vocab_size
+    if shared < _LEAST_SHARED:
+        raise InputError("the draft model has another vocabulary than the model that it is for")
+    return replace(spec, draft=draft)
