@@ -24,13 +24,13 @@ ERRORS = {
 FIELDS = {
     "Piece": "text tokens logprobs prompt_logprobs index progress result",
     "Result": """text tokens input_ids finish_reason backend device captured_steps eager_steps
-        cached_tokens first_token_s decode_tok_s logprobs fingerprint""",
+        cached_tokens drafted_tokens accepted_tokens first_token_s decode_tok_s logprobs fingerprint""",
     "Segment": "start end text tokens",
     "Transcript": "text tokens language duration segments",
     "TranscriptPiece": "segments progress result",
 }
 ENGINE = """backend device precision capture route_steps in_process threads address revision variant
-    max_context kv_pages prefill_chunk cache decoders encoders stuck_seconds"""
+    max_context kv_pages prefill_chunk cache speculate draft decoders encoders stuck_seconds"""
 ANSWER = """detail max_pixels fps max_tokens temperature top_k top_p min_p repetition_penalty
     presence_penalty frequency_penalty seed stop ignore_eos keep_special_tokens
     skip_special_tokens include_stop_str_in_output"""
