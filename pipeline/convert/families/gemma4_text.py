@@ -93,7 +93,8 @@ class Gemma4Text(GemmaText):
         ):
             raise ValueError("per_layer_config gives layers of one type different heads")
         if any(self.num_attention_heads % self._heads(n)[0] for n in layers):
-            raise ValueError("a layer's num_key_value_heads does not divide num_attention_heads")
+            keys = "num_global_key_value_heads, or a layer's own number,"
+            raise ValueError(f"{keys} does not divide num_attention_heads")
         if self.enable_moe_block:
             experts = self._experts
             if not (experts.inner and 0 < experts.chosen <= experts.count):

@@ -1,4 +1,4 @@
-"""Settings of Gemma 3 and Mistral 3 that are not followed are refused by name."""
+"""Settings of Gemma 3, Gemma 4 and Mistral 3 that are not followed are refused by name."""
 
 import json
 
@@ -18,6 +18,19 @@ from support.families import RECIPES
         ("gemma3", "text_config", "hidden_activation", "mish"),
         ("gemma3", "vision_config", "model_type", "clip_vision_model"),
         ("gemma3", None, "mm_tokens_per_image", 400),
+        ("gemma4", "text_config", "use_bidirectional_attention", "all"),
+        ("gemma4", "text_config", "global_head_dim", 1024),
+        ("gemma4", "text_config", "per_layer_config", {"2": {"skip": ["mlp"]}}),
+        ("gemma4", "text_config", "per_layer_config", {"2": {"head_dim": 32}}),
+        ("gemma4", "text_config", "per_layer_config", {"5": {"head_dim": 32}}),
+        ("gemma4", "text_config", "num_kv_shared_layers", 3),
+        ("gemma4", "vision_config", "head_dim", 10),
+        ("gemma4", "vision_config", "rope_parameters", {"rope_type": "yarn"}),
+        ("gemma4", "audio_config", "hidden_act", "gelu"),
+        ("gemma4", "audio_config", "attention_invalid_logits_value", -3),
+        ("gemma4-experts", "text_config", "hidden_activation", "silu"),
+        ("gemma4-experts", "text_config", "top_k_experts", 7),
+        ("gemma4-experts", "text_config", "num_global_key_value_heads", 3),
         ("mistral3", "text_config", "model_type", "mistral4"),
         ("mistral3", "vision_config", "head_dim", 64),
         ("mistral3", "vision_config", "rope_parameters", {"rope_type": "yarn"}),
