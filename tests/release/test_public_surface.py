@@ -24,7 +24,8 @@ ERRORS = {
 FIELDS = {
     "Piece": "text tokens logprobs prompt_logprobs index progress result",
     "Result": """text tokens input_ids finish_reason backend device captured_steps eager_steps
-        cached_tokens drafted_tokens accepted_tokens first_token_s decode_tok_s logprobs fingerprint""",
+        cached_tokens drafted_tokens accepted_tokens first_token_s decode_tok_s logprobs
+        fingerprint""",
     "Segment": "start end text tokens",
     "Transcript": "text tokens language duration segments",
     "TranscriptPiece": "segments progress result",
