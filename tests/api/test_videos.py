@@ -107,7 +107,7 @@ def test_mistakes_name_their_cause(tiny_llama, tiny_vlm, tiny_watcher):
     video = still(0, 2, 8)
     for package, options, cause in [
         (tiny_llama, {"videos": ["absent.mp4"]}, "takes no videos: it has no vision encoder"),
-        (tiny_vlm, {"videos": [video]}, "takes no videos: it has no supported video processor"),
+        (tiny_vlm, {"videos": [video]}, "takes no videos: its configs name no video processor"),
         (tiny_watcher, {"videos": "v.mp4"}, "videos must be a list"),
         (tiny_watcher, {"videos": (video[0], 2.5)}, "videos must be a list"),
         (tiny_watcher, {"videos": [video] * 65}, "65 videos, and the limit is 64"),

@@ -95,7 +95,7 @@ def _video_config(folder: Path) -> tuple[str, Config]:
     config = {"vision_config": model.get("vision_config")} | whole | own
     name = str(config.get("processor_class") or model.get("model_type"))
     if not own or name not in _VIDEO_PROCESSORS:
-        raise NoProcessorError("it has no supported video processor, as SmolVLM2 and Qwen-VL have")
+        raise NoProcessorError("its configs name no video processor of SmolVLM2 or a Qwen-VL")
     return name, config
 
 

@@ -2,7 +2,7 @@
 
 from support.checkpoints import token_ids
 from support.families.text import QWEN35, QWEN35_MOE, QWEN35_SPREADS
-from support.recipes import CHAT_TOKENS, QUESTION, SIZES, Recipe
+from support.recipes import CHAT_TOKENS, CLIP, QUESTION, SIZES, Recipe
 
 _TOKENS = (*CHAT_TOKENS, "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
 _KEYS = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
@@ -19,6 +19,8 @@ _QUESTIONS = (
     QUESTION,
     {"prompt": "What is it?", "images": [_CAT]},
     {"prompt": "Which is older?", "images": [_PAGE, _CAT]},
+    {"prompt": "What happens?", "videos": [CLIP]},
+    {"prompt": "Is it in these?", "images": [_CAT], "videos": [CLIP, CLIP], "fps": 1.6},
 )
 
 # Waves are slow at the usual bases, and a pair on the wrong axis would hardly show.
@@ -44,6 +46,10 @@ def _recipe(kind, tower, keys, **fields):
         "merge_size": merge,
         "temporal_patch_size": tower.get("temporal_patch_size", 2),
     }
+    videos = {key: value for key, value in processor.items() if key != "image_processor_type"}
+    # From Qwen3-VL on, the bounds are on all the frames together.
+    most = 8 if kind.startswith("qwen2") else 80
+    videos["size"] = {"shortest_edge": cell, "longest_edge": most * cell}
     # A patch's place weighs as much as its pixels, and a tied head does not just repeat a token.
     spreads = {"pos_embed": (0, 1), r"visual.*norm\.weight": (1, 0.2)}
     spreads["embed_tokens"] = 0, 0.15 if keys.get("tie_word_embeddings") else 0.6
@@ -53,7 +59,7 @@ def _recipe(kind, tower, keys, **fields):
         spreads=spreads | (QWEN35_SPREADS if kind.startswith("qwen3_5") else {}),
         special_tokens=_TOKENS,
         template=_TEMPLATE,
-        files={"preprocessor_config.json": processor},
+        files={"preprocessor_config.json": processor, "video_preprocessor_config.json": videos},
     )
 
 
