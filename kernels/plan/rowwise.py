@@ -26,6 +26,7 @@ MAP_ARITY = {
     "sin": 1,
     "floor": 1,
     "log": 1,
+    "clip": 3,
 }
 
 

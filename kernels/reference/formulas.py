@@ -51,6 +51,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "sin": lambda x: np.sin(x, dtype=float),
     "floor": np.floor,
     "log": np.log,
+    "clip": np.clip,
 }
 
 

@@ -99,6 +99,19 @@ def windowed(size):
     )
 
 
+def convolved(attributes="group = 48, pads = [2, 0]"):
+    """A causal convolution over the frames, between two layers."""
+    return (
+        f"cos = Cos(angles) sin = Sin(angles) {mask()} {mask('near_')}"
+        + layer("x", "early", "near_mask", 16)
+        + f"""
+        by_channel = Transpose<perm = [0, 2, 1]>(early)
+        filtered = Conv<{attributes}>(by_channel, w48x1x3, w48_bias)
+        by_frame = Transpose<perm = [0, 2, 1]>(filtered)"""
+        + layer("by_frame", "y", "mask", 16)
+    )
+
+
 def frames(count, items=2, dtype=np.float32):
     return {"x": random.standard_normal((items, count, WIDTH)).astype(dtype)}
 

@@ -56,7 +56,7 @@ static void select_columns(const void *args, const step *step, int task) {
     }
 }
 
-enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAXIMUM, MINIMUM, COS, SIN, FLOOR, LOG };
+enum { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAXIMUM, MINIMUM, COS, SIN, FLOOR, LOG, CLIP };
 
 typedef struct {
     rows_view a, b, c, out;  // operands that the function lacks have width 0
@@ -90,6 +90,7 @@ INLINE vec apply(int function, vec a, vec b, vec c) {
         case SOFTPLUS: return softplus(a);
         case MAXIMUM: return larger(a, b);
         case MINIMUM: return smaller(a, b);
+        case CLIP: return smaller(larger(a, b), c);
         case COS: return each_lane(cosf, a);
         case SIN: return each_lane(sinf, a);
         case FLOOR: return each_lane(floorf, a);

@@ -2,10 +2,14 @@
 #include "common.cuh"
 
 // plan.MAP_ARITY's order
-enum Function { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAX, MIN, COS, SIN, FLOOR, LOG, FUNCTIONS };
+enum Function { COPY, SIGMOID, SILU, ADD, SUB, MUL, DIV, EQUAL, WHERE, GELU, GELU_TANH, TANH, SOFTPLUS, MAX, MIN, COS, SIN, FLOOR, LOG, CLIP, FUNCTIONS };
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
+
+// Unlike fmaxf and fminf, these pass NaN on.
+DEVICE float at_least(float x, float bound) { return x > bound || x != x ? x : bound; }
+DEVICE float at_most(float x, float bound) { return x < bound || x != x ? x : bound; }
 
 // From -1 to 1. Rotary angles reach millions of radians, for which cosf would go through local memory.
 DEVICE float half_turns(float angle) {
@@ -27,8 +31,9 @@ DEVICE float apply(int function, float a, float b, float c) {
     switch (function) {
     case SIGMOID: return sigmoid(a);
     case SOFTPLUS: return softplus(a);
-    case MAX: return a > b || a != a ? a : b;  // unlike fmaxf, these pass NaN on
-    case MIN: return a < b || a != a ? a : b;
+    case MAX: return at_least(a, b);
+    case MIN: return at_most(a, b);
+    case CLIP: return at_most(at_least(a, b), c);
     case COS: return cospif(half_turns(a));
     case SIN: return sinpif(half_turns(a));
     case FLOOR: return floorf(a);

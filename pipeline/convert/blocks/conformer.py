@@ -1,23 +1,26 @@
 """A conformer's layers, as in the Universal Speech Model: feed-forward, local attention with
 relative positions, a causal convolution, and feed-forward again.
 
-Attention is published in blocks of queries. Here each frame gathers the few that it sees instead,
-which gives the same numbers for any length.
+Attention is published in blocks of queries, with a term for each distance. Here it is the ordinary
+operator, with a range of keys for each frame, and that term comes from rotating some extra columns.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import TensorProto
 
 from greenroom.kernels.arrays import Array
+from greenroom.pipeline.convert.blocks.distances import ByDistance
 from greenroom.pipeline.convert.blocks.ffn import silu
+from greenroom.pipeline.convert.blocks.integers import Integers
+from greenroom.pipeline.convert.blocks.tower import key_mask
 from greenroom.pipeline.convert.writer import GraphWriter
 
 _EPSILON = 1e-6  # of the norms that no config reaches
 _LONGEST_PERIOD = 10_000
-_HIDDEN = -1e30
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,10 @@ class ConformerNames:
 @dataclass(frozen=True)
 class Conformer:
     names: ConformerNames
-    product: Callable[[GraphWriter, str, str, int, int], str]  # such as `GraphWriter.linear`
+    product: Callable[..., str]  # such as `GraphWriter.linear`
     width: int
     heads: int
-    distances: Sequence[int]  # how far behind a frame each of its keys is
+    distances: range  # how far behind a frame each of its keys is
     signals: Array  # [distances, width]: how attention is told each distance
     logit_cap: float
     kernel_size: int
@@ -61,16 +64,12 @@ class ConformerWriter:
 
     def __init__(self, graph: GraphWriter, conformer: Conformer, is_real: str) -> None:
         self._graph, self._conformer = graph, conformer
-        self._head_size = conformer.width // conformer.heads
-        count = graph.op("Gather", graph.op("Shape", is_real), graph.ints(1))
-        frames = graph.op("Range", graph.ints(0), count, graph.ints(1))
-        frames = graph.op("Unsqueeze", frames, graph.ints([1]))
-        wanted = graph.op("Sub", frames, graph.ints(list(conformer.distances)))
-        last = graph.op("Sub", count, graph.ints(1))
-        self._neighbours = graph.op("Min", graph.op("Max", wanted, graph.ints(0)), last)
-        exists = graph.op("Equal", wanted, self._neighbours)
-        is_seen = graph.op("And", exists, graph.op("Gather", is_real, self._neighbours, axis=1))
-        self._is_seen = graph.op("Unsqueeze", is_seen, graph.ints([1, 3]))
+        self._by_distance = ByDistance(conformer.distances)
+        real = Integers(graph, graph.op("Cast", is_real, to=TensorProto.INT64))
+        frames = (real * 0 + 1).op("CumSum", 1, exclusive=1)
+        last = (frames - conformer.distances[0]).op("Min", real.op("ReduceSum", [1]) - 1)
+        self._mask = key_mask(graph, (frames - conformer.distances[-1]).name, last.name)
+        self._waves = self._by_distance.write_waves(frames)
 
     def layer(self, x: str, layer: str) -> str:
         graph, names = self._graph, self._conformer.names
@@ -92,36 +91,54 @@ class ConformerWriter:
 
     def _attention(self, x: str, layer: str) -> str:
         graph, conformer, width = self._graph, self._conformer, self._conformer.width
-        names, size = conformer.names, self._head_size
-        module = f"{layer}.{names.attention}"
+        names, heads, extra = conformer.names, conformer.heads, self._by_distance.columns
+        module, size = f"{layer}.{names.attention}", width // heads
 
-        def by_heads(y: str) -> str:
-            y = graph.op("Reshape", y, graph.ints([0, 0, conformer.heads, size]))
-            return graph.op("Transpose", y, perm=[0, 2, 1, 3])
+        def widened(array: Array) -> Array:
+            """On the last axis, with zeros before each head."""
+            padded = np.pad(array.reshape(-1, size), [(0, 0), (extra, 0)])
+            return padded.reshape(*array.shape[:-1], -1)
 
-        def scale(learned: Array) -> Array:
-            softplus: Array = np.logaddexp(learned.astype(np.float32), 0)
-            return softplus / np.float32(math.sqrt(size) * math.log(2) * conformer.logit_cap)
+        def constant(name: str, head: Array) -> str:
+            return graph.constant(name, np.tile(head, heads).astype(np.float32))
 
-        q, k, v = (conformer.product(graph, x, f"{module}.{n}_proj", width, width) for n in "qkv")
-        q = graph.op("Mul", by_heads(q), graph.stored(f"{module}.per_dim_scale", (size,), scale))
-        k = graph.op("Mul", k, graph.number(conformer.key_scale))
-        # [items, heads, frames, distances, size]
-        k, v = (graph.op("Gather", by_heads(y), self._neighbours, axis=2) for y in (k, v))
-        signals = graph.constant("timing signals", conformer.signals[np.newaxis])
-        places = graph.linear(signals, f"{layer}.{names.position_projection}", width, width)
-        places = graph.op("Transpose", by_heads(places), perm=[0, 1, 3, 2])
+        q, k, v = (
+            conformer.product(graph, x, f"{module}.{n}_proj", width, width, edit_outputs=widened)
+            for n in "qkv"
+        )
+        read = graph.package.checkpoint.tensor
+        gains = np.logaddexp(read(f"{module}.per_dim_scale", (size,)).astype(float), 0)
+        projection = read(f"{layer}.{names.position_projection}.weight", (width, width))
+        places = conformer.signals @ projection.astype(np.float32).T
+        # [heads, extra, size]: what each head's extra columns are, in terms of its query.
+        terms = self._by_distance.terms(places.reshape(-1, heads, size) * gains).swapaxes(0, 1)
+        # One product serves all heads. Its last column is zeros, for all that is not extra.
+        blocks = np.einsum("hes,hg->hegs", widened(terms), np.eye(heads)).reshape(heads * extra, -1)
+        blocks = np.pad(blocks, [(0, 1), (0, 0)]).T.astype(np.float32)
+        extras = graph.op("MatMul", q, graph.constant(f"{module} by distance", blocks))
+        own = np.arange(heads * extra).reshape(heads, extra)
+        spread = np.pad(own, [(0, 0), (0, size)], constant_values=own.size).ravel()
 
-        by_place = graph.op("Unsqueeze", graph.op("MatMul", q, places), graph.ints([3]))
-        by_content = graph.op("MatMul", k, graph.op("Unsqueeze", q, graph.ints([4])))
-        by_content = graph.op("Reshape", by_content, graph.ints([0, 0, 0, 1, -1]))
-        scores = graph.op("Tanh", graph.op("Add", by_content, by_place))
-        scores = graph.op("Mul", scores, graph.number(conformer.logit_cap))
-        scores = graph.op("Where", self._is_seen, scores, graph.number(_HIDDEN))
-        y = graph.op("MatMul", graph.op("Softmax", scores), v)
-        y = graph.op("Transpose", y, perm=[0, 2, 1, 3, 4])
-        y = graph.op("Reshape", y, graph.ints([0, 0, width]))
-        return conformer.product(graph, y, f"{layer}.{names.attention_output}", width, width)
+        q = graph.op("Mul", q, constant(f"{module} gains", widened(gains)))
+        q = graph.op("Add", q, graph.columns(extras, spread))
+        k = graph.op("Mul", k, constant("key gains", widened(np.full(size, conformer.key_scale))))
+        k = graph.op("Add", k, constant("key extras", np.pad(self._by_distance.key, (0, size))))
+        q, k = (
+            graph.op(
+                "RotaryEmbedding", y, *self._waves, num_heads=heads, rotary_embedding_dim=extra
+            )
+            for y in (q, k)
+        )
+        y = graph.op(
+            "Attention",
+            *(q, k, v, self._mask),
+            q_num_heads=heads,
+            kv_num_heads=heads,
+            scale=size**-0.5 / math.log(2),
+            softcap=float(conformer.logit_cap),
+        )
+        output = f"{layer}.{names.attention_output}"
+        return conformer.product(graph, y, output, width, width, edit_inputs=widened)
 
     def _convolution(self, x: str, module: str) -> str:
         graph, conformer, width = self._graph, self._conformer, self._conformer.width

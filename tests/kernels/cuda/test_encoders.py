@@ -16,7 +16,7 @@ from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.reader import read_package
-from support.encoders import assert_close, pictures, random, windowed, write_encoder
+from support.encoders import assert_close, convolved, pictures, random, windowed, write_encoder
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +35,11 @@ def test_rotary_windows_and_packed_pictures(tmp_path, gpu, precision, share):
     path = write_encoder(tmp_path, windowed(72), "y early")
     encoder = on_cuda(path, precision)
     assert_close(encoder, path, pictures([9, 1, 17, 82], 72, window=10), share)
+
+
+def test_a_convolution_between_layers(tmp_path, gpu):
+    path = write_encoder(tmp_path, convolved())
+    assert_close(on_cuda(path, "f32"), path, pictures([9, 17], 16, window=10, items=2), 2e-5)
 
 
 def test_a_broken_kernel_is_declined_at_load(tmp_path, standin):

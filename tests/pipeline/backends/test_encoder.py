@@ -21,7 +21,18 @@ from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort
 from support.checkpoints import write_whisper
-from support.encoders import assert_close, frames, mask, pictures, random, windowed, write_encoder
+from support.encoders import (
+    assert_close,
+    convolved,
+    frames,
+    mask,
+    pictures,
+    random,
+    windowed,
+    write_encoder,
+)
+from support.families import RECIPES
+from support.recipes import read_record
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +120,30 @@ def small_steps(monkeypatch):
 def test_pictures_that_take_several_steps_or_outgrow_one(tmp_path, small_steps, lengths):
     path = write_encoder(tmp_path, windowed(16), "y early")
     assert_close(native(path), path, pictures(lengths, 16, window=8), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "trunks"),
+    [("pads = [2, 0]", 1), ("pads = [1, 1]", 2), ("pads = [4, 0], dilations = [2]", 2)],
+)
+def test_a_causal_convolution_reads_across_ranges_but_not_items(tmp_path, attributes, trunks):
+    path = write_encoder(tmp_path, convolved(f"group = 48, {attributes}"))
+    assert sum(isinstance(part, trunk.Trunk) for part in cut_encoder(Graph(path))) == trunks
+    assert_close(native(path), path, pictures([20, 1, 7], 16, window=8, items=2), 2e-5)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma3n"])
+def test_a_conformers_layers_are_one_trunk(tmp_path, name):
+    convert(RECIPES[name].write(tmp_path / "checkpoint", read_record(name)), tmp_path / "p", name)
+    graph = Graph(tmp_path / "p" / "audio_encoder.onnx")
+    _, layers, _ = cut_encoder(graph)
+    assert len(layers.ranges) == len(layers.plan.recurrent) == 2
+    shape = 2, 150, graph.inputs["input_features"].shape[2]
+    sounds = {
+        "input_features": random.standard_normal(shape, np.float32),
+        "input_features_mask": np.arange(150) < np.array([[150], [61]]),
+    }
+    assert_close(native(graph.path), graph.path, sounds, 2e-5)
 
 
 def test_a_picture_that_outgrows_the_budget_is_refused(tmp_path, small_steps):

@@ -47,6 +47,7 @@ _STANDARD: dict[str, Rule] = {
     "ReduceSumSquare": norms.sum_of_squares,
     "Attention": attention.standard,
     "RotaryEmbedding": rotary.standard,
+    "Conv": recurrent.stateless_convolution,
     "ReduceSum": experts.reduce_sum,
     "Softmax": experts.softmax,
     "TopK": experts.top_k,

@@ -9,7 +9,7 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.executor import Executor, Target
-from greenroom.kernels.plan import FULL, Rows, pages_for
+from greenroom.kernels.plan import FULL, RECURRENT, Rows, pages_for
 from greenroom.kernels.step import Segment
 from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.backends.native.compile.ranges import Ranges
@@ -26,8 +26,9 @@ Keys = Mapping[Ranges | None, Array]  # the first and last that each frame sees
 
 
 def capacity_for(rows: int, lanes: int) -> Capacity:
-    """Each segment starts a page."""
-    return Capacity(rows, lanes=lanes, context=rows, blocks={FULL: pages_for(rows) + lanes - 1})
+    """Each segment starts a page, and none keeps its state."""
+    blocks = {FULL: pages_for(rows) + lanes - 1, RECURRENT: 1}
+    return Capacity(rows, lanes=lanes, context=rows, blocks=blocks)
 
 
 class TrunkSession:
@@ -58,7 +59,9 @@ class TrunkSession:
                 x.rows: np.broadcast_to(feeds[name], (*shape, *x.dims)).reshape(-1, x.rows.width)
                 for name, x in trunk.entries
             }
-            keys = {ranges: _keys(feeds, ranges, items, frames) for ranges in set(trunk.ranges)}
+            # A convolution reads across any ranges, so then an item is not cut.
+            reaches = {*trunk.ranges, None} if trunk.plan.recurrent else set(trunk.ranges)
+            keys = {ranges: _keys(feeds, ranges, items, frames) for ranges in reaches}
         except ValueError:
             shapes = {name: list(feeds[name].shape) for name in trunk.inputs}
             raise InputError(f"the encoder cannot run its layers on {shapes}") from None

@@ -107,6 +107,8 @@ def elementwise(function: str, node: Node, *inputs: Input) -> list[Input]:
 
 def clip(node: Node, x: Input, low: Input = None, high: Input = None) -> list[Input]:
     require(not node.attributes, "its bounds are attributes")
+    if low and high:
+        return [apply("clip", node, x, low, high)]
     for function, bound in (("max", low), ("min", high)):
         x = apply(function, node, x, bound) if bound else x
     return [x]

@@ -19,7 +19,7 @@ from greenroom.pipeline.backends.native.compile.values import PerToken
 
 def convolution(node: Node, *inputs: Input) -> list[Input]:
     x, weight, bias, past = padded(inputs, 4, "past_state")
-    x, weight = expect(x, PerToken, "the input"), expect(weight, Constant, "the weight")
+    x = expect(x, PerToken, "the input")
     settings = node.settings(
         activation=["none", "silu", "swish"],
         channels_last=[0, 1],
@@ -29,19 +29,31 @@ def convolution(node: Node, *inputs: Input) -> list[Input]:
         state_length=[0],
         input_channel_offset=[0],
     )
-    channels, taps = x.rows.width, weight.shape[-1]
-    shape = (1, 1, channels) if settings["channels_last"] else (1, channels, 1)
-    require(x.shape(2) != x.shape(1) == shape, "the input is not channels of tokens")
-    require(weight.shape == (channels, 1, taps), "it is not depthwise")
-    convolve = plan.Convolve(
-        x.rows,
-        replace(weight, array=weight.array[:, 0].T),
-        Rows.new(channels),
-        expect(bias, Constant, "the bias") if bias else None,
-        silu=settings["activation"] != "none",
-    )
+    convolve = _depthwise(x, weight, bias, channels_last=settings["channels_last"])
+    convolve = replace(convolve, silu=settings["activation"] != "none")
     _require_state(node, past, convolve)
     return [replace(x, rows=node.emit(convolve))]
+
+
+def stateless_convolution(node: Node, x: Input, weight: Input, bias: Input = None) -> list[Input]:
+    """Conv, over an encoder's frames: each item is a segment, which starts from zeros."""
+    require(node.tape.borders, "it would need the tokens before the step's")
+    x = expect(x, PerToken, "the input")
+    convolve = _depthwise(x, weight, bias, channels_last=False)
+    node.settings(auto_pad=["NOTSET"], dilations=[[1]], strides=[[1]])
+    require(node.attributes.get("group", 1) == x.rows.width, "it is not depthwise")
+    require(node.attributes.get("pads") == [convolve.taps - 1, 0], "it is not causal")
+    return [replace(x, rows=node.emit(convolve))]
+
+
+def _depthwise(x: PerToken, weight: Input, bias: Input, *, channels_last: bool) -> plan.Convolve:
+    weight, channels = expect(weight, Constant, "the weight"), x.rows.width
+    shape = (1, 1, channels) if channels_last else (1, channels, 1)
+    require(x.shape(2) != x.shape(1) == shape, "the input is not channels of tokens")
+    require(weight.shape[:-1] == (channels, 1), "it is not depthwise")
+    by_tap = replace(weight, array=weight.array[:, 0].T)
+    shift = expect(bias, Constant, "the bias") if bias else None
+    return plan.Convolve(x.rows, by_tap, Rows.new(channels), shift)
 
 
 def gates(node: Node, a: Input, bias: Input, scale: Input, b: Input = None) -> list[Input]:
