@@ -42,18 +42,22 @@ def _in_panels(parts: Sequence[Array], gated: bool) -> Array:
     """From arrays of [columns, ...] to one of [panels, PANEL, ...]."""
 
     def grouped(array: Array, size: int) -> Array:
-        padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
-        return np.pad(array, padding).reshape(-1, size, *array.shape[1:])
+        return _padded(array, 0, size).reshape(-1, size, *array.shape[1:])
 
     if gated:
         return np.concatenate([grouped(part, PANEL // 2) for part in parts], axis=1)
-    return grouped(np.concatenate(parts), PANEL)
+    return grouped(np.concatenate(parts) if len(parts) > 1 else parts[0], PANEL)
+
+
+def _padded(array: Array, axis: int, multiple: int) -> Array:
+    """Not copied if it is whole: a large model's head takes gigabytes."""
+    padding = [(0, -size % multiple if n == axis else 0) for n, size in enumerate(array.shape)]
+    return np.pad(array, padding) if array.shape[axis] % multiple else array
 
 
 def _pack_floats(matrices: Sequence[Array], gated: bool, depths_in_line: int) -> Array:
     bits = np.dtype(f"u{matrices[0].itemsize}")  # NumPy moves integers faster than bfloat16
-    padding = [(0, 0), (0, -len(matrices[0]) % BLOCK)]
-    panels = _in_panels([np.pad(matrix.view(bits).T, padding) for matrix in matrices], gated)
+    panels = _in_panels([_padded(matrix.view(bits).T, 1, BLOCK) for matrix in matrices], gated)
     return panels.reshape(len(panels), PANEL, -1, depths_in_line).swapaxes(1, 2)
 
 
