@@ -1,5 +1,6 @@
 """From a Hugging Face checkpoint to an ONNX package, without torch."""
 
+import errno
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,11 +78,15 @@ def convert(source_folder: Path, folder: Path, source: str, *, progress: bool = 
     recipe = read_recipe(source_folder, source)
     checkpoint = Checkpoint(source_folder, recipe.scheme)
     folder.mkdir(parents=True)
+    if (size := checkpoint.shards.size) > (free := shutil.disk_usage(folder).free):
+        problem = (
+            f"converting {source} needs about {size / 1e9:.1f} GB, and {free / 1e9:.1f} are free"
+        )
+        raise OSError(errno.ENOSPC, problem)
     for name in copied_files(source_folder):
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source_folder / name, folder / name)
 
-    size = checkpoint.shards.size
     bar = tqdm(desc="Converting", total=size, unit="B", unit_scale=True, disable=not progress)
     with bar, PackageWriter(checkpoint, folder, bar.update) as writer:
         content = recipe.model.write(writer)

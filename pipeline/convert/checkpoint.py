@@ -7,7 +7,7 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.convert.quantized.coded import Coded
-from greenroom.pipeline.convert.quantized.schemes import Scheme, packed_layer
+from greenroom.pipeline.convert.quantized.schemes import Scheme, is_turned_stack, packed_layer
 from greenroom.pipeline.convert.shards import FLOATS, Shards
 from greenroom.pipeline.convert.weight_file import pieces_of
 from greenroom.pipeline.errors import ModelError
@@ -48,7 +48,11 @@ class Checkpoint:
         """All of it, or one entry of its first axis. It is mapped, or dequantised to float32."""
         if coded := self.coded(name, shape, entry):
             return coded.numbers()
-        array = self.shards.array(self._aliases.get(name, name), shape, FLOATS)
+        name = self._aliases.get(name, name)
+        if entry is not None and is_turned_stack(self.shards, name, shape):
+            array = self.shards.array(name, None, FLOATS).swapaxes(1, 2)
+        else:
+            array = self.shards.array(name, shape, FLOATS)
         return array if entry is None else array[entry]
 
     def coded(self, name: str, shape: tuple[int, ...], entry: int | None = None) -> Coded | None:

@@ -63,17 +63,10 @@ class ExpertWeights:
         return [(f"{self.module}.{expert}.{part}.weight", self.shape, None) for part in self.parts]
 
     def _numbers(self, expert: int) -> Array:
-        parts = [self._read(*each) for each in self._sources(expert)]
+        parts = [self.graph.package.checkpoint.tensor(*each) for each in self._sources(expert)]
         dtype = np.float32 if any(map(any, self._coded)) else None
         lines: Array = np.concatenate(parts, dtype=dtype)[self._order]
         return lines
-
-    def _read(self, name: str, shape: tuple[int, ...], entry: int | None) -> Array:
-        """Qwen3-VL was published with joint tensors transposed, which only their shapes tell."""
-        checkpoint, turned = self.graph.package.checkpoint, (self.count, *shape[:0:-1])
-        if name in checkpoint.shards and checkpoint.shards.shape(name) == turned != shape:
-            return checkpoint.tensor(name, turned, entry).T
-        return checkpoint.tensor(name, shape, entry)
 
     @cached_property
     def _coded(self) -> list[list[Coded | None]]:

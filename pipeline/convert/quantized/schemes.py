@@ -46,10 +46,13 @@ class Float8(Scheme):
         scale_name = next(filter(shards.__contains__, spellings), None)
         if scale_name is None and shards.dtype(name) not in FLOAT8:
             return None
-        codes = shards.array(name, shape, FLOAT8)
+        is_turned = entry is not None and is_turned_stack(shards, name, shape)
+        codes = shards.array(name, None if is_turned else shape, FLOAT8)
         scales = shards.array(scale_name or spellings[0], None, (*FLOATS, "U8", "F8_E8M0"))
         if entry is not None:
             codes, scales = codes[entry], scales[entry] if scales.size > 1 else scales
+        if is_turned:
+            codes, scales = codes.T, scales.T
         if scales.dtype == np.uint8:  # the exponent alone
             scales = np.exp2(scales.astype(np.float32) - 127)
         grid = scales.reshape(-1, 1) if scales.ndim < 2 else scales
@@ -168,7 +171,7 @@ class Gptq(Integers):
 class Awq(Integers):
     bits: Literal[4] = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
     format: Annotated[Literal["gemm"], _LOWER] = Field(
-        "gemm", validation_alias=AliasChoices("version", "format")
+        "gemm", validation_alias=AliasChoices("version", "checkpoint_format", "format")
     )
     zero_point: Literal[True] = True
     backend: str | None = None
@@ -207,6 +210,11 @@ def packed_layer(shards: Shards, name: str) -> str | None:
     """The layer whose `weight` this would be, if that is saved as integer codes."""
     layer = name.removesuffix(".weight")
     return layer if f"{layer}.qweight" in shards else None
+
+
+def is_turned_stack(shards: Shards, name: str, shape: tuple[int, ...]) -> bool:
+    """Qwen3-VL was published with its experts transposed, which only their shapes tell."""
+    return shards.shape(name) == (shape[0], *shape[:0:-1]) != shape
 
 
 def _fields(words: Array, bits: int) -> Array:

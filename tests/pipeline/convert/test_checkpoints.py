@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from greenroom.pipeline.convert import convert
+from greenroom.pipeline.convert import convert, weight_file
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.package.reader import read_package
 from support.checkpoints import TOKEN_IDS, write_idefics3, write_llama
@@ -203,3 +203,22 @@ def test_a_wrong_index(checkpoint, weight_map, problem):
     (checkpoint / "model.safetensors").unlink()
     (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     assert_refused(checkpoint, problem)
+
+
+@pytest.mark.parametrize("last_row", [0, 1])
+def test_the_size_of_the_pieces_changes_no_byte(tmp_path, monkeypatch, last_row):
+    """The head differs from the table that it is tied to in the last piece, or not at all."""
+    checkpoint = write_llama(tmp_path / "checkpoint", tie_word_embeddings=True)
+    tensors = load_file(checkpoint / "model.safetensors")
+    head = tensors["model.embed_tokens.weight"].copy()
+    head[-1] += last_row
+    save_file(tensors | {"lm_head.weight": head}, checkpoint / "model.safetensors")
+    convert(checkpoint, tmp_path / "whole", "toy")
+    monkeypatch.setattr(weight_file, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(weight_file, "_TILE", 3)
+    convert(checkpoint, tmp_path / "pieces", "toy")
+    whole, pieces = (
+        (tmp_path / name / "weights.data").read_bytes() for name in ("whole", "pieces")
+    )
+    assert whole == pieces
+    assert (head.T.tobytes() in pieces) == bool(last_row)

@@ -31,7 +31,7 @@ def padded_heads(folder):
     return write_llama(folder, head_dim=24)
 
 
-def stacked_experts(folder):
+def stacked_experts(folder, axes=(0, 1, 2)):
     tensors = load_file(family("qwen3_5_moe_text")(folder) / "model.safetensors")
     for experts in {
         name.split("experts.")[0] + "experts" for name in tensors if "experts." in name
@@ -42,7 +42,8 @@ def stacked_experts(folder):
                 [tensors.pop(f"{experts}.{n}.{p}_proj.weight") for p in parts] for n in range(count)
             )
             tensors[f"{experts}.{joint}"] = np.stack(list(map(np.concatenate, each)))
-    save_file(tensors, folder / "model.safetensors")
+    turned = {name: t.transpose(axes).copy() for name, t in tensors.items() if "experts." in name}
+    save_file(tensors | turned, folder / "model.safetensors")
     return folder
 
 
@@ -66,6 +67,12 @@ CASES = {
     "fp8, by tensor": (MIXTURE, fp8("tensor"), LINEAR, FLOAT8),
     "fp8, stacked experts": (stacked_experts, fp8((16, 32)), r"experts\.", FLOAT8),
     "fp8, stacked, by tensor": (stacked_experts, fp8("tensor"), r"experts\.", FLOAT8),
+    "fp8, stacked and transposed": (
+        lambda folder: stacked_experts(folder, (0, 2, 1)),
+        fp8((16, 16)),
+        r"experts\.",
+        FLOAT8,
+    ),
     "compressed, by channel": (HYBRID, fp8("channel", compressed=True), LINEAR, FLOAT8),
     "compressed, a tower": (write_idefics3, fp8((24, 24), compressed=True), LINEAR, FLOAT8),
 }

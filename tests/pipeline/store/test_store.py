@@ -99,6 +99,13 @@ def test_a_full_disk_leaves_nothing(checkpoint, home, monkeypatch):
     assert folders_in_store(home) == []
 
 
+def test_a_disk_without_room_is_found_before_converting(checkpoint, home, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(GreenroomError, match=r"GREENROOM_HOME.*needs about 0\.0 GB"):
+        locate(checkpoint)
+    assert folders_in_store(home) == []
+
+
 def test_an_unwritable_home(checkpoint, home):
     home.touch()
     with pytest.raises(GreenroomError, match=r"cannot write to .*GREENROOM_HOME"):
