@@ -12,21 +12,19 @@ from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cuda import abi, tiling
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
+from greenroom.kernels.cuda.fast import FastKernels
 from greenroom.kernels.cuda.packing import in_octets
 from greenroom.kernels.cuda.tiling import Tiling
 from greenroom.kernels.cuda.weights import Weights
 from greenroom.kernels.draw import mask_of
 from greenroom.kernels.executor import Executor
+from greenroom.kernels.kv_formats import KvFormats
 from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, Constant, Op, Plan, Rows, reads
 from greenroom.kernels.step import Extent
 
 _NO_WINDOW = 2**31 - 1
 
 Bound = tuple[Tiling, tuple[Any, ...]]  # with the arguments that follow the Step
-
-
-def kv_dtype(*, exact: bool) -> np.dtype[Any]:
-    return np.dtype(np.float32 if exact else np.float16)
 
 
 def page_numbers(cache: ops.Cache) -> int:
@@ -46,19 +44,19 @@ class Binder:
     """Holds all that a bound launch points at, apart from what every executor has."""
 
     def __init__(
-        self, executor: Executor, device: Device, weights: Weights, *, exact: bool
+        self, executor: Executor, device: Device, weights: Weights, fast: FastKernels, kv: KvFormats
     ) -> None:
         plan, blocks = executor.plan, executor.capacity.blocks
         self._executor: Executor = weakref.proxy(executor)  # which holds this
         self._device = device
         self._weights = weights
         self._capacity = executor.capacity
-        self._exact = exact
-        self._kv_dtype = kv_dtype(exact=exact)
+        self._fast = fast
+        self._kv = kv
         self._scratch: dict[Hashable, DeviceMatrix] = {}
         self._absorbed = self._find_absorbed_appends(plan)
         shapes = {cache: (blocks[plan.groups[cache]], page_numbers(cache)) for cache in plan.caches}
-        self.pools = {c: [device.empty(s, self._kv_dtype) for _ in "kv"] for c, s in shapes.items()}
+        self.pools = {c: [device.empty(s, kv[c]) for _ in "kv"] for c, s in shapes.items()}
         self.states = {
             op: device.empty((blocks[RECURRENT], tiling.state_numbers(op)), np.float32)
             for op in plan.recurrent
@@ -87,7 +85,7 @@ class Binder:
                 return self._delta_rule(op, segments)
             case ops.AppendKV():
                 args = (self._projections(op), self._cache(op.cache), out)
-                return tiling.append_kv(op, rows, self._kv_dtype), args
+                return tiling.append_kv(op, rows, self._kv[op.cache]), args
             case ops.Normalize():
                 x, residual = view(op.x), view(op.residual)
                 return tiling.normalize(op, rows), (x, self._norm(op.norm), residual, out)
@@ -141,7 +139,7 @@ class Binder:
 
     def _linear(self, op: ops.Linear, rows: int) -> Bound:
         args, aligned = self._products([op], op.x, op.out, op.bias), self._is_aligned(op.x)
-        if rows == 1 or self._exact:
+        if rows == 1 or "gemm" not in self._fast:
             return tiling.gemv(op, rows, aligned=aligned), (args,)
         tiles, row_groups = tiling.gemm(op, rows, self._device.processors, aligned=aligned)
         return tiles, (args, abi.Int(row_groups))
@@ -152,7 +150,8 @@ class Binder:
         routing = abi.Routing(
             choices=self._view(op.choices), experts=len(op.products), x_step=x_step
         )
-        tiles = tiling.experts(op, rows, aligned=self._is_aligned(x), exact=self._exact)
+        is_plain = "experts_gemm" not in self._fast
+        tiles = tiling.experts(op, rows, aligned=self._is_aligned(x), exact=is_plain)
         swiglu = vars(op.swiglu) if op.swiglu else {}
         return tiles, (self._products(op.products, x, out, op.bias, **swiglu), routing)
 
@@ -207,8 +206,8 @@ class Binder:
         scores = {"scale": op.scale, "softcap": op.softcap, "sink_scores": sink_scores}
         reach = {"window": window, "sinks": op.sinks, "is_causal": op.is_causal}
         args = abi.Attention(out=self._view(op.out), **scores, **reach)
-        fits_tensor_cores = not self._exact and op.cache.head_size <= tiling.MAX_PROMPT_HEAD
-        is_shared_out = bucket.longest > 1 and fits_tensor_cores
+        fits = self._kv[op.cache] != np.float32 and op.cache.head_size <= tiling.MAX_PROMPT_HEAD
+        is_shared_out = bucket.longest > 1 and fits and "attend_prompt" in self._fast
 
         append = self._absorbed.get(op) if bucket.longest == 1 else None
         source = self._projections(append) if append else abi.Projections(q=self._view(op.q))
@@ -216,11 +215,14 @@ class Binder:
         block_words = tiling.sharing_heads(op) * (2 + in_octets(op.cache.head_size))
         scratch = self._zeros("parts", blocks * block_words), self._zeros("tickets", blocks)
         rows = bucket.segments if is_shared_out else bucket.rows
-        tiles = tiling.attend(op, rows, self._kv_dtype, self._device.processors)
+        tiles = tiling.attend(op, rows, self._kv[op.cache], self._device.processors)
         by_row = tiles, (source, cache, args, abi.Int(is_shared_out), *scratch)
         if not is_shared_out:
             return [by_row]
-        by_tile = tiling.attend_prompt(op, bucket, self._kv_dtype), (self._view(op.q), cache, args)
+        by_tile = (
+            tiling.attend_prompt(op, bucket, self._kv[op.cache]),
+            (self._view(op.q), cache, args),
+        )
         return [by_tile, by_row] if bucket.segments > 1 else [by_tile]
 
     def _sampling(self, op: ops.Sample) -> Array:

@@ -1,7 +1,7 @@
 """A plan on a GPU: one upload, then kernels or one graph launch, then one download."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -11,10 +11,13 @@ from numpy.typing import DTypeLike
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cuda import abi, tiling
-from greenroom.kernels.cuda.binding import Binder, kv_dtype, page_numbers
+from greenroom.kernels.cuda.binding import Binder, page_numbers
 from greenroom.kernels.cuda.device import Device, DeviceMatrix, Tally
+from greenroom.kernels.cuda.fast import FastKernels, blaming
+from greenroom.kernels.cuda.source import Kernel
 from greenroom.kernels.cuda.weights import Weights
 from greenroom.kernels.executor import Executor, Replay, as_words
+from greenroom.kernels.kv_formats import KvFormats, kv_formats
 from greenroom.kernels.plan import Cache, CacheGroup, Op, Ops, Plan, Rows
 from greenroom.kernels.step import PADDING, Extent, Segment, record_dtype
 from greenroom.kernels.storage import Capacity
@@ -30,14 +33,15 @@ class CudaTarget:
 
     def __init__(self, *, exact: bool) -> None:
         self.gpu = Device()
-        self.exact = exact
+        self.fast = FastKernels(exact=exact)
+        self._kv_dtype = np.float32 if exact else np.float16
         self.description = self.gpu.description
         self.named_weights: dict[Hashable, DeviceMatrix] = {}
 
     def block_bytes(self, plan: Plan, group: CacheGroup) -> int:
-        kv_bytes = 2 * kv_dtype(exact=self.exact).itemsize
+        formats = kv_formats(plan, self._kv_dtype)
         return sum(
-            kv_bytes * page_numbers(own)
+            2 * formats[own].itemsize * page_numbers(own)
             if isinstance(own, Cache)
             else 4 * tiling.state_numbers(own)
             for own in plan.members(group)
@@ -46,11 +50,14 @@ class CudaTarget:
     def footprint(self, plan: Plan, capacity: Capacity) -> int:
         """The bytes of device memory that `load` and its steps would take, found by a dry run."""
         tally = Tally(self.gpu)
-        CudaExecutor(plan, capacity, tally, {}, exact=self.exact).allocate()
+        CudaExecutor(
+            plan, capacity, tally, {}, self.fast, kv_formats(plan, self._kv_dtype)
+        ).allocate()
         return tally.nbytes
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor:
-        return CudaExecutor(plan, capacity, self.gpu, self.named_weights, exact=self.exact)
+        formats = kv_formats(plan, self._kv_dtype)
+        return CudaExecutor(plan, capacity, self.gpu, self.named_weights, self.fast, formats)
 
 
 class _Call(NamedTuple):
@@ -74,16 +81,17 @@ class CudaExecutor(Executor):
         capacity: Capacity,
         gpu: Device,
         named_weights: dict[Hashable, DeviceMatrix],
-        *,
-        exact: bool,
+        fast: FastKernels,
+        kv: KvFormats,
     ) -> None:
         self._gpu = gpu
+        self.kv_formats = kv
         records = gpu.pinned_zeros((capacity.rows,), record_dtype(plan))
         self._host_words = as_words(records)
         self._device_words = self._zeros(self._host_words.shape)
         super().__init__(plan, capacity, records, self._device_words)
 
-        self._binder = Binder(self, gpu, Weights(gpu, named_weights), exact=exact)
+        self._binder = Binder(self, gpu, Weights(gpu, named_weights), fast, kv)
         self.pools, self.states = self._binder.pools, self._binder.states
         self._calls: dict[tuple[Op, Extent], list[_Call]] = {}
         # What the next launches are for, in the body and in the head. Each takes a copy.
@@ -92,11 +100,17 @@ class CudaExecutor(Executor):
         self._mirrors: dict[Rows, deque[Array]] = {}
         self._wait_for_upload: Callable[[], None] = lambda: None
         self._observer: Observer | None = None
+        self.observed: set[Kernel] = set()  # those that have run before an observer's eyes
 
     def allocate(self) -> None:
         """Take now the weights and scratch that steps would take as they come to need them."""
         for op in self.plan.ops:
             self._binder.bind(op, Extent(2, 2, 1, 2))
+
+    def kernels(self, ops: Iterable[Op], extent: Extent) -> set[Kernel]:
+        """Those that a step of this extent would launch."""
+        bucket = tiling.in_buckets(extent)
+        return {tiles.kernel for op in ops for tiles, _ in self._binder.bind(op, bucket)}
 
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
@@ -125,9 +139,12 @@ class CudaExecutor(Executor):
                 self._launch(ops, extent)
             return
         for op in ops:
-            with self._gpu.launching():
-                self._launch((op,), extent)
-            self._observer.follow(op, extent)
+            kernels = self.kernels([op], extent)
+            with blaming([kernel.name for kernel in kernels]):
+                with self._gpu.launching():
+                    self._launch((op,), extent)
+                self._observer.follow(op, extent)
+            self.observed |= kernels
 
     def bucket(self, extent: Extent) -> Extent | None:
         most = self.capacity.rows, self.capacity.lanes, self.capacity.wanted, 2
@@ -178,9 +195,10 @@ class CudaExecutor(Executor):
 
     def _calls_for(self, op: Op, bucket: Extent) -> list[_Call]:
         if (op, bucket) not in self._calls:
-            step = self._steps[op in self.head]
-            self._calls[op, bucket] = [
-                _Call(self._gpu.function(kernel), grid, block, (step, *args))
-                for (kernel, grid, block), args in self._binder.bind(op, bucket)
-            ]
+            step, bound = self._steps[op in self.head], self._binder.bind(op, bucket)
+            with blaming([tiles.kernel.name for tiles, _ in bound]):
+                self._calls[op, bucket] = [
+                    _Call(self._gpu.function(kernel), grid, block, (step, *args))
+                    for (kernel, grid, block), args in bound
+                ]
         return self._calls[op, bucket]

@@ -15,8 +15,9 @@ from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.executor import Executor
+from greenroom.kernels.kv_formats import KvFormats
 from greenroom.kernels.plan import Constant, Op, Plan, Weight, reads
-from greenroom.kernels.reference.target import ReferenceTarget
+from greenroom.kernels.reference.target import ReferenceExecutor
 from greenroom.kernels.step import PADDING, Extent, Segment
 from greenroom.kernels.storage import Capacity
 
@@ -25,18 +26,18 @@ _LOGPROB_TOLERANCE = 1e-3
 _EXPERT_ROWS = 3  # the reference widens each chosen expert for each row
 
 
-class MismatchError(Exception):
+class MismatchError(RuntimeError):
     """The target's result is not the reference's."""
 
 
 class Shadow:
-    def __init__(self, executor: Executor, capacity: Capacity) -> None:
+    def __init__(self, executor: Executor, capacity: Capacity, kv: KvFormats) -> None:
         """The steps must stay within `capacity`, which may be far less than the executor's."""
         self._executor, plan = executor, executor.plan
-        self._reference = ReferenceTarget().load(plan, capacity)
-        self._followed = {op: _unpacked_once(op) for op in _one_of_each_kind(plan)}
+        self._reference = ReferenceExecutor(plan, capacity, kv)
+        self.followed = {op: _unpacked_once(op) for op in _one_of_each_kind(plan, kv)}
         # A target may do an AppendKV inside its Attend, so it is judged by that one's result.
-        self._unseen = {op.out.buffer for op in self._followed if isinstance(op, ops.AppendKV)}
+        self._unseen = {op.out.buffer for op in self.followed if isinstance(op, ops.AppendKV)}
         self._lengths: dict[Op, list[float]] = defaultdict(list)
 
     def begin(self, segments: Sequence[Segment]) -> None:
@@ -44,7 +45,7 @@ class Shadow:
 
     def follow(self, op: Op, extent: Extent) -> None:
         """The target has just run `op`."""
-        if op not in self._followed:
+        if op not in self.followed:
             return
         executor, reference = self._executor, self._reference
         rows = extent.wanted if op in executor.head else extent.rows
@@ -55,7 +56,7 @@ class Shadow:
         first = max(0, rows - _EXPERT_ROWS) if isinstance(op, ops.Experts) else 0
         skipped = reference.records["row"]["position"][:first]
         positions, skipped[:] = skipped.copy(), PADDING
-        reference.run((self._followed[op],), extent._replace(rows=rows, wanted=rows))
+        reference.run((self.followed[op],), extent._replace(rows=rows, wanted=rows))
         skipped[:] = positions
         if op.out.buffer not in self._unseen:
             self._compare(op, *(own.read(op.out, rows)[first:] for own in (executor, reference)))
@@ -77,10 +78,10 @@ class Shadow:
             raise MismatchError(f"{name} was off the reference by {error:.1%}")
 
 
-def _one_of_each_kind(plan: Plan) -> list[Op]:
+def _one_of_each_kind(plan: Plan, kv: KvFormats) -> list[Op]:
     """With whatever fills the caches that they read."""
     appends = [op for op in plan.ops if isinstance(op, ops.AppendKV)]
-    filled_by = {op.cache: _kind(op) for op in appends}
+    filled_by = {op.cache: (_kind(op), kv[op.cache]) for op in appends}
     firsts: dict[object, Op] = {}
     for op in plan.ops:
         if isinstance(op, ops.Attend):

@@ -11,6 +11,7 @@ from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.draw import Draw, Penalties, Want, adjusted, draw, pick_of
 from greenroom.kernels.executor import Executor, Replay, as_words
+from greenroom.kernels.kv_formats import KvFormats, kv_formats
 from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, CacheGroup, Constant, Op, Ops, Plan, Rows
 from greenroom.kernels.reference import formulas
 from greenroom.kernels.step import FED_BACK, NO_BLOCK, PADDING, Extent, record_dtype
@@ -36,7 +37,9 @@ class ReferenceTarget:
 
 
 class ReferenceExecutor(Executor):
-    def __init__(self, plan: Plan, capacity: Capacity) -> None:
+    def __init__(self, plan: Plan, capacity: Capacity, kv: KvFormats | None = None) -> None:
+        """With `kv`, keys and values are rounded as a target that stores them so would."""
+        self._kv = kv or kv_formats(plan, np.float32)
         records = np.zeros(capacity.rows, record_dtype(plan))
         super().__init__(plan, capacity, records, as_words(records))
         places = {cache: capacity.blocks[plan.groups[cache]] * PAGE_TOKENS for cache in plan.caches}
@@ -168,7 +171,8 @@ class ReferenceExecutor(Executor):
     def _append(self, op: ops.AppendKV, row: int, get: Callable[[Rows], Array]) -> Array:
         q, k, v = (get(rows).reshape(-1, op.cache.head_size) for rows in (op.q, op.k, op.v))
         place = self._places(op.cache, row, self._rows["position"][row])
-        self.pools[op.cache][:, place] = formulas.prepare_heads(op, k, op.k_norm, get), v
+        new = np.stack([formulas.prepare_heads(op, k, op.k_norm, get), v])
+        self.pools[op.cache][:, place] = new.astype(self._kv[op.cache])
         return formulas.prepare_heads(op, q, op.q_norm, get).ravel()
 
     def _attend(self, op: ops.Attend, row: int, q: Array) -> Array:

@@ -28,6 +28,7 @@ class Engine:
     backend: str
     device: str
     detail: str
+    fallbacks: tuple[str, ...] = ()  # each fast kernel that gave way to a plain one, and why
 
 
 class ComponentSession(Protocol):

@@ -56,6 +56,7 @@ class Toy:
     packed_qkv: bool = False
     head_norms: bool = False
     biases: bool = False
+    outliers: tuple = (0, 0)  # in the first layer's Q and K biases, where a head turns slowest
     skip_norms: bool = False
     interleaved: bool = False
     position_ids: bool = False
@@ -89,6 +90,8 @@ class Toy:
                 weights[layer, name] = random.normal(0, 1.4 * shape[0] ** -0.5, shape)
                 weights[layer, name, "bias"] = random.normal(0, 0.3, shape[1]) * self.biases
             weights |= {(layer, name): random.uniform(0.5, 1.5, n) for name, n in norms.items()}
+        for name, outlier in zip("qk", self.outliers, strict=True):
+            weights[0, name, "bias"][HEAD // 2 - 1 :: HEAD] += outlier
         return {name: array.astype(np.float32) for name, array in weights.items()}
 
     def extras(self, tokens):

@@ -70,6 +70,7 @@ def _placement(spec: "PipelineSpec", component: "Component", options: "EngineOpt
         session = open_session(spec, component, options)
         engine, declined = session.component.engine, session.declined
     reason = [f"declined  {declined}"] if declined else []
+    reason += [f"kernel    {fallback}" for fallback in engine.fallbacks]
     return [f"back end  {engine.backend} on {engine.device} ({engine.detail})", *reason, *notes]
 
 

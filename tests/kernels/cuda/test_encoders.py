@@ -12,7 +12,6 @@ from greenroom.pipeline.backends import select
 from greenroom.pipeline.backends.native.run import trunk
 from greenroom.pipeline.backends.native.run.encoder import NativeEncoder
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_trunk
-from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.reader import read_package
@@ -42,12 +41,15 @@ def test_a_convolution_between_layers(tmp_path, gpu):
     assert_close(on_cuda(path, "f32"), path, pictures([9, 17], 16, window=10, items=2), 2e-5)
 
 
-def test_a_broken_kernel_is_declined_at_load(tmp_path, standin):
+def test_attention_that_ignores_its_ranges_gives_way(tmp_path, standin):
     standin.edit_source = lambda source: source.replace("key >= first && ", "").replace(
         "(key >= oldest || key < sinks)", "true"
     )
-    with pytest.raises(DeclinedError, match="at load, Attend was off the reference"):
-        on_cuda(write_encoder(tmp_path, windowed(72)))
+    path = write_encoder(tmp_path, windowed(72))
+    encoder = on_cuda(path)
+    [fallback] = encoder.engine.fallbacks
+    assert "gave way to attend: Attend was off the reference" in fallback
+    assert_close(encoder, path, pictures([9, 17], 72, window=10), 5e-3)
 
 
 @pytest.fixture

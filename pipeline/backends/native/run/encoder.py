@@ -33,12 +33,14 @@ class NativeEncoder:
         self._parts: list[tuple[Collection[str], ComponentSession]] = []
         dtypes = {name: port.dtype for name, port in graph.inputs.items()}
         session: ComponentSession
+        fallbacks: tuple[str, ...] = ()
         is_partly_on_cpu = False
         for part in cut_encoder(graph):
             if isinstance(part, Trunk):
                 session = open_trunk(replace(part, plan=at_precision(part.plan, precision)))
                 dtypes |= {name: value.dtype for name, value in part.exits.items()}
-                self.engine = session.engine
+                fallbacks += session.engine.fallbacks
+                self.engine = replace(session.engine, fallbacks=fallbacks)
             else:
                 session = _open_remainder(part.graph(graph, dtypes), threads, cuda)
                 dtypes |= session.dtypes

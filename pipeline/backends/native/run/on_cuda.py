@@ -1,13 +1,19 @@
 """Opening a plan on a GPU. Whatever goes wrong there declines the native back end, and says why."""
 
-from collections.abc import Iterator
+import gc
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
 
+from greenroom.kernels.cuda import probe
 from greenroom.kernels.cuda.device import CAPTURE_LOCK, DEVICE_ERRORS
+from greenroom.kernels.cuda.fast import PLAIN_KERNELS, FastKernelError
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
-from greenroom.pipeline.backends.native.run.check import check, check_trunk
+from greenroom.pipeline.backends.native.run.check import check, check_session, check_trunk
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.session import NativeSession
 from greenroom.pipeline.backends.native.run.trunk import TrunkSession
@@ -15,28 +21,60 @@ from greenroom.pipeline.backends.seams import DeclinedError, Limits
 from greenroom.pipeline.errors import one_line
 from greenroom.pipeline.package.spec import Component, PipelineSpec
 
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T", NativeDecoder, NativeSession, TrunkSession)
+
 
 def cuda_decoder(
     lowered: DecoderPlan, limits: Limits, *, exact: bool, capture: bool
 ) -> NativeDecoder:
-    with _declining():
-        decoder = NativeDecoder(lowered, CudaTarget(exact=exact), limits, capture=capture)
+    def load(target: CudaTarget) -> NativeDecoder:
+        decoder = NativeDecoder(lowered, target, limits, capture=capture)
         check(decoder, lowered)
-    return decoder
+        return decoder
+
+    return _with_sound_kernels(load, exact=exact)
 
 
 def cuda_session(spec: PipelineSpec, component: Component, *, exact: bool) -> NativeSession:
-    with _declining():
-        session = NativeSession(spec, component, CudaTarget(exact=exact))
-        session.warm_up()
-    return session
+    def load(target: CudaTarget) -> NativeSession:
+        session = NativeSession(spec, component, target)
+        check_session(session)
+        return session
+
+    return _with_sound_kernels(load, exact=exact)
 
 
 def cuda_trunk(trunk: Trunk, *, exact: bool, memory: int | None) -> TrunkSession:
-    with _declining():
-        session = TrunkSession(trunk, CudaTarget(exact=exact), memory, CAPTURE_LOCK)
+    def load(target: CudaTarget) -> TrunkSession:
+        session = TrunkSession(trunk, target, memory, CAPTURE_LOCK)
         check_trunk(session, trunk)
-    return session
+        return session
+
+    return _with_sound_kernels(load, exact=exact)
+
+
+def _with_sound_kernels(load: Callable[[CudaTarget], T], *, exact: bool) -> T:
+    """Load again without each fast kernel that fails. The weights stay on the device meanwhile."""
+    fallbacks = []
+    with _declining():
+        target = CudaTarget(exact=exact)
+        while True:
+            try:
+                loaded = load(target)
+                break
+            except FastKernelError as error:
+                if probe.why_unavailable():  # a kernel that faults takes the context with it
+                    raise
+                target.fast.give_up(error.kernel)
+                plain = PLAIN_KERNELS[error.kernel]
+                fallbacks.append(f"{error.kernel} gave way to {plain}: {one_line(error)}")
+            gc.collect()  # for the memory of the executor that failed
+    for fallback in fallbacks:
+        logger.warning("the CUDA kernel %s", fallback)
+    loaded.engine = replace(loaded.engine, fallbacks=tuple(fallbacks))
+    return loaded
 
 
 @contextmanager

@@ -40,7 +40,7 @@ class NativeSession:
         self._look_ups = _look_ups(graph, set(self._per_token), ports.keys() - self._per_token)
 
         inputs = {name: per_token_input(name, ports[name]) for name in self._per_token}
-        probed = self._looked_up(self._zeros(_PROBED_TOKENS))
+        probed = self._looked_up(self.blank_feeds(_PROBED_TOKENS))
         inputs |= {name: _as_rows(name, array) for name, array in probed.items()}
         if stray := (ports.keys() - inputs.keys()) & graph.behind(component.outputs, inputs)[1]:
             raise DeclinedError(f"it uses {min(stray)!r} otherwise than to look up rows")
@@ -48,15 +48,11 @@ class NativeSession:
         if any(isinstance(op, CumSum) for op in compiled.ops):
             raise DeclinedError("a CumSum over tokens would need state between steps")
         self._outputs = compiled.outputs
-        self._executor = target.load(compiled.as_plan(), Capacity(_STEP_ROWS))
-
-    def warm_up(self) -> None:
-        """Run on one token, so that a target that loads lazily has its trouble now."""
-        self.run(self._zeros(1))
+        self.executor = target.load(compiled.as_plan(), Capacity(_STEP_ROWS))
 
     def run(self, feeds: Tensors) -> Tensors:
         batch, length = feeds[self._per_token[0]].shape[:2]
-        total, executor, ports = batch * length, self._executor, self._component.outputs
+        total, executor, ports = batch * length, self.executor, self._component.outputs
         inputs = {name: feeds[name] for name in self._per_token} | self._looked_up(feeds)
         inputs = {name: array.reshape(total, -1) for name, array in inputs.items()}
         results = {
@@ -77,7 +73,7 @@ class NativeSession:
         lowering = Lowering(self._graph, {n: Constant(None, array) for n, array in feeds.items()})
         return {name: lowering.constant(name).array for name in self._look_ups}
 
-    def _zeros(self, tokens: int) -> Tensors:
+    def blank_feeds(self, tokens: int) -> Tensors:
         """A call with so many tokens, and no rows in its other tensors."""
         feeds = {}
         for name, port in self._component.inputs.items():
