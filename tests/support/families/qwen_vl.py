@@ -36,7 +36,7 @@ _FLAT = SIZES | {"rope_theta": 20.0, "rope_scaling": {"type": "mrope", "mrope_se
 _NEWER_NAMES = {r"^model\.": "model.language_model.", "^visual": "model.visual"}
 
 
-def _recipe(kind, tower, keys, **fields):
+def recipe(kind, tower, keys, **fields):
     patch, merge = tower["patch_size"], tower.get("spatial_merge_size", 2)
     cell = (patch * merge) ** 2
     processor = {
@@ -52,6 +52,7 @@ def _recipe(kind, tower, keys, **fields):
     videos["size"] = {"shortest_edge": cell, "longest_edge": most * cell}
     # A patch's place weighs as much as its pixels, and a tied head does not just repeat a token.
     spreads = {"pos_embed": (0, 1), r"visual.*norm\.weight": (1, 0.2)}
+    spreads["q_norm"] = 1.6, 0.2  # the norm undoes the gain that sharpens attention
     spreads["embed_tokens"] = 0, 0.15 if keys.get("tie_word_embeddings") else 0.6
     return Recipe(
         {"model_type": kind, "vision_config": tower, **_IDS, **keys},
@@ -69,35 +70,35 @@ def _text(sizes, rope=(), **keys):
 
 
 RECIPES = {
-    "qwen3_5": _recipe("qwen3_5", _TOWER3, _text(QWEN35) | {"tie_word_embeddings": True}),
-    "qwen3_5_moe": _recipe(
+    "qwen3_5": recipe("qwen3_5", _TOWER3, _text(QWEN35) | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": recipe(
         "qwen3_5_moe",
         _TOWER3 | _ODD_TOWER | {"rope_parameters": {"rope_theta": 30.0}},
         _text(QWEN35_MOE, {"mrope_section": [5, 2, 1]}),
         is_resaved=False,
     ),
-    "qwen3_vl": _recipe(
+    "qwen3_vl": recipe(
         "qwen3_vl",
         _TOWER3 | {"deepstack_visual_indexes": [1, 0]},
         _text(SIZES, head_dim=16, num_hidden_layers=3),
     ),
-    "qwen3_vl_moe": _recipe(
+    "qwen3_vl_moe": recipe(
         "qwen3_vl_moe",
         _TOWER3 | {"deepstack_visual_indexes": [0, 1, 2]},
         {"text_config": SIZES | _EXPERTS | {"mlp_only_layers": [0]}},
         is_resaved=False,
     ),
-    "qwen2_5_vl": _recipe("qwen2_5_vl", _TOWER25, _text(SIZES), renamed=_NEWER_NAMES),
-    "qwen2_5_vl-published": _recipe(
+    "qwen2_5_vl": recipe("qwen2_5_vl", _TOWER25, _text(SIZES), renamed=_NEWER_NAMES),
+    "qwen2_5_vl-published": recipe(
         "qwen2_5_vl",
         _TOWER25 | _ODD_TOWER | {"window_size": 20},
         _FLAT | {"tie_word_embeddings": True},
         is_resaved=False,
     ),
-    "qwen2_vl": _recipe(
+    "qwen2_vl": recipe(
         "qwen2_vl",
         _TOWER2,
         _text(SIZES, use_sliding_window=True, sliding_window=40, max_window_layers=1),
     ),
-    "qwen2_vl-published": _recipe("qwen2_vl", _TOWER2, _FLAT, is_resaved=False),
+    "qwen2_vl-published": recipe("qwen2_vl", _TOWER2, _FLAT, is_resaved=False),
 }
