@@ -3,7 +3,8 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
-FORMATS = ("float32", "float16", "bfloat16", "bfloat16 dot", "int8", "int4")  # number_format
+# number_format
+FORMATS = ("float32", "float16", "bfloat16", "bfloat16 dot", "int16", "int8", "int4")
 
 
 def _struct(name: str, /, **fields: Any) -> type[Structure]:

@@ -28,6 +28,7 @@ class Library:
         self.dll.gr_draw.argtypes = [c_void_p, c_int, c_float, c_uint64, c_int, c_float, c_float]
         self.tile_rows = c_int.in_dll(self.dll, "gr_tile_rows").value
         self.has_bf16_dot = name.endswith("bf16")
+        self.has_fast_words = name in ("avx2", "avx512_vnni", "avx512_bf16")  # faster than floats
 
     def kernel(self, name: str) -> int:
         return ctypes.addressof(c_void_p.in_dll(self.dll, f"gr_{name}"))

@@ -24,13 +24,18 @@ logger = logging.getLogger(__name__)
 class Packer:
     """`folder` belongs to one set of weights; replicas share its files."""
 
-    def __init__(self, library: Library, *, exact: bool, folder: Path | None) -> None:
+    def __init__(
+        self, library: Library, *, exact: bool, folder: Path | None, in_words: bool = False
+    ) -> None:
         self._folder = folder
         self._formats: dict[str, str] = {}
         if exact:
             self._formats = {"int8": "float32", "int4": "float32"}
-        elif library.has_bf16_dot:
-            self._formats = {"bfloat16": "bfloat16 dot"}
+            return
+        if in_words:
+            self._formats = {"float16": "int16", "bfloat16": "int16"}
+        if library.has_bf16_dot:
+            self._formats["bfloat16"] = "bfloat16 dot"
 
     def format(self, op: Linear) -> str:
         """What the kernels will multiply in: one of abi.FORMATS."""

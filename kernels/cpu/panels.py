@@ -6,7 +6,7 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK, Quantized
-from greenroom.kernels.plan import Linear
+from greenroom.kernels.plan import Constant, Linear
 
 PANEL = 32
 LAYOUT_VERSION = 1
@@ -20,13 +20,16 @@ def round_up(count: int, multiple: int) -> int:
 def packed_bytes(op: Linear, number_format: str) -> int:
     columns = round_up(2 * op.out.width if op.gated else op.out.width, PANEL)
     size = columns * -(-op.x.width // BLOCK) * _BLOCK_BYTES.get(number_format, 2 * BLOCK)
+    size += 4 * columns * (number_format == "int16")
     return round_up(size, 64)  # the next weights start on a cache line
 
 
 def pack(op: Linear, number_format: str) -> Array:
     """The operation's weights as bytes, panel after panel, padded with zeros."""
     quantized = [weight for weight in op.weights if isinstance(weight, Quantized)]
-    if number_format.startswith("int"):
+    if number_format == "int16":
+        panels = _pack_words([w.array for w in op.weights if isinstance(w, Constant)], op.gated)
+    elif number_format.startswith("int"):
         panels = _pack_blocks(quantized, op.gated)
     else:
         matrices = [
@@ -59,6 +62,22 @@ def _pack_floats(matrices: Sequence[Array], gated: bool, depths_in_line: int) ->
     bits = np.dtype(f"u{matrices[0].itemsize}")  # NumPy moves integers faster than bfloat16
     panels = _in_panels([_padded(matrix.view(bits).T, 1, BLOCK) for matrix in matrices], gated)
     return panels.reshape(len(panels), PANEL, -1, depths_in_line).swapaxes(1, 2)
+
+
+def _pack_words(matrices: Sequence[Array], gated: bool) -> Array:
+    scales, codes = zip(*map(_as_words, matrices), strict=True)
+    fields = _in_panels(scales, gated), _pack_floats(codes, gated, depths_in_line=2)
+    return np.hstack([np.ascontiguousarray(a).reshape(len(a), -1).view(np.uint8) for a in fields])
+
+
+def _as_words(matrix: Array) -> tuple[Array, Array]:
+    """Each column's scale, and its codes (see `csrc/words.h`)."""
+    numbers = matrix.astype(np.float32)
+    squares = np.einsum("ij,ij->j", numbers, numbers, dtype=np.float64)
+    scales = (np.sqrt(squares + 2.0**-100) / np.iinfo(np.int16).max).astype(np.float32)
+    with np.errstate(invalid="ignore"):  # NaN or infinity reaches the result through the scale
+        numbers /= scales
+        return scales, np.rint(numbers, out=numbers).astype(np.int16)
 
 
 def _pack_blocks(weights: Sequence[Quantized], gated: bool) -> Array:

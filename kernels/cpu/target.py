@@ -4,7 +4,7 @@ import ctypes
 import threading
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import assert_never
+from typing import Any, assert_never
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -37,8 +37,10 @@ _NO_WINDOW = 2**31 - 1
 _WIDEST_STRIP = 64  # DeltaRule pads its values to whole strips (see recurrent.c)
 
 
-def _kv_widths(cache: ops.Cache) -> tuple[int, int]:
-    return cache.head_size, round_up(cache.head_size, PANEL)
+def _kv_widths(cache: ops.Cache, dtype: np.dtype[Any]) -> tuple[int, int]:
+    """In words, a key has its own and its value's scale with it (see kv_cache.h)."""
+    keys = round_up(cache.head_size, 2) + 4 if dtype == np.int16 else cache.head_size
+    return keys, round_up(cache.head_size, PANEL)
 
 
 def _state_numbers(op: ops.Recurrent) -> int:
@@ -48,26 +50,41 @@ def _state_numbers(op: ops.Recurrent) -> int:
 
 
 class CpuTarget:
-    """`exact` keeps KV and all arithmetic in float32. `packed_folder` caches packed weights."""
+    """`exact` keeps KV and all arithmetic in float32. `packed_folder` caches packed weights.
+
+    `in_words` lets 16-bit weights and KV multiply as 16-bit integers, where that is faster.
+    """
 
     device = "cpu"
     runs_ahead = False  # the calling thread is one of those that compute
 
     def __init__(
-        self, library: Library, *, threads: int, exact: bool, packed_folder: Path | None = None
+        self,
+        library: Library,
+        *,
+        threads: int,
+        exact: bool,
+        in_words: bool = False,
+        packed_folder: Path | None = None,
     ) -> None:
         self.library = library
         self.pool = ThreadPool(library, threads)
         self.pool_lock = threading.Lock()
-        self.kv_dtype = np.dtype(np.float32 if exact else np.float16)
-        self.packer = Packer(library, exact=exact, folder=packed_folder)
+        in_words = in_words and library.has_fast_words
+        self.kv_dtype = np.dtype(np.float32 if exact else np.int16 if in_words else np.float16)
+        self.packer = Packer(library, exact=exact, in_words=in_words, folder=packed_folder)
         self.description = f"{library.name}, {threads} thread{'s' * (threads > 1)}"
 
     def block_bytes(self, plan: Plan, group: CacheGroup) -> int:
         def own_bytes(member: ops.Cache | ops.Recurrent) -> int:
             if not isinstance(member, ops.Cache):
                 return 4 * _state_numbers(member)
-            return PAGE_TOKENS * member.heads * sum(_kv_widths(member)) * self.kv_dtype.itemsize
+            return (
+                PAGE_TOKENS
+                * member.heads
+                * sum(_kv_widths(member, self.kv_dtype))
+                * self.kv_dtype.itemsize
+            )
 
         return sum(map(own_bytes, plan.members(group)))
 
@@ -140,7 +157,9 @@ class CpuExecutor(Executor):
     def _new_pool(self, cache: ops.Cache) -> list[Array]:
         pages = (cache.heads, self.capacity.blocks[self.plan.groups[cache]], PAGE_TOKENS)
         dtype = self._target.kv_dtype
-        return [memory.untouched_zeros((*pages, width), dtype) for width in _kv_widths(cache)]
+        return [
+            memory.untouched_zeros((*pages, width), dtype) for width in _kv_widths(cache, dtype)
+        ]
 
     def _instructions(self, op: Op) -> list[ctypes.Structure]:
         """Encoded once, since that may copy a table, and shared by the steps of every size."""

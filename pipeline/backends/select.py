@@ -17,7 +17,7 @@ from greenroom.pipeline.backends.native.compile.trunk import Trunk
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder, cuda_session, cuda_trunk
 from greenroom.pipeline.backends.native.run.session import NativeSession
-from greenroom.pipeline.backends.native.run.trunk import TrunkSession
+from greenroom.pipeline.backends.native.run.trunk import open_trunk_on
 from greenroom.pipeline.backends.seams import (
     ComponentSession,
     DeclinedError,
@@ -104,10 +104,10 @@ def open_session(
         if on_cuda:
             open_trunk = partial(cuda_trunk, exact=exact, memory=_memory(own))
         else:
-            target = _cpu_target(spec, threads=threads, exact=exact)
+            target = _cpu_target(spec, threads=threads, exact=exact, in_words=True)
             if target.library.name == "portable" and options.backend == "auto":
                 raise DeclinedError("without SIMD kernels, ort is the faster")
-            open_trunk = partial(TrunkSession, target=target)
+            open_trunk = partial(open_trunk_on, target)
         # An encoder is bound by arithmetic, not by its weights' size, so four bits gain it little.
         precision = (
             "int8" if options.precision == "int4" and not own.precision else options.precision
@@ -173,9 +173,11 @@ def _may_absorb_embedding(spec: PipelineSpec, options: EngineOptions) -> bool:
     return not options.route_steps and "ort" not in backends
 
 
-def _cpu_target(spec: PipelineSpec, *, threads: int, exact: bool) -> CpuTarget:
+def _cpu_target(
+    spec: PipelineSpec, *, threads: int, exact: bool, in_words: bool = False
+) -> CpuTarget:
     library = best_library()
     if library is None:
         raise DeclinedError(NOT_COMPILED)
     packed = home() / "packed" / weights_fingerprint(spec)
-    return CpuTarget(library, threads=threads, exact=exact, packed_folder=packed)
+    return CpuTarget(library, threads=threads, exact=exact, in_words=in_words, packed_folder=packed)

@@ -1,6 +1,8 @@
 // AppendKV. A task is one KV head, with its query heads, for a page's worth of rows.
-#include "kv_cache.h"
 #include "rotary.h"
+#include "word_kv.h"
+
+enum { ROWS_AHEAD = 2 };
 
 typedef struct {
     rows_view q, k, v, cos, sin, out;  // without rotary, cos and sin have width 0
@@ -37,9 +39,12 @@ static void append_row(const append_args *op, const step *step, int row, int hea
 
     float key[MAX_HEAD_SIZE];
     prepare_head(op, row_of(op->k, row) + head * size, &op->k_norm, row, key);
-    scatter(key, size, cache->format, key_panel(cache, head, page), token, PAGE_TOKENS);
-
     const float *value = row_of(op->v, row) + head * size;
+    if (cache->format == I16) {
+        append_words(cache, head, page, token, key, value);
+        return;
+    }
+    scatter(key, size, cache->format, key_panel(cache, head, page), token, PAGE_TOKENS);
     for (int i = 0; i < size; i += PANEL) {
         char *panel = value_panel(cache, head, page, i / PANEL);
         scatter(value + i, min(PANEL, size - i), cache->format, panel, token * PANEL, 1);
@@ -53,9 +58,13 @@ static int count_tasks(const void *args, const step *step) {
 
 static void run_task(const void *args, const step *step, int task) {
     const append_args *op = args;
-    const int first = task / op->cache.heads * PAGE_TOKENS;
-    for (int row = first; row < min(first + PAGE_TOKENS, step->rows); row++)
-        append_row(op, step, row, task % op->cache.heads);
+    const int first = task / op->cache.heads * PAGE_TOKENS, end = min(first + PAGE_TOKENS, step->rows);
+    const int head = task % op->cache.heads;
+    const rows_view views[] = {op->q, op->k, op->v, op->out};
+    for (int row = first; row < end; row++) {
+        for (int i = 0; row + ROWS_AHEAD < end && i < 4; i++) prefetch_head(&op->cache, views[i], row + ROWS_AHEAD, head);
+        append_row(op, step, row, head);
+    }
 }
 
 EXPORT const kernel gr_append_kv = {count_tasks, run_task};

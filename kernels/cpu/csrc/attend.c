@@ -2,10 +2,10 @@
 // a time. Each stretch of pages gets a softmax of its own, and stretches are merged in order. They sit
 // at fixed positions, and a position that a query cannot see adds an exact zero, so a query's bits
 // depend neither on its companions nor on whether threads shared its stretches.
-#include "kv_cache.h"
-#include "vector_math.h"
+#include "linear.h"
+#include "word_kv.h"
 
-enum { STRETCH_PAGES = 8, STRETCH_TOKENS = STRETCH_PAGES * PAGE_TOKENS, MAX_STRIPS = MAX_HEAD_SIZE / PANEL };
+enum { MAX_STRIPS = MAX_HEAD_SIZE / PANEL };
 
 typedef struct {
     rows_view q, out;
@@ -94,6 +94,14 @@ static void clear_sums(const attend_args *op, int count, softmax_sums *sums) {
     }
 }
 
+static void score_page(const kv_cache *cache, const step *step, const queries *block, const char *keys, tile *scores) {
+    const char *q = (const char *)block->q + scales_bytes(cache->format);
+    const word_keys *words = cache->format == I16 ? (const word_keys *)keys : NULL;
+    multiply_tile(cache->format, block->count, q, words ? (const char *)words->codes : keys, cache->head_size, false,
+                  bytes_ahead(step), scores);
+    if (words) scale_sums(block->count, (const float *)block->q, words->scales, scores);
+}
+
 static void attend_stretch(const attend_args *op, const step *step, const queries *block, int stretch,
                            softmax_sums *sums) {
     const kv_cache *cache = &op->cache;
@@ -112,9 +120,10 @@ static void attend_stretch(const attend_args *op, const step *step, const querie
     }
 
     tile scores[STRETCH_PAGES];
+    const char *keys[STRETCH_PAGES];
     for (int p = 0; p < page_count; p++) {
-        const char *keys = key_panel(cache, block->head, pages[p]);
-        multiply_tile(cache->format, block->count, block->q, keys, cache->head_size, false, bytes_ahead(step), &scores[p]);
+        keys[p] = key_panel(cache, block->head, pages[p]);
+        score_page(cache, step, block, keys[p], &scores[p]);
         for (int query = 0; query < block->count; query++) {
             if (op->softcap) cap_scores(op->softcap, scores[p].at[query]);
             mask_page(op, block->seen[query], first_tokens[p], scores[p].at[query]);
@@ -122,11 +131,19 @@ static void attend_stretch(const attend_args *op, const step *step, const querie
     }
     for (int query = 0; query < block->count; query++) weigh(scores, page_count, query, sums);
 
+    const bool in_words = cache->format == I16;
+    tile words[STRETCH_PAGES / 2];
+    float scales[TILE_ROWS];
+    for (int query = 0; in_words && query < block->count; query++)
+        scales[query] = weights_as_words(scores, keys, page_count, query, words);
+
     const int written = (page_count - 1) * PAGE_TOKENS + min(PAGE_TOKENS, end - first_tokens[page_count - 1]);
     for (int strip = 0; strip < value_strips(cache); strip++) {
         const char *values[STRETCH_PAGES];
         for (int p = 0; p < page_count; p++) values[p] = value_panel(cache, block->head, pages[p], strip);
-        multiply_stack(cache->format, block->count, scores, values, written, bytes_ahead(step), &sums->weighted_values[strip]);
+        tile *out = &sums->weighted_values[strip];
+        multiply_stack(cache->format, block->count, in_words ? words : scores, values, written, bytes_ahead(step), out);
+        if (in_words) scale_sums(block->count, scales, NULL, out);
     }
 }
 
@@ -157,8 +174,13 @@ static void write_answer(const attend_args *op, const queries *block, const soft
 static void add_query(const attend_args *op, const step *step, queries *block, int row, int query_head) {
     const int size = op->cache.head_size, query = block->count++;
     const float *q = row_of(op->q, row) + query_head * size;
-    for (int i = 0; i < size; i += LANES)
-        store(&block->q[i / PANEL].at[query][i % PANEL], load_some(q + i, size - i) * op->scale);
+    if (op->cache.format == I16) {
+        stage_row(I16, q, size, &(row_norm){0}, block->q, query);
+        ((float *)block->q)[query] *= op->scale;
+    } else {
+        for (int i = 0; i < size; i += LANES)
+            store(&block->q[i / PANEL].at[query][i % PANEL], load_some(q + i, size - i) * op->scale);
+    }
     block->head = query_head / query_group(op);
     block->query_head[query] = query_head;
     block->row = row;
@@ -189,6 +211,12 @@ static void attend_rows(const attend_args *op, const step *step, int task) {
     const int rows = rows_in_task(op, step), runs = ceil_div(step->rows, rows), group = query_group(op);
     const int first = (runs - 1 - task % runs) * rows;  // late rows see the most, so they go first
     const int head = task / runs;
+
+    const int soon = first - rows * step->threads;  // where this thread's next task is likely to start
+    for (int n = 0; rows > 1 && n < min(rows, step->rows - first); n++) {
+        prefetch_head(&op->cache, op->out, first + n, head);
+        if (soon >= 0) prefetch_head(&op->cache, op->q, soon + n, head);
+    }
 
     queries block;
     block.count = 0;

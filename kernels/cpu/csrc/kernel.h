@@ -10,11 +10,13 @@
 enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 512 };
 
 // How numbers are stored. BF16_DOT is BF16 multiplied in 16 bits, with activations rounded to match.
+// I16 is signed words, with a scale for each column of weights and each row of activations (see words.h).
 // Q8 and Q4 are unsigned codes in blocks, each with a scale and a zero (see blocks.py).
-typedef enum { F32, F16, BF16, BF16_DOT, Q8, Q4 } number_format;
+typedef enum { F32, F16, BF16, BF16_DOT, I16, Q8, Q4 } number_format;
 enum { BLOCK = 32 };
 
 static inline int is_quantized(number_format format) { return format >= Q8; }
+static inline bool multiplies_pairs(number_format format) { return format == BF16_DOT || format == I16; }
 static inline int format_bytes(number_format format) { return format == F32 ? 4 : 2; }
 
 typedef struct {

@@ -99,7 +99,10 @@ static void stream_panels(const linear_args *op, int rows, int ahead, int first,
         for (int block = 0; block < blocks; block++)
             for (int s = 0; s < streams; s++)
                 multiply_blocks(op->format, rows, op->staged, panel_at(op, lead + s * part), block, 1, ahead, &products[s]);
-        for (int s = 0; s < streams; s++) finish_tile(op, &products[s], 0, rows, lead + s * part);
+        for (int s = 0; s < streams; s++) {
+            if (op->format == I16) scale_sums(rows, (const float *)op->staged, (const float *)panel_at(op, lead + s * part), &products[s]);
+            finish_tile(op, &products[s], 0, rows, lead + s * part);
+        }
     }
 }
 

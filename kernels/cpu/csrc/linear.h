@@ -2,13 +2,17 @@
 #pragma once
 
 #include "block_tile.h"
+#include "words.h"
 
 // Room for TILE_ROWS staged rows, whatever the format.
 static inline size_t staged_tile_bytes(int depth) { return ceil_div(depth, PANEL) * sizeof(tile); }
 
+// In I16, both a panel and a staged tile start with their scales, and a product needs scale_sums at its end.
+static inline size_t scales_bytes(number_format format) { return format == I16 ? PANEL * sizeof(float) : 0; }
+
 static inline size_t panel_bytes(number_format format, int depth) {
     const size_t block_bytes = is_quantized(format) ? block_panel_bytes(format) : BLOCK * PANEL * format_bytes(format);
-    return ceil_div(depth, BLOCK) * block_bytes;
+    return scales_bytes(format) + ceil_div(depth, BLOCK) * block_bytes;
 }
 
 // Normalises `x`, if `norm` has a weight, and makes it row `row` of a staged tile.
@@ -22,7 +26,7 @@ static inline void multiply_blocks(number_format format, int rows, const void *s
     if (is_quantized(format)) {
         multiply_block_tile(format, rows, (const staged_block *)staged + first, panel, count, first > 0, ahead, out);
     } else {
-        staged = (const char *)staged + first * (format == BF16_DOT ? sizeof(tile) / 2 : sizeof(tile));
+        staged = (const char *)staged + scales_bytes(format) + first * (multiplies_pairs(format) ? sizeof(tile) / 2 : sizeof(tile));
         multiply_tile(format, rows, staged, panel, count * BLOCK, first > 0, ahead, out);
     }
 }
@@ -30,4 +34,5 @@ static inline void multiply_blocks(number_format format, int rows, const void *s
 static inline void multiply_panel(number_format format, int rows, const void *staged, const void *panel, int depth,
                                   int ahead, tile *out) {
     multiply_blocks(format, rows, staged, panel, 0, ceil_div(depth, BLOCK), ahead, out);
+    if (format == I16) scale_sums(rows, staged, panel, out);
 }

@@ -11,13 +11,12 @@ INLINE void quantize_block(bool words, const block_vectors x, staged_block *out,
         spoiled += x[v] * 0;  // NaN or infinity must reach the result
     }
     const float scale = lane_max(top) / (words ? INT16_MAX : INT8_MAX);
-    const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
     int32_t codes[BLOCK];
     for (int v = 0; v < BLOCK / LANES; v++) {
-        const vec shifted = fmadd(x[v], splat(1 / scale), splat(rounder));
+        const vec shifted = fmadd(x[v], splat(1 / scale), splat(ROUNDER));
         memcpy(codes + v * LANES, &shifted, sizeof shifted);
-        sum += shifted - rounder;
+        sum += shifted - ROUNDER;
     }
     out->scale[row] = scale;
     out->sum[row] = lane_sum(sum + spoiled) * scale;
@@ -36,14 +35,36 @@ INLINE void quantize_block(bool words, const block_vectors x, staged_block *out,
     }
 }
 
+INLINE vec prepared(const float *x, int i, int depth, const row_norm *norm, row_moments moments) {
+    return norm->weight ? normalized(x, i, norm, moments) : load_some(x + i, depth - i);
+}
+
+static void stage_words(const float *x, int depth, const row_norm *norm, row_moments moments, float *staged, int row) {
+    block_vectors squares = {0};
+    for (int b = 0; b * BLOCK < depth; b++) {
+        UNROLLED for (int v = 0; v < BLOCK / LANES; v++) {
+            const vec numbers = prepared(x, b * BLOCK + v * LANES, depth, norm, moments);
+            squares[v] = fmadd(numbers, numbers, squares[v]);
+        }
+    }
+    const float scale = staged[row] = word_scale(squares);
+
+    for (int b = 0; b * BLOCK < depth; b++) {
+        float block[BLOCK];
+        UNROLLED for (int i = 0; i < BLOCK; i += LANES) store(block + i, prepared(x, b * BLOCK + i, depth, norm, moments));
+        store_words((int16_t *)(staged + PANEL) + (b * TILE_ROWS + row) * BLOCK, block, 1 / scale);
+    }
+}
+
 void stage_row(number_format format, const float *x, int depth, const row_norm *norm, void *staged, int row) {
     const row_moments moments = norm->weight ? moments_of(x, norm) : (row_moments){0};
+    if (format == I16) {
+        stage_words(x, depth, norm, moments, staged, row);
+        return;
+    }
     for (int b = 0; b * BLOCK < depth; b++) {
         block_vectors block;
-        UNROLLED for (int v = 0; v < BLOCK / LANES; v++) {
-            const int i = b * BLOCK + v * LANES;
-            block[v] = norm->weight ? normalized(x, i, norm, moments) : load_some(x + i, depth - i);
-        }
+        UNROLLED for (int v = 0; v < BLOCK / LANES; v++) block[v] = prepared(x, b * BLOCK + v * LANES, depth, norm, moments);
         if (is_quantized(format) && stages_words(format)) {
             quantize_block(true, block, (staged_block *)staged + b, row);
         } else if (is_quantized(format)) {

@@ -1,5 +1,7 @@
 #include "tile.h"
 
+#include "dots.h"
+
 typedef vec sums[TILE_ROWS][PANEL_VECTORS];
 
 // Lanes of the panel's line, widened to float32. A bfloat16 line holds two depths: `odd` picks one.
@@ -10,15 +12,20 @@ INLINE vec panel_lanes(number_format format, const char *line, int column, bool 
     return (vec)(odd ? (uvec)lanes & 0xffff0000 : (uvec)lanes << 16);
 }
 
-// One depth of the product (two with BF16_DOT). `left` points at row 0's number for that depth.
+// One depth of the product (two where it multiplies pairs). `left` points at row 0's number for that depth.
 INLINE void add_outer_product(number_format format, int rows, int vectors, const char *left, const char *line,
                               int column, bool odd, sums sums) {
-    const int row_bytes = PANEL * (format == BF16_DOT ? 2 : 4);
+    const int row_bytes = PANEL * (multiplies_pairs(format) ? 2 : 4);
     vec right[PANEL_VECTORS];
     UNROLLED for (int v = 0; v < vectors; v++) right[v] = panel_lanes(format, line, column + v * LANES, odd);
     UNROLLED for (int r = 0; r < rows; r++) {
         vec x = repeat_lane(left + r * row_bytes);
         UNROLLED for (int v = 0; v < vectors; v++) {
+            if (format == I16) {
+                sums[r][v] = (vec)dot_words((ivec)sums[r][v], (ivec)right[v], (ivec)x);
+                KEEP_IN_REGISTER(sums[r][v]);
+                continue;
+            }
 #if defined(GR_BF16)
             if (format == BF16_DOT) {
                 sums[r][v] = dot_bf16(x, right[v], sums[r][v]);
@@ -34,7 +41,7 @@ INLINE void add_outer_product(number_format format, int rows, int vectors, const
 INLINE void multiply(number_format format, int rows, const char *left, const char *const *panels, bool is_stack,
                      int depth, bool accumulate, int ahead, tile *out) {
     const int vectors = rows * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : PANEL_VECTORS / 2;
-    const int depths_in_line = format >= BF16 ? 2 : 1, left_bytes = format == BF16_DOT ? 2 : 4;
+    const int depths_in_line = format >= BF16 ? 2 : 1, left_bytes = multiplies_pairs(format) ? 2 : 4;
     const int line_bytes = PANEL * depths_in_line * format_bytes(format), tile_bytes = TILE_ROWS * PANEL * left_bytes;
     if (rows == TILE_ROWS) ahead = FAR_BYTES;  // a constant, since a full tile has no register to spare
 
@@ -53,7 +60,8 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
                 for (int i = 0; i < tile_bytes; i += CACHE_LINE) __builtin_prefetch(x + 3 * tile_bytes + i);
             const char *end = x + min(PANEL, depth - start) * left_bytes;
             for (; x < end; x += depths_in_line * left_bytes, line += line_bytes) {
-                for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + ahead + i);
+                // I16 serves many rows, whose panel is cached, and has no slot to spare for a prefetch.
+                for (int i = 0; format != I16 && i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + ahead + i);
                 add_outer_product(format, rows, vectors, x, line, column, false, sums);
                 if (format == BF16) add_outer_product(format, rows, vectors, x + 4, line, column, true, sums);
             }
@@ -73,6 +81,8 @@ void multiply_tile(number_format format, int rows, const void *left, const void 
         WITH_CONSTANT_HEIGHT(rows, multiply(F16, HEIGHT, left, &right, false, depth, accumulate, ahead, out));
     if (format == BF16)
         WITH_CONSTANT_HEIGHT(rows, multiply(BF16, HEIGHT, left, &right, false, depth, accumulate, ahead, out));
+    if (format == I16)
+        WITH_CONSTANT_HEIGHT(rows, multiply(I16, HEIGHT, left, &right, false, depth, accumulate, ahead, out));
 #if defined(GR_BF16)
     if (format == BF16_DOT)
         WITH_CONSTANT_HEIGHT(rows, multiply(BF16_DOT, HEIGHT, left, &right, false, depth, accumulate, ahead, out));
@@ -85,4 +95,6 @@ void multiply_stack(number_format format, int rows, const tile *left, const char
         WITH_CONSTANT_HEIGHT(rows, multiply(F32, HEIGHT, (const char *)left, panels, true, depth, false, ahead, out));
     if (format == F16)
         WITH_CONSTANT_HEIGHT(rows, multiply(F16, HEIGHT, (const char *)left, panels, true, depth, false, ahead, out));
+    if (format == I16)
+        WITH_CONSTANT_HEIGHT(rows, multiply(I16, HEIGHT, (const char *)left, panels, true, depth, false, ahead, out));
 }

@@ -4,7 +4,7 @@
 #include "kernel.h"
 #include "simd.h"
 
-// A panel is PANEL columns of a matrix, stored [depth][PANEL]; in bfloat16, [depth / 2][PANEL][2].
+// A panel is PANEL columns of a matrix, stored [depth][PANEL]; in bfloat16 and I16, [depth / 2][PANEL][2].
 // The left operand is stored in blocks of PANEL along the depth: [depth / PANEL][TILE_ROWS][PANEL].
 enum { PANEL = 32, PANEL_VECTORS = PANEL / LANES, CACHE_LINE = 64 };
 _Static_assert((int)PANEL == (int)PAGE_TOKENS, "a page of keys is a panel");
@@ -32,11 +32,12 @@ static inline int bytes_ahead(const step *step) { return waits_for_memory(step) 
         if (HEIGHT <= TILE_ROWS) call; \
     } break;
 
-// out = left @ the panels, stacked; each is PANEL deep but the last. For F32 and F16.
+// out = left @ the panels, stacked; each is PANEL deep but the last. For F32, F16 and I16.
 void multiply_stack(number_format format, int rows, const tile *left, const char *const *panels, int depth, int ahead,
                     tile *out);
 
 // out (+)= left @ panel, for the first `rows` rows. Each lane sums one output in order of depth,
-// so a row's result is the same whatever `rows` is. In bfloat16, `depth` is even.
+// so a row's result is the same whatever `rows` is. In bfloat16 and I16, `depth` is even.
+// In I16, `out` holds the bits of integers.
 void multiply_tile(number_format format, int rows, const void *left, const void *panel, int depth, bool accumulate,
                    int ahead, tile *out);

@@ -7,6 +7,7 @@
 #include "simd.h"
 
 #define LN_2 0.69314718f
+#define ROUNDER 0x1.8p23f  // adding it leaves the nearest integer in the low bits
 
 // Each lane changes places with the one `distance` away, which is a power of two.
 INLINE vec swap_lanes(vec v, int distance) {
@@ -31,9 +32,8 @@ INLINE float lane_max(vec v) {
 
 // Exactly 0 below -87 and exactly 1 at 0; it saturates above 88.
 INLINE vec exponential(vec x) {
-    const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
     vec bounded = smaller(splat(88), x);
-    vec shifted = fmadd(bounded, splat(1 / LN_2), splat(rounder)), n = shifted - rounder;
+    vec shifted = fmadd(bounded, splat(1 / LN_2), splat(ROUNDER)), n = shifted - ROUNDER;
     vec r = fmadd(n, splat(-0.693359375f), bounded);  // ln 2 in two parts: the first is exact
     r = fmadd(n, splat(2.12194440e-4f), r);
     vec series = splat(1.f / 5040);

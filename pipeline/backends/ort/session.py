@@ -46,15 +46,23 @@ class OrtSession:
     """`edited` says that `graph.model` is no longer what its file holds.
 
     With `cuda` it runs on the GPU, or raises NoCudaError.
+    If it `keeps_memory`, it holds as much of the host's between runs as its largest has needed.
     """
 
     def __init__(
-        self, graph: Graph, *, threads: int, edited: bool = False, cuda: CudaSettings | None = None
+        self,
+        graph: Graph,
+        *,
+        threads: int,
+        edited: bool = False,
+        cuda: CudaSettings | None = None,
+        keeps_memory: bool = True,
     ) -> None:
         self._path = graph.path
         self._lock: AbstractContextManager[object] = CAPTURE_LOCK if cuda else nullcontext()
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
+        options.enable_cpu_mem_arena = keeps_memory
         options.log_severity_level = _FATAL_ONLY
         # Spin between the operators of a run, but leave the cores to other actors after it.
         options.add_session_config_entry("session.force_spinning_stop", "1")

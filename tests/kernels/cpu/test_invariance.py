@@ -66,6 +66,13 @@ def test_callers_on_several_threads_can_share_a_target(library):
         assert set(callers.map(lambda _: runs.run(target, case).tobytes(), range(12))) == {alone}
 
 
+@pytest.mark.parametrize("case", [*LINEAR[1:3], cases.attention(1, 2, 9, length=270)], ids=str)
+def test_products_in_words_give_the_bits_of_a_row_alone(library, case):
+    target = CpuTarget(library, threads=2, exact=False, in_words=True)
+    alone = runs.run(target, case, one_token_at_a_time(case))  # some of them in streams
+    assert runs.run(target, case).tobytes() == alone.tobytes()
+
+
 @pytest.mark.parametrize("case", LINEAR, ids=str)
 def test_reading_weights_in_streams_changes_no_bit(library, case):
     target = CpuTarget(library, threads=2, exact=False)

@@ -27,6 +27,39 @@ def test_16_bit_arithmetic_stays_near_the_reference(library, case):
     runs.check(target, case, runs.SIXTEEN_BIT, captured=True)
 
 
+def test_products_in_words_stay_nearer_than_in_bfloat16(library):
+    target = CpuTarget(library, threads=2, exact=False, in_words=True)
+    linear = [case for case in cases.CASES if case.name.startswith("linear")]
+    in_words = [case for case in linear if target.packer.format(case.plan.products[0]) == "int16"]
+    assert bool(in_words) == library.has_fast_words
+    for case in in_words:
+        wanted = runs.expected(case)
+        np.testing.assert_allclose(runs.run(target, case), wanted, atol=1e-3 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("case", cases.ATTENTION, ids=str)
+def test_attention_in_words_stays_near_whatever_fresh_pages_hold(library, case):
+    def poison(executor):
+        for keys, values in executor.pools.values():
+            keys.view(np.int16)[:] = values.view(np.int16)[:] = -1  # NaN as a float of any size
+
+    runs.check(
+        CpuTarget(library, threads=2, exact=False, in_words=True), case, 2e-3, prepare=poison
+    )
+
+
+def test_attention_in_words_does_not_overflow(library):
+    """Equal numbers throughout make the longest keys, and the largest sums over a stretch."""
+    x, q, cache = Rows.new(512), Rows.new(512), ops.Cache(1, 512)
+    body = ops.AppendKV(x, x, x, cache, q), ops.Attend(q, cache, 1e-3, Rows.new(512))
+    values = np.full((300, 512), -3, np.float32)
+    values[256:] = 3  # these score highest with each other, unless a sum wraps
+    case = Case(
+        "", Plan({"x": x}, {"out": body[-1].out}, body), [{"x": values}], [[Span(0, 0, 300)]], True
+    )
+    runs.check(CpuTarget(library, threads=1, exact=False, in_words=True), case, 1e-3)
+
+
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("case", cases.ATTENTION, ids=str)
 def test_nan_in_fresh_pages_reaches_no_result(library, case, exact):
@@ -59,14 +92,14 @@ def test_steps_of_every_size_share_one_copy_of_a_table(library):
     assert len(loads) == 1
 
 
-def run_on(library, values, make_ops, *, exact=True):
+def run_on(library, values, make_ops, *, exact=True, **options):
     """Each row of `values` is a sequence of one token."""
     x = Rows.new(values.shape[1])
     body = make_ops(x)
     sequences = [{"x": row[None]} for row in values]
     steps = [[Span(number, 0, 1) for number in range(len(values))]]
     case = Case("", Plan({"x": x}, {"out": body[-1].out}, body), sequences, steps)
-    return runs.run(CpuTarget(library, threads=1, exact=exact), case)
+    return runs.run(CpuTarget(library, threads=1, exact=exact, **options), case)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -104,3 +137,21 @@ def test_sigmoid_is_accurate_over_its_whole_range(library):
     actual = run_on(library, x, lambda rows: (ops.Map("sigmoid", (rows,), Rows.new(rows.width)),))
     with np.errstate(over="ignore"):
         np.testing.assert_allclose(actual, 1 / (1 + np.exp(-x.astype(float))), 5e-7, atol=1e-37)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_products_in_words_neither_overflow_nor_hide_a_nan(library, dtype):
+    """Rows that are parallel to a column give the largest sums. One of them is a single number."""
+    weight = np.random.default_rng(0).standard_normal((3001, 37)).astype(dtype)
+    weight[:, 1], weight[1:, 2], weight[:, 3] = 1, 0, 0
+    x = weight.T[:8].astype(np.float32) * np.float32([[1e9], [-1], *[[1e-6]] * 6])
+    x[4, 7], x[5, 3000] = np.nan, np.inf
+
+    def product(rows):
+        return (ops.Linear(rows, (Constant(None, weight),), Rows.new(37)),)
+
+    actual = run_on(library, x, product, exact=False, in_words=True)
+    assert not np.isfinite(actual[4:6]).any()
+    x, actual, weight = np.delete(x, [4, 5], 0), np.delete(actual, [4, 5], 0), weight.astype(float)
+    lengths = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weight, axis=0))
+    assert (np.abs(actual - x @ weight) <= 2e-3 * lengths).all()

@@ -5,8 +5,11 @@ import onnx
 import pytest
 
 import greenroom
+from greenroom.pipeline.backends.select import open_session
 from greenroom.pipeline.convert import convert
 from greenroom.pipeline.convert.families import FAMILIES
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.reader import read_package
 from support.families import RECIPES
 from support.recipes import ANSWER_TOKENS, MEDIA, read_record
 
@@ -31,6 +34,16 @@ def test_both_back_ends_give_its_ids_tokens_and_logprobs(tmp_path, name):
                     logprobs, expected["logprobs"], atol=3e-4, err_msg=backend
                 )
                 assert backend == "ort" or result.captured_steps == ANSWER_TOKENS - 1
+
+
+@pytest.mark.parametrize("name", [n for n, r in RECIPES.items() if "vision_config" in r.config])
+def test_its_transformer_encoders_run_on_native(tmp_path, name):
+    convert(RECIPES[name].write(tmp_path / "checkpoint", read_record(name)), tmp_path / "out", name)
+    spec, options = read_package(tmp_path / "out"), EngineOptions(device="cpu", backend="native")
+    encoders = spec.components.keys() & {"vision_encoder", "audio_encoder"}
+    declined = {n for n in encoders if open_session(spec, spec.components[n], options).declined}
+    assert "vision_encoder" in encoders
+    assert declined == ({"vision_encoder"} if name.startswith("gemma3n") else set())  # a MobileNet
 
 
 def test_every_family_has_a_recipe():

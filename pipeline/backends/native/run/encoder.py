@@ -35,7 +35,8 @@ class NativeEncoder:
         session: ComponentSession
         fallbacks: tuple[str, ...] = ()
         is_partly_on_cpu = False
-        for part in cut_encoder(graph):
+        # On a GPU, a product alone is not worth the way through the host.
+        for part in cut_encoder(graph, with_products=not cuda):
             if isinstance(part, Trunk):
                 session = open_trunk(replace(part, plan=at_precision(part.plan, precision)))
                 dtypes |= {name: value.dtype for name, value in part.exits.items()}
@@ -61,7 +62,7 @@ def _open_remainder(graph: Graph, threads: int, cuda: CudaSettings | None) -> Or
     """It is so little of the work that the CPU will do, if ONNX Runtime cannot use the GPU."""
     try:
         with suppress(NoCudaError):
-            return OrtSession(graph, threads=threads, edited=True, cuda=cuda)
-        return OrtSession(graph, threads=threads, edited=True)
+            return OrtSession(graph, threads=threads, edited=True, cuda=cuda, keeps_memory=False)
+        return OrtSession(graph, threads=threads, edited=True, keeps_memory=False)
     except ModelError as error:
         raise DeclinedError(f"it does not come apart around its layers: {error}") from error
