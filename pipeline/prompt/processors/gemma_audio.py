@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -38,6 +38,8 @@ class _GemmaMel(AudioProcessor):
     preemphasis_htk_flavor: bool = True
     fft_overdrive: bool = False
     input_scale_factor: Positive = 1
+    dither: Literal[0] = 0
+    padding_value: Literal[0] = 0
     mel_floor: Positive = 1e-3
     per_bin_mean: tuple[float, ...] = (0,)
     per_bin_stddev: tuple[Positive, ...] = (1,)
