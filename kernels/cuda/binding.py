@@ -64,12 +64,13 @@ class Binder:
 
     def bind(self, op: Op, bucket: Extent) -> list[Bound]:
         """No launch at all, if another operation's launch does the work."""
+        if op in self._executor.head:  # its rows need not be neighbours in their sequence
+            bucket = bucket._replace(rows=bucket.wanted, longest=1)
+        if not bucket.rows or (bucket.longest == 1 and op in self._absorbed.values()):
+            return []
         if isinstance(op, ops.Attend):
             return self._attend(op, bucket)
-        if bucket.longest == 1 and op in self._absorbed.values():
-            return []
-        rows = bucket.wanted if op in self._executor.head else bucket.rows
-        return [self._bind_one(op, rows, bucket.segments)] if rows else []
+        return [self._bind_one(op, bucket.rows, bucket.segments)]
 
     def _bind_one(self, op: Op, rows: int, segments: int) -> Bound:
         assert not isinstance(op, ops.Attend)

@@ -85,7 +85,7 @@ def _one_of_each_kind(plan: Plan, kv: KvFormats) -> list[Op]:
     firsts: dict[object, Op] = {}
     for op in plan.ops:
         if isinstance(op, ops.Attend):
-            firsts.setdefault((_kind(op), filled_by[op.cache]), op)
+            firsts.setdefault((_kind(op), filled_by[op.cache], op in plan.head), op)
         elif not isinstance(op, ops.AppendKV):
             firsts.setdefault(_kind(op), op)
     caches = {op.cache for op in firsts.values() if isinstance(op, ops.Attend)}

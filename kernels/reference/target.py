@@ -176,6 +176,7 @@ class ReferenceExecutor(Executor):
         return formulas.prepare_heads(op, q, op.q_norm, get).ravel()
 
     def _attend(self, op: ops.Attend, row: int, q: Array) -> Array:
+        row = self._wants["row"][row] if op in self.head else row
         position, _, _, first, last, _ = self._rows[row]
         last = position if op.is_causal else last
         seen = np.arange(op.cache.length) if op.cache.length else np.arange(first, last + 1)

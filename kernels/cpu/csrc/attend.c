@@ -46,7 +46,7 @@ static int query_group(const attend_args *op) { return op->q.width / (op->cache.
 
 static key_range keys_seen(const attend_args *op, const step *step, int row) {
     if (op->cache.length) return (key_range){0, 0, op->cache.length - 1};
-    const row_record *own = row_at(step, row);
+    const row_record *own = row_at(step, origin_of(step, row));
     const int last = op->is_causal ? own->position : own->last_key;
     return (key_range){own->first_key, max(own->first_key, own->position - op->window + 1), last};
 }
@@ -183,7 +183,7 @@ static void add_query(const attend_args *op, const step *step, queries *block, i
     }
     block->head = query_head / query_group(op);
     block->query_head[query] = query_head;
-    block->row = row;
+    block->row = origin_of(step, row);
     const key_range own = block->seen[query] = keys_seen(op, step, row), others = query ? block->any : own;
     block->any = (key_range){min(own.first, others.first), min(own.oldest, others.oldest), max(own.last, others.last)};
     block->out[query] = row_of(op->out, row) + query_head * size;
@@ -202,9 +202,9 @@ static void answer_queries(const attend_args *op, const step *step, queries *blo
     block->count = 0;
 }
 
-// Where each row is a segment, it is also a task.
+// Where each row is a segment, or may be, it is also a task.
 static int rows_in_task(const attend_args *op, const step *step) {
-    return step->rows == step->segments ? 1 : max(1, TILE_ROWS / query_group(op));
+    return step->is_in_head || step->rows == step->segments ? 1 : max(1, TILE_ROWS / query_group(op));
 }
 
 static void attend_rows(const attend_args *op, const step *step, int task) {

@@ -73,6 +73,7 @@ typedef struct {
     int64_t record_bytes;
     int32_t rows, segments, threads;  // in the head, the rows are the wanted ones
     bool in_streams;                  // fetch weights far ahead, from several panels at once; only if the rows fit one tile
+    bool is_in_head;
 } step;
 
 static inline const record *record_at(const step *step, int number) {
@@ -83,6 +84,9 @@ static inline const row_record *row_at(const step *step, int row) { return &reco
 static inline const want_record *want_at(const step *step, int number) { return &record_at(step, number)->want; }
 static inline const segment_record *segment_at(const step *step, int number) { return &record_at(step, number)->segment; }
 static inline const segment_record *segment_of(const step *step, int row) { return segment_at(step, row_at(step, row)->segment); }
+
+// Which of all the step's rows this one is.
+static inline int origin_of(const step *step, int row) { return step->is_in_head ? want_at(step, row)->row : row; }
 
 // A kernel cuts its work into tasks that any thread may run, in any order.
 typedef struct {

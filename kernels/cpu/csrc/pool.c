@@ -58,6 +58,7 @@ static void open_from(pool *pool, const instruction *next) {
     for (; next < pool->end; next++) {
         if (next->is_in_head && !pool->wanted) continue;
         pool->step.rows = next->is_in_head ? pool->wanted : pool->rows;
+        pool->step.is_in_head = next->is_in_head;
         int tasks = next->kernel->count_tasks(next->args, &pool->step);
         if (tasks > 1 && pool->workers) {
             pool->current = next;
@@ -149,7 +150,7 @@ EXPORT void gr_pool_close(pool *pool) {
 // One caller at a time.
 EXPORT void gr_run(pool *pool, const instruction *program, int length, const char *records, int64_t record_bytes,
                    int rows, int segments, int wanted, bool in_streams) {
-    pool->step = (step){records, record_bytes, rows, segments, pool->workers + 1, in_streams};
+    pool->step = (step){records, record_bytes, rows, segments, pool->workers + 1, in_streams, false};
     pool->rows = rows;
     pool->wanted = wanted;
     pool->end = program + length;

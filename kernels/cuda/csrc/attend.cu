@@ -95,9 +95,10 @@ KERNEL(WARPS * WARP, 1) attend(Step step, Projections from, Cache cache, Attenti
     const int first_query = head * GROUP + first_member;
     if (lone_rows ? rows_in(step, blockIdx.z) != 1 : is_idle(step, blockIdx.z)) return;
 
-    const int row = lone_rows ? segment_at(step, blockIdx.z).first_row : blockIdx.z, position = row_at(step, row).position;
-    const Pages pages = pages_of(step, row, cache);
-    const Visible visible(keys_seen(step, row, cache, op), op.sinks);
+    const int row = lone_rows ? segment_at(step, blockIdx.z).first_row : blockIdx.z;
+    const int origin = step.is_in_head ? want_at(step, row).row : row, position = row_at(step, origin).position;
+    const Pages pages = pages_of(step, origin, cache);
+    const Visible visible(keys_seen(step, origin, cache, op), op.sinks);
     const int run = max(MIN_RUN, ceil_div(visible.count, gridDim.x * PAGE_TOKENS) * PAGE_TOKENS);
     const int splits = ceil_div(visible.count, run);
     if (split >= splits) return;

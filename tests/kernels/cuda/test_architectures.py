@@ -75,6 +75,31 @@ def test_cross_kv_and_shared_kv_give_the_logits_of_plain_onnx_runtime(tmp_path):
     np.testing.assert_allclose(cuda.logits(), expected, rtol=0, atol=3e-4)
 
 
+def test_gemma3n_gives_the_logits_of_the_reference(tmp_path):
+    pytest.importorskip("pydantic")
+    from greenroom.pipeline.convert import convert
+    from greenroom.pipeline.package.reader import read_package
+    from support.families import RECIPES
+    from support.recipes import read_record
+
+    record = read_record(name := "gemma3n_text")
+    convert(RECIPES[name].write(tmp_path / "checkpoint", record), tmp_path / "package", name)
+    lowered = lower_decoder(read_package(tmp_path / "package"), with_embedding=True)
+
+    def logits_on(target):
+        decoder = NativeDecoder(lowered, target, LIMITS, capture=True)
+        prompts = enumerate([([5, 9, 2, 60], 2), ([8, 3], 0), ([20, 1], 1)])
+        chunks = [
+            Request(prompt, lane).start(decoder, 8).chunk(0, len(prompt), None, wanted)
+            for lane, (prompt, wanted) in prompts
+        ]
+        assert decoder.step(chunks).was_captured
+        return decoder.logits()
+
+    expected = logits_on(ReferenceTarget())
+    np.testing.assert_allclose(logits_on(CudaTarget(exact=True)), expected, rtol=0, atol=3e-4)
+
+
 def test_a_captured_span_gives_the_logits_of_plain_onnx_runtime(tmp_path):
     pytest.importorskip("onnxruntime")
     pytest.importorskip("pydantic")

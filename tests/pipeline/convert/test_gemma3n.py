@@ -40,11 +40,17 @@ def pipe(package):
 
 
 def test_a_layer_with_a_dense_gate_is_25_operations(plan):
-    """From one layer's attention to that of the next, which shares KV."""
-    places = [n for n, op in enumerate(plan.body) if isinstance(op, ops.Attend)]
-    assert places[3] - places[2] == 25
+    """From one layer's attention to that of the next. Both share KV."""
+    places = [n for n, op in enumerate(plan.head) if isinstance(op, ops.Attend)]
+    assert places[1] - places[0] == 25
     assert not any(isinstance(op, ops.Select) for op in plan.ops)
-    assert len(plan.caches) == 3 < len(places)
+
+
+def test_only_wanted_rows_go_through_the_layers_that_share_kv(plan):
+    attending = [
+        sum(isinstance(op, ops.Attend) for op in stage) for stage in (plan.body, plan.head)
+    ]
+    assert (attending, len(plan.caches)) == ([3, 2], 3)
 
 
 def test_the_per_layer_table_is_read_where_it_lies(package, plan):

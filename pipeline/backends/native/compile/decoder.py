@@ -116,9 +116,16 @@ def lower_decoder(
 
 
 def _split_head(ops: Sequence[Op]) -> tuple[Sequence[Op], Sequence[Op]]:
-    """Once no row depends on another, only the wanted ones go on."""
-    mixing = (i for i, op in enumerate(ops) if isinstance(op, plan.Attend | plan.Recurrent))
-    start = max(mixing, default=-1) + 1
+    """After the last layer that keeps state, only the wanted rows go on.
+
+    Layers that attend to an earlier one's KV keep none, so the rest of a prompt skips them.
+    """
+    appended = {op.out for op in ops if isinstance(op, plan.AppendKV)}
+
+    def keeps_state(op: Op) -> bool:
+        return op.q in appended if isinstance(op, plan.Attend) else isinstance(op, plan.Recurrent)
+
+    start = max((i for i, op in enumerate(ops) if keeps_state(op)), default=-1) + 1
     body, head = ops[:start], ops[start:]
     own = {op.out.buffer for op in head}
     needed = (rows.buffer for op in head for rows in reads(op) if rows.buffer not in own)
