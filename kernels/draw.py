@@ -69,14 +69,16 @@ def adjusted(logits: Array, want: Want, history: Sequence[int], banned: Sequence
         tokens = np.asarray(history, np.intp)
         seen, factor = logits[tokens], np.float32(repetition)
         logits[tokens] = np.where(seen > 0, seen / factor, seen * factor)
-        logits[tokens[answer_start:]] -= np.float32(presence)
-        np.subtract.at(logits, tokens[answer_start:], np.float32(frequency))
+        if presence or frequency:
+            logits[tokens[answer_start:]] -= np.float32(presence)
+            np.subtract.at(logits, tokens[answer_start:], np.float32(frequency))
     if want.bias is not None:
         logits += want.bias
     if want.allowed is not None:
         bits = np.unpackbits(want.allowed.view(np.uint8), count=len(logits), bitorder="little")
         logits = np.where(bits, logits, np.float32(-np.inf))
-    logits[list(banned)] = -np.inf
+    if banned:
+        logits[list(banned)] = -np.inf
     if first := want.rivals_from:
         numbers = np.fmax(logits, -np.inf)
         if np.logaddexp.reduce(numbers[first:]) > numbers[:first].max():

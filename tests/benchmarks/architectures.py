@@ -1,6 +1,6 @@
 """Hybrid, mixture-of-experts and Whisper decoders on this machine, through the actors.
 
-`hybrid`, `turns` and `experts` export their packages once, which takes about 8 GB in --packages.
+`hybrid` and `experts` export their packages once, which takes about 8 GB in --packages.
 They need a Python that has torch, transformers and onnxruntime-genai.
 """
 
@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from qwen35 import checkpoint
 from speed import in_turns, load, table
 
 from greenroom.bench.memory import actors, status_bytes
@@ -76,14 +77,14 @@ def turns(arguments):
     """A conversation of 2,000 tokens goes on: as it was, and with its prompt's end respelt."""
 
     def ids(count):
-        return rng.integers(1, 4096, count).tolist()
+        return rng.integers(512, 4096, count).tolist()  # past the placeholders
 
     def ask(pipe, tokens, answer=8):
         return pipe.generate(
             input_ids=tokens, max_tokens=answer, ignore_eos=True, temperature=2, seed=0
         )
 
-    folder, rows = exported(arguments, arguments.exports[0]), {}
+    folder, rows = checkpoint(arguments.packages), {}
     with load(folder) as cached, load(folder, cache=False) as uncached:
         ask(uncached, ids(8))
         prompt = ids(1924)  # its last 7 tokens straddle a page's end, which is the worst case
@@ -107,8 +108,8 @@ def windows(arguments):
 
     def megabytes(**config):
         with tempfile.TemporaryDirectory() as folder:
-            checkpoint = write_qwen(Path(folder) / "model", version=3, **sizes, **config)
-            with load(checkpoint) as pipe:
+            model = write_qwen(Path(folder) / "model", version=3, **sizes, **config)
+            with load(model) as pipe:
                 [decoder] = [process for name, process in actors() if name == "decoder"]
                 pipe.generate(input_ids=[1] * 256, max_tokens=1)  # touches the step's buffers
                 before = status_bytes(decoder, "RssAnon")

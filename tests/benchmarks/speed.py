@@ -13,6 +13,7 @@ import timeit
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -21,6 +22,7 @@ from PIL import Image
 import greenroom
 from greenroom.bench.memory import actors, status_bytes
 from greenroom.cluster.connection import connected
+from greenroom.kernels.capture import CapturedStep
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.draw import PICK_WIDTH
@@ -167,6 +169,26 @@ def sharing():
     )
 
 
+def host():
+    """What the loop spends around its steps, which on a CPU it cannot hide behind them."""
+
+    def timed(self, *arguments, **options):
+        began = time.perf_counter()
+        was_captured = run(self, *arguments, **options)
+        steps.append((began, time.perf_counter()))
+        return was_captured
+
+    run, steps = CapturedStep.__call__, []
+    with (
+        mock.patch.object(CapturedStep, "__call__", timed),
+        greenroom.load(SMOLLM, device="cpu", in_process=True) as pipe,
+    ):
+        pipe.generate("Why is the sea salty?", max_tokens=200, ignore_eos=True)
+    began, ended = np.array(steps).T * 1e6
+    times = {"a step": ended - began, "between two steps": began[1:] - ended[:-1]}
+    table("SmolLM2, with speculation", {n: f"{np.median(t):.0f} µs" for n, t in times.items()})
+
+
 def sampling():
     logits = rng.normal(0, 3, 49_152).astype(np.float32)
     filters = {
@@ -250,7 +272,7 @@ def start():
 if __name__ == "__main__":
     suites = {
         suite.__name__: suite
-        for suite in (precisions, ways, together, sharing, sampling, memory, start)
+        for suite in (precisions, ways, together, sharing, host, sampling, memory, start)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="|".join(suites))

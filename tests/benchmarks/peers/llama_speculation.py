@@ -11,7 +11,8 @@ from pathlib import Path
 
 import httpx2
 
-sys.path[:1] = [str(parent) for parent in Path(__file__).parents[1:3]]
+sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 from speculation import REQUESTS
 from speed import table
 
