@@ -51,16 +51,8 @@ quality: $(INSTALLED) peers
 # Needs no install: a GPU machine may have no network. GPU=stand-in rehearses it without a GPU.
 GPU ?= real
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
-GPU_PYTEST := $(GPU_PYTHON) -P -m pytest -q
-SANITIZE := $(if $(filter real,$(GPU)),,@echo Not run on the stand-in:) \
-	compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
-gpu-check: export PYTHONPATH := src:tests:tests/benchmarks:tests/kernels/cuda
-gpu-check: export GREENROOM_TEST_GPU := $(GPU)
 gpu-check:
-	$(GPU_PYTEST) tests/kernels/cuda
-	$(SANITIZE) memcheck $(GPU_PYTEST) tests/kernels/cuda/test_operations.py
-	$(SANITIZE) racecheck $(GPU_PYTEST) tests/kernels/cuda/test_operations.py -k tensor_core
-	$(GPU_PYTHON) -P tests/benchmarks/gpu.py --gpu $(GPU)
+	$(GPU_PYTHON) -P tests/benchmarks/gpu_check.py --gpu $(GPU) $(STAGES)
 
 # Rewrites the expected tokens in tests/reference/, from transformers in an environment of its own.
 references:

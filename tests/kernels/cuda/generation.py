@@ -34,6 +34,7 @@ class Request:
     temperature: float = 0.0
     answer: list[int] = field(default_factory=list)
     track: Track | None = None
+    top_p: float = 1.0
 
     def start(self, decoder, length=64):
         """Its pages are out of order."""
@@ -44,7 +45,7 @@ class Request:
 
     def chunk(self, start, end, extras=None, wanted=1):
         tokens = self.prompt + self.answer
-        wants = [Want(Draw(self.temperature, draw_key(self.lane, end)))] * wanted
+        wants = [Want(Draw(self.temperature, draw_key(self.lane, end), top_p=self.top_p))] * wanted
         return self.track.chunk(tokens, start, end, extras and extras(tokens[start:end]), wants)
 
 

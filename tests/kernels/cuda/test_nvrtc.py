@@ -21,6 +21,7 @@ nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="CuPy is not
 F32, F16, _ = WEIGHT_DTYPES
 FORMATS = (*WEIGHT_DTYPES, *cases.QUANTIZED)
 PROCESSORS = 132
+IS_THOROUGH = "GREENROOM_TEST_GPU" in os.environ
 BY_COLUMN = ("mix", "select_columns", "take")
 # (query heads for each KV head, head size): real models', then the widest and the oddest.
 HEADS = [(2, 128), (3, 64), (7, 128), (8, 128), (8, 256), (1, 80), (3, 512), (13, 2)]
@@ -105,12 +106,12 @@ def local_bytes(report):
     return sum(map(int, sizes))
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", *["sm_89", "sm_120"] * IS_THOROUGH])
 @pytest.mark.parametrize("name", NAMES)
 def test_kernel_compiles_without_spills_or_warnings(name, architecture):
     kernels = [kernel for kernel in KERNELS if kernel.name == name]
     assert kernels
-    if architecture == "sm_80" and "GREENROOM_TEST_GPU" not in os.environ:
+    if architecture == "sm_80" and not IS_THOROUGH:
         kernels = kernels[::5]  # `make gpu-check` takes the time for them all
     with ThreadPoolExecutor() as threads:
         reports = threads.map(
