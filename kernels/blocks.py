@@ -44,6 +44,7 @@ class Quantized:
     depth: int
     load: Callable[[], Blocks]
     exact: Callable[[], NDArray[np.float32]] | None = None  # the matrix, if the blocks round it
+    is_computed: bool = False  # `load` quantises it, which is slow
 
     @property
     def shape(self) -> tuple[int, int]:

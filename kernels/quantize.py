@@ -27,7 +27,9 @@ def rounded(
     """For a matrix that is too large to keep. `exact` computes it whenever it is needed."""
     depth, columns = shape
     name = name and f"{name} as int{bits}, method {METHOD}"
-    return Quantized(name, bits, columns, depth, lambda: quantize(exact(), bits), exact)
+    return Quantized(
+        name, bits, columns, depth, lambda: quantize(exact(), bits), exact, is_computed=True
+    )
 
 
 def quantize(matrix: Array, bits: int) -> Blocks:

@@ -1,4 +1,4 @@
-"""The GPU as the rest of greenroom sees it. Every CuPy call that does work is in this file."""
+"""The GPU as the rest of greenroom sees it. Every CuPy call that queues work is in this file."""
 
 import math
 import threading
@@ -122,14 +122,9 @@ class Device:
         return wait
 
     def function(self, kernel: Kernel) -> Any:
-        """The compiled kernel, to call within `launching`. CuPy keeps its binary on disk."""
+        """The compiled kernel, to call within `launching`."""
         if kernel not in self._functions:
-            function = self._cupy.RawKernel(kernel.source(), kernel.name)
-            try:
-                function.compile()
-            except self._cuda.compiler.CompileException as error:
-                raise RuntimeError(f"NVRTC cannot compile {kernel}: {error}") from error
-            self._functions[kernel] = function
+            self._functions[kernel] = probe.compiled(kernel)
         return self._functions[kernel]
 
     @contextmanager

@@ -5,6 +5,8 @@ import importlib
 import os
 from typing import Any
 
+from greenroom.kernels.cuda.source import Kernel
+
 MIN_CAPABILITY = (8, 0)  # bfloat16 and tf32 tensor cores
 INSTALL_HINT = "pip install 'greenroom[cuda]'"
 
@@ -14,22 +16,31 @@ def cupy() -> Any:
     return importlib.import_module("cupy")
 
 
+def compiled(kernel: Kernel) -> Any:
+    """CuPy keeps its binary on disk."""
+    function = cupy().RawKernel(kernel.source(), kernel.name)
+    try:
+        function.compile()
+    except cupy().cuda.compiler.CompileException as error:
+        raise RuntimeError(f"NVRTC cannot compile {kernel}: {error}") from error
+    return function
+
+
 def why_unavailable() -> str | None:
     """What is missing, or None if the first visible GPU can run the kernels."""
     if not has_driver():
         return "no NVIDIA driver is installed"
     try:
-        gpus = _gpus()
-        cupy().cuda.nvrtc.getVersion()
+        if not (gpus := _gpus()):
+            return "no GPU is visible"
+        if (gpus[0]["major"], gpus[0]["minor"]) < MIN_CAPABILITY:
+            return f"{_describe(gpus[0])} is too old: greenroom needs compute capability 8.0"
         cupy().cuda.runtime.memGetInfo()  # fails on a card that is taken, or after a crash
+        compiled(Kernel.of("feed"))  # beside NVRTC, CuPy needs the toolkit's headers for that
     except ModuleNotFoundError:
         return f"CuPy is not installed: {INSTALL_HINT}"
     except (ImportError, RuntimeError, OSError) as error:
         return f"CUDA does not work: {' '.join(str(error).split())[:300]}"
-    if not gpus:
-        return "no GPU is visible"
-    if (gpus[0]["major"], gpus[0]["minor"]) < MIN_CAPABILITY:
-        return f"{_describe(gpus[0])} is too old: greenroom needs compute capability 8.0"
     return None
 
 

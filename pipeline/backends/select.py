@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
@@ -63,7 +64,9 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
         lowered = lower_decoder(spec, with_embedding=absorbs, quantising=quantising)
         lowered = replace(lowered, plan=at_precision(lowered.plan, options.precision))
         if on_cuda:
-            return cuda_decoder(lowered, limits(on_cuda), exact=exact, capture=options.capture)
+            return cuda_decoder(
+                lowered, limits(on_cuda), exact=exact, capture=options.capture, folder=_packed(spec)
+            )
         target = _cpu_target(spec, threads=threads, exact=exact)
         return NativeDecoder(lowered, target, limits(on_cuda), capture=options.capture)
 
@@ -102,7 +105,7 @@ def open_session(
 
         open_trunk: Callable[[Trunk], ComponentSession]
         if on_cuda:
-            open_trunk = partial(cuda_trunk, exact=exact, memory=_memory(own))
+            open_trunk = partial(cuda_trunk, exact=exact, memory=_memory(own), folder=_packed(spec))
         else:
             target = _cpu_target(spec, threads=threads, exact=exact, in_words=True)
             if target.library.name == "portable" and options.backend == "auto":
@@ -179,5 +182,9 @@ def _cpu_target(
     library = best_library()
     if library is None:
         raise DeclinedError(NOT_COMPILED)
-    packed = home() / "packed" / weights_fingerprint(spec)
-    return CpuTarget(library, threads=threads, exact=exact, in_words=in_words, packed_folder=packed)
+    folder = _packed(spec)
+    return CpuTarget(library, threads=threads, exact=exact, in_words=in_words, packed_folder=folder)
+
+
+def _packed(spec: PipelineSpec) -> Path:
+    return home() / "packed" / weights_fingerprint(spec)

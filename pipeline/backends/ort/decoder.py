@@ -21,6 +21,7 @@ from greenroom.kernels.host_draw import pick_on_host
 from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, CacheGroup
 from greenroom.pipeline.backends.ort.cuda import CudaSettings
 from greenroom.pipeline.backends.ort.feeds import Feeds
+from greenroom.pipeline.backends.ort.half_attention import halve_attention
 from greenroom.pipeline.backends.ort.memory import CudaMemory, HostMemory, Kv
 from greenroom.pipeline.backends.ort.session import Binding, OrtSession
 from greenroom.pipeline.backends.seams import Chunk, Limits, Outcome, PipelineDecoderComponent
@@ -50,11 +51,13 @@ class OrtDecoder(PipelineDecoderComponent):
     ) -> None:
         graph, io = Graph(spec.decoder.path), spec.io
         self._spec = spec
+        may_round = cuda is not None and not cuda.exact
+        is_halved = may_round and halve_attention(graph, {*io.kv, *io.kv.values()})
         feeds_positions = bool(io.window) and _feed_positions_to_attention(graph, io.positions)
         self._ports = graph.inputs
         positions = io.positions or (_ADDED_POSITIONS if feeds_positions else None)
         self._feeds = Feeds(spec, self._ports, positions)
-        edited = _keep_whole_caches(graph) or feeds_positions
+        edited = _keep_whole_caches(graph) or feeds_positions or is_halved
         self._session = OrtSession(graph, threads=threads, edited=edited, cuda=cuda)
         self._outputs = graph.outputs
         attends_on_cpu = not cuda or any("Attention" in name for name in self._session.left_on_cpu)

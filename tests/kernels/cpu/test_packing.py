@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from greenroom.kernels import disk_cache
 from greenroom.kernels.cpu import packing
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
@@ -69,7 +70,7 @@ def test_a_file_that_was_only_touched_is_read_once_and_kept(tmp_path, monkeypatc
     monkeypatch.setattr(packing, "pack", lambda *_: pytest.fail("it packed again"))
     next(tmp_path.glob("*.panels")).touch()
     check(named_case("w"), tmp_path)
-    monkeypatch.setattr(packing.hashlib, "file_digest", lambda *_: pytest.fail("it read again"))
+    monkeypatch.setattr(disk_cache.hashlib, "file_digest", lambda *_: pytest.fail("it read again"))
     check(named_case("w"), tmp_path)
 
 
@@ -83,6 +84,6 @@ def test_a_full_disk_leaves_no_partial_file(tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(packing.os, "fsync", fail)
+    monkeypatch.setattr(disk_cache.os, "fsync", fail)
     check(named_case("w"), tmp_path)
     assert {path.suffix for path in tmp_path.iterdir()} <= {".lock"}

@@ -47,9 +47,10 @@ def real_provider(real_gpu):
         pytest.skip("onnxruntime-gpu is not installed")
 
 
-def open_toy(folder, toy):
+def open_toy(folder, toy, settings=EXACT):
     window = {"window": toy.manifest_window, "sinks": toy.sinks or 0}
-    return OrtDecoder(spec_of(toy.write(folder), CONTEXT, **window), LIMITS, threads=1, cuda=EXACT)
+    spec = spec_of(toy.write(folder), CONTEXT, **window)
+    return OrtDecoder(spec, LIMITS, threads=1, cuda=settings)
 
 
 @pytest.mark.parametrize("provider", ["pretend_provider", "real_provider"])
@@ -68,6 +69,19 @@ def test_tokens_and_a_restart_from_the_mirrored_pages(request, tmp_path, provide
     decoder.step([request.chunk(58, 61, toy.extras, wanted=3)])
     expected = toy.logits(request.prompt + request.answer)[58:]
     np.testing.assert_allclose(decoder.logits(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("provider", ["pretend_provider", "real_provider"])
+@pytest.mark.parametrize("toy", [*TOYS.values(), Toy(packed_qkv=True)], ids=[*TOYS, "packed"])
+def test_attention_is_in_float16_which_the_provider_has(request, tmp_path, provider, toy):
+    request.getfixturevalue(provider)
+    decoder, [answering] = open_toy(tmp_path, toy, cuda.CudaSettings(exact=False)), requests(30)
+    assert "on the CPU" not in decoder.engine.detail
+    dtypes = {pool.matrix.dtype.name for pool in decoder._pool.values()}
+    assert dtypes == {"float32" if toy.concat_kv else "float16"}
+    Generator(decoder, toy.extras).generate([answering], 4)
+    expected = toy.logits(answering.prompt + answering.answer)[-2:-1]
+    np.testing.assert_allclose(decoder.logits(), expected, atol=0.03)
 
 
 def test_kv_in_place_is_never_reallocated_or_downloaded(tmp_path, pretend_provider):

@@ -1,10 +1,13 @@
 """Where a component ends up for each `--device`, and what the user is told."""
 
 import sys
+from functools import partial
 
+import numpy as np
 import pytest
 
 from generation import Generator
+from greenroom.kernels import quantize
 from greenroom.kernels.cuda import probe
 from greenroom.pipeline.errors import InputError, ModelError
 from toy_on_cuda import TOY, greedy, requests
@@ -48,6 +51,21 @@ def test_the_device_follows_the_options(standin, open_toy, options, device):
     assert Generator(opened.component, TOY.extras).generate(requests(30), 4) == greedy(
         requests(30), 4
     )
+
+
+def test_weights_are_quantised_once(standin, open_toy, tmp_path, monkeypatch):
+    def logits():
+        cuda = Generator(open_toy(precision="int4", prefill_chunk=8).component, TOY.extras)
+        cuda.prefill(*requests(5))
+        return cuda.decoder.logits()
+
+    monkeypatch.setattr(select, "Limits", partial(select.Limits, batch=1))
+    monkeypatch.setattr(select, "home", lambda: tmp_path / "decoder.onnx")  # no folder fits in it
+    without_cache = logits()
+    monkeypatch.setattr(select, "home", lambda: tmp_path / "home")
+    np.testing.assert_equal(logits(), without_cache)
+    monkeypatch.setattr(quantize, "quantize", lambda *_: pytest.fail("it quantised again"))
+    np.testing.assert_equal(logits(), without_cache)
 
 
 def test_a_memory_budget_holds_on_the_cpu_too(open_toy):
@@ -103,6 +121,13 @@ def old_gpu(standin, monkeypatch):
     standin.properties |= {"major": 7, "minor": 5}
 
 
+def no_headers(standin, monkeypatch):
+    def fail(source):
+        raise RuntimeError("Failed to find CUDA headers.")
+
+    standin.edit_source = fail
+
+
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
@@ -110,6 +135,7 @@ def old_gpu(standin, monkeypatch):
         (no_cupy, "CuPy is not installed"),
         (no_gpu, "no GPU is visible"),
         (old_gpu, "sm_75.* is too old"),
+        (no_headers, "Failed to find CUDA headers"),
     ],
 )
 def test_cuda_names_what_is_missing_and_auto_says_so(

@@ -138,7 +138,6 @@ def test_the_real_cupy_has_the_same_names_and_parameters():
         (fake.RawKernel.__call__, cupy.RawKernel.__call__),
         (fake.RawKernel.compile, cupy.RawKernel.compile),
         (fake.Graph.launch, cuda.Graph.launch),
-        (standin.cuda.nvrtc.getVersion, cuda.nvrtc.getVersion),
     ]
     for ours, theirs, names in [
         (standin.cuda, cuda, ["Memory", "Stream", "Event", "alloc_pinned_memory"]),

@@ -31,7 +31,7 @@ def at_precision(plan: Plan, precision: "Precision") -> Plan:
         if precision not in BITS or op in spared:
             return _narrowed(op)
         bits = 8 if op in last else BITS[precision]
-        return _with_weights(op, partial(quantized, bits=bits), partial(_rounded_again, bits))
+        return with_weights(op, partial(quantized, bits=bits), partial(_rounded_again, bits))
 
     def stage(ops: Ops) -> Ops:
         return tuple(map(convert, ops))
@@ -56,7 +56,7 @@ def _rounded_again(bits: int, weight: Quantized) -> Quantized:
     return weight
 
 
-def _with_weights(
+def with_weights(
     op: Op,
     convert: Callable[[Constant], Weight],
     recode: Callable[[Quantized], Weight] = lambda weight: weight,
@@ -76,9 +76,9 @@ def _narrowed(op: Op) -> Op:
         return op
     arrays = [w.array for product in products for w in product.weights if isinstance(w, Constant)]
     if all(_holds_throughout(_fits_bfloat16, array) for array in arrays):
-        return _with_weights(op, partial(_converted, "bfloat16", _upper_halves))
+        return with_weights(op, partial(_converted, "bfloat16", _upper_halves))
     if all(_holds_throughout(_fits_float16, array) for array in arrays):
-        return _with_weights(op, partial(_converted, "float16", lambda a: a.astype(np.float16)))
+        return with_weights(op, partial(_converted, "float16", lambda a: a.astype(np.float16)))
     return op
 
 

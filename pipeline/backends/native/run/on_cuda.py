@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 from greenroom.kernels.cuda import probe
@@ -12,6 +13,7 @@ from greenroom.kernels.cuda.device import CAPTURE_LOCK, DEVICE_ERRORS
 from greenroom.kernels.cuda.fast import PLAIN_KERNELS, FastKernelError
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
+from greenroom.pipeline.backends.native.compile.stored import with_stored_blocks
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
 from greenroom.pipeline.backends.native.run.check import check, check_session, check_trunk
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
@@ -27,8 +29,11 @@ T = TypeVar("T", NativeDecoder, NativeSession, TrunkSession)
 
 
 def cuda_decoder(
-    lowered: DecoderPlan, limits: Limits, *, exact: bool, capture: bool
+    lowered: DecoderPlan, limits: Limits, *, exact: bool, capture: bool, folder: Path | None = None
 ) -> NativeDecoder:
+    """`folder` caches the weights that are quantised at load."""
+    lowered = replace(lowered, plan=with_stored_blocks(lowered.plan, folder))
+
     def load(target: CudaTarget) -> NativeDecoder:
         decoder = NativeDecoder(lowered, target, limits, capture=capture)
         check(decoder, lowered)
@@ -46,7 +51,11 @@ def cuda_session(spec: PipelineSpec, component: Component, *, exact: bool) -> Na
     return _with_sound_kernels(load, exact=exact)
 
 
-def cuda_trunk(trunk: Trunk, *, exact: bool, memory: int | None) -> TrunkSession:
+def cuda_trunk(
+    trunk: Trunk, *, exact: bool, memory: int | None, folder: Path | None = None
+) -> TrunkSession:
+    trunk = replace(trunk, plan=with_stored_blocks(trunk.plan, folder))
+
     def load(target: CudaTarget) -> TrunkSession:
         session = TrunkSession(trunk, target, memory, CAPTURE_LOCK)
         check_trunk(session, trunk)

@@ -47,7 +47,6 @@ class StandIn:
             alloc_pinned_memory=self.alloc_pinned_memory,
             runtime=Runtime(self),
             compiler=SimpleNamespace(CompileException=CompileError),
-            nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
         )
 
     def alloc_pinned_memory(self, size):

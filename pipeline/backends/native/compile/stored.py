@@ -1,0 +1,58 @@
+"""Weights that are quantised at load, kept on disk for a target that caches no packed copy."""
+
+from dataclasses import replace
+from functools import cache, partial
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
+from greenroom.kernels.disk_cache import cached_bytes
+from greenroom.kernels.plan import Ops, Plan
+from greenroom.pipeline.backends.native.compile.precision import with_weights
+
+
+def with_stored_blocks(plan: Plan, folder: Path | None) -> Plan:
+    """All go into one file, which is written when the first is loaded."""
+    weights = {
+        weight.name: weight
+        for op in plan.products
+        for weight in op.weights
+        if isinstance(weight, Quantized) and weight.is_computed and weight.name
+    }
+    if folder is None or not weights:
+        return plan
+    offsets = [0, *accumulate(weight.nbytes for weight in weights.values())]
+    starts = dict(zip(weights, offsets, strict=False))
+
+    @cache
+    def file() -> Array | None:
+        parts = (part.tobytes() for weight in weights.values() for part in weight.load())
+        arrays = (np.frombuffer(part, np.uint8) for part in parts)
+        return cached_bytes(folder, (list(weights), offsets), ".blocks", arrays, offsets[-1])
+
+    def load(weight: Quantized, start: int) -> Blocks:
+        return weight.load() if (data := file()) is None else _blocks_in(data[start:], weight)
+
+    def stored(weight: Quantized) -> Quantized:
+        if weight.name is None or weight.name not in starts:
+            return weight
+        return replace(weight, load=partial(load, weight, starts[weight.name]))
+
+    def stage(ops: Ops) -> Ops:
+        return tuple(with_weights(op, lambda weight: weight, stored) for op in ops)
+
+    return replace(plan, prime=stage(plan.prime), body=stage(plan.body), head=stage(plan.head))
+
+
+def _blocks_in(data: Array, weight: Quantized) -> Blocks:
+    lines, count = weight.lines, weight.lines * -(-weight.depth // BLOCK)
+    code_bytes = BLOCK * weight.bits // 8
+    codes, scales, zeros, _ = np.split(data, count * np.cumsum([code_bytes, 2, 1]))
+    return Blocks(
+        codes.reshape(lines, -1, code_bytes),
+        scales.view(np.float16).reshape(lines, -1),
+        zeros.reshape(lines, -1),
+    )
