@@ -1,9 +1,7 @@
 """Which drafts a step checks: those that make it give the most tokens a second."""
 
-from collections import Counter
 from collections.abc import Sequence
-
-import numpy as np
+from operator import itemgetter
 
 from greenroom.pipeline.decode.job import Job
 from greenroom.pipeline.decode.speculation.costs import StepCosts
@@ -30,32 +28,33 @@ class Speculator:
         """For a step that has one row for each of these."""
         if not self.costs.is_known or len(jobs) >= self._most_rows:
             return {}
-        seconds = self.costs.seconds[len(jobs) :]
-        slopes = (seconds[1:] - seconds[0]) / np.arange(1, len(seconds))
-        price = Price(len(jobs), float(seconds[0]), max(0, float(slopes[:MAX_DEPTH].min())))
-        best = self._best_drafts(jobs, price)
+        # In plain Python: after a step the caches are cold, and each call of NumPy costs 10 µs.
+        plain, *longer = self.costs.seconds[len(jobs) :].tolist()
+        slope = min((each - plain) / rows for rows, each in enumerate(longer[:MAX_DEPTH], 1))
+        best = self._best_drafts(jobs, Price(len(jobs), plain, max(0, slope)))
         # Chances fall along a draft, so the likeliest tokens of all are a start of each.
         ranked = [(chance, job) for job, draft in best.items() for chance in draft.chances]
-        ranked = sorted(ranked, key=lambda entry: -entry[0])[: len(seconds) - 1]
-        if not ranked:
-            return {}
-        tokens = np.cumsum([len(jobs), *(chance for chance, _ in ranked)])
-        rates = tokens / seconds[: len(tokens)]
-        rates[0] *= _LEAST_GAIN
-        depths = Counter(job for _, job in ranked[: rates.argmax()])
-        return {job: best[job].tokens[:depth] for job, depth in depths.items()}
+        ranked.sort(key=itemgetter(0), reverse=True)
+        tokens, best_rate, taken = float(len(jobs)), _LEAST_GAIN * len(jobs) / plain, 0
+        for rows, ((chance, _), seconds) in enumerate(zip(ranked, longer, strict=False), 1):
+            if (tokens := tokens + chance) > best_rate * seconds:
+                best_rate, taken = tokens / seconds, rows
+        chosen: dict[Job, list[int]] = {}
+        for _, job in ranked[:taken]:
+            own = chosen.setdefault(job, [])
+            own.append(best[job].tokens[len(own)])
+        return chosen
 
     def forget(self, job: Job) -> None:
         for proposer in self.proposers:
             proposer.forget(job)
 
     def _best_drafts(self, jobs: Sequence[Job], price: Price) -> dict[Job, Draft]:
-        best, to_beat = {job: Draft() for job in jobs}, dict.fromkeys(jobs, price.least_chance)
+        best: dict[Job, Draft] = {}
+        to_beat = dict.fromkeys(jobs, price.least_chance)
         for proposer in self.proposers:
-            asked = [job for job in jobs if proposer.promise(job) > to_beat[job]]
-            for job, draft in zip(
-                asked, proposer.propose(asked, price) if asked else (), strict=True
-            ):
-                if sum(draft.chances) > sum(best[job].chances):
-                    best[job], to_beat[job] = draft, draft.chances[0]
+            if asked := [job for job in jobs if proposer.promise(job) > to_beat[job]]:
+                for job, draft in zip(asked, proposer.propose(asked, price), strict=True):
+                    if sum(draft.chances) > (sum(best[job].chances) if job in best else 0):
+                        best[job], to_beat[job] = draft, draft.chances[0]
         return best
