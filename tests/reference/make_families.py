@@ -14,8 +14,7 @@ import transformers
 from make_cases import SOURCE, read_clip
 from PIL import Image
 from safetensors import safe_open
-from transformers.video_processing_utils import BaseVideoProcessor
-from video import video_inputs, with_pillow
+from video import resize_with_pillow, video_inputs
 
 from support.families import RECIPES
 from support.recipes import ANSWER_TOKENS, MEDIA, RECORDS
@@ -102,7 +101,7 @@ def record(recipe, scratch):
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    BaseVideoProcessor.resize = with_pillow
+    resize_with_pillow()
     for name in sys.argv[1:] or RECIPES:
         with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
             content = record(RECIPES[name], Path(scratch))

@@ -9,11 +9,14 @@ import sys
 from copy import deepcopy
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.image_utils import SizeDict
+from transformers.models.gemma4 import video_processing_gemma4
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata, load_video
 
@@ -54,6 +57,16 @@ def with_pillow(_, image, size, resample, **__):
     frames = image.flatten(0, -4).permute(0, 2, 3, 1).numpy()
     resized = [Image.fromarray(f).resize((size.width, size.height), resample) for f in frames]
     return torch.tensor(np.stack(resized)).permute(0, 3, 1, 2).unflatten(0, image.shape[:-3])
+
+
+def resize_with_pillow():
+    """Gemma 4's processor goes past the base class, to torchvision."""
+
+    def resize(video, size, interpolation, **_):
+        return with_pillow(None, video, SizeDict(*size), interpolation)
+
+    BaseVideoProcessor.resize = with_pillow
+    video_processing_gemma4.tvF = SimpleNamespace(resize=resize)
 
 
 def video_inputs(processor, paths, fps):
@@ -128,7 +141,7 @@ def case(family, config, count, rate, size, fps):
 
 
 if __name__ == "__main__":
-    BaseVideoProcessor.resize = with_pillow
+    resize_with_pillow()
     kinds = [(family, config) for family, configs in CONFIGS.items() for config in configs]
     cases = [case(*kind, *reel) for kind in kinds for reel in REELS] + [case(*kinds[1], *LONG)]
     lines = ",\n".join(json.dumps(each, separators=(",", ":")) for each in cases)

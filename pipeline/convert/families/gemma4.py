@@ -24,6 +24,7 @@ class Gemma4(ModelConfig):
     audio_config: Audio | None = None
     image_token_id: int = 258880
     audio_token_id: int = 258881
+    video_token_id: int = 258884
     tie_word_embeddings: bool = True
 
     def model(self) -> LanguageModel | Multimodal:
@@ -34,18 +35,19 @@ class Gemma4(ModelConfig):
         if self.audio_config:
             hear = partial(self._project, self.audio_config, "model.embed_audio")
             encoders.append(Encoder("audio", self.audio_token_id, width, hear))
-        text = self._language(tuple(encoder.token for encoder in encoders))
+        text = self._language()
         return Multimodal(text, encoders) if encoders else text
 
-    def _language(self, placeholders: tuple[int, ...]) -> LanguageModel:
-        config = self.text_config
+    def _language(self) -> LanguageModel:
+        config, pictured = self.text_config, (self.image_token_id, self.video_token_id)
         text = replace(config.model(), is_tied=self.tie_word_embeddings)
         if text.per_layer:
+            placeholders = (*pictured, self.audio_token_id)
             table = replace(text.per_layer, replaced=placeholders, stand_in=config.pad_token_id)
             text = replace(text, per_layer=table)
         if not (self.vision_config and config.use_bidirectional_attention):
             return text
-        spans = Spans((self.image_token_id,), min(_MOST_PICTURE_TOKENS, text.context))
+        spans = Spans(pictured, min(_MOST_PICTURE_TOKENS, text.context))
         layers = [
             replace(layer, mixer=replace(config.mixer(n), spans=spans))
             if config.slides(n)

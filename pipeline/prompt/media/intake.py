@@ -56,7 +56,7 @@ _MODALITIES = {
         "vision",
         "image",
         open_video,
-        lambda folder, _: choice.video_processor(folder),
+        lambda folder, encoder: choice.video_processor(folder).suited_to(encoder),
         "video_pixels",
     ),
     "audio": _Modality(

@@ -12,6 +12,7 @@ from greenroom.pipeline.prompt.processors import genai
 from greenroom.pipeline.prompt.processors.base import AudioProcessor, ImageProcessor
 from greenroom.pipeline.prompt.processors.gemma import Gemma3nSquare, Gemma3Square, Gemma4Patches
 from greenroom.pipeline.prompt.processors.gemma_audio import Gemma3nMel, Gemma4Mel
+from greenroom.pipeline.prompt.processors.gemma_video import Gemma4Video
 from greenroom.pipeline.prompt.processors.genai import Config
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
 from greenroom.pipeline.prompt.processors.pixtral import PixtralLines
@@ -41,6 +42,7 @@ _VIDEO_PROCESSORS: dict[str, type[VideoProcessor]] = {
     **dict.fromkeys(("Qwen2_5_VLProcessor", "qwen2_5_vl"), Qwen25Video),
     **dict.fromkeys(("Qwen3VLProcessor", "qwen3_vl", "qwen3_vl_moe"), Qwen3Video),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), Qwen3Video),
+    **dict.fromkeys(("Gemma4Processor", "gemma4"), Gemma4Video),
 }
 
 _P = TypeVar("_P", bound=BaseModel)
@@ -95,7 +97,9 @@ def _video_config(folder: Path) -> tuple[str, Config]:
     config = {"vision_config": model.get("vision_config")} | whole | own
     name = str(config.get("processor_class") or model.get("model_type"))
     if not own or name not in _VIDEO_PROCESSORS:
-        raise NoProcessorError("its configs name no video processor of SmolVLM2 or a Qwen-VL")
+        raise NoProcessorError(
+            "its configs name no video processor of SmolVLM2, a Qwen-VL or Gemma 4"
+        )
     return name, config
 
 

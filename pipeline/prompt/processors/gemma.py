@@ -18,6 +18,7 @@ from greenroom.pipeline.prompt.processors.base import (
     Layout,
     Markup,
     PatchSide,
+    Positive,
     Resolution,
     Side,
     Size,
@@ -60,6 +61,8 @@ class Gemma4Patches(ImageProcessor):
     pooling_kernel_size: Factor = 3
     max_soft_tokens: TokenCount = 280
     do_normalize: bool = False
+    image_mean: float | tuple[float, float, float] = 0
+    image_std: Positive | tuple[Positive, Positive, Positive] = 1
     position_embedding_size: int = Field(default=10_240, ge=1)  # the most patches along a side
 
     def suited_to(self, encoder: Component) -> Self:
@@ -70,11 +73,11 @@ class Gemma4Patches(ImageProcessor):
         return self.model_copy(update={"position_embedding_size": min(tables)}) if tables else self
 
     def layout(self, size: Size, resolution: Resolution) -> Layout:
-        return Layout(self.markup.spell(math.prod(self._tokens(size, self._budget(resolution)))))
+        return Layout(self.markup.spell(math.prod(self.tokens(size, resolution))))
 
     def feeds(self, image: Image.Image, resolution: Resolution) -> Iterator[Tensors]:
         budget, patch, pool = self._budget(resolution), self.patch_size, self.pooling_kernel_size
-        columns, rows = (tokens * pool for tokens in self._tokens(image.size, budget))
+        columns, rows = (tokens * pool for tokens in self.tokens(image.size, resolution))
         levels = self._levels(image.resize((columns * patch, rows * patch), self.resample))
         patches = (
             levels.reshape(rows, patch, columns, -1).swapaxes(1, 2).reshape(rows * columns, -1)
@@ -87,7 +90,7 @@ class Gemma4Patches(ImageProcessor):
         }
 
     @property
-    def _cell(self) -> int:
+    def cell(self) -> int:
         """The side of one token, in pixels."""
         return self.patch_size * self.pooling_kernel_size
 
@@ -96,13 +99,14 @@ class Gemma4Patches(ImageProcessor):
         if resolution.detail == "low":
             tokens = min(tokens, _LOW_DETAIL_TOKENS)
         if resolution.max_pixels:
-            tokens = min(tokens, resolution.max_pixels // self._cell**2)
+            tokens = min(tokens, resolution.max_pixels // self.cell**2)
         return max(1, tokens)
 
-    def _tokens(self, size: Size, budget: int) -> Size:
+    def tokens(self, size: Size, resolution: Resolution) -> Size:
         """How many the picture takes, across and down."""
-        scale = math.sqrt(budget * self._cell**2 / math.prod(size))
-        short, long = sorted(math.floor(scale * side / self._cell) for side in size)
+        budget = self._budget(resolution)
+        scale = math.sqrt(budget * self.cell**2 / math.prod(size))
+        short, long = sorted(math.floor(scale * side / self.cell) for side in size)
         if not short:  # too thin: it becomes one line of tokens
             short, long = 1, min(max(size) // min(size), budget)
         if long > (longest := max(1, self.position_embedding_size // self.pooling_kernel_size)):

@@ -2,11 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from greenroom.pipeline.package.spec import Tensors
+from greenroom.pipeline.package.spec import Component, Tensors
 from greenroom.pipeline.prompt.media.video.source import Reel, Video
 from greenroom.pipeline.prompt.processors.base import Layout, Markup, Resolution
 
@@ -23,6 +23,10 @@ class VideoProcessor(BaseModel):
     def _share_the_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         """A family's `still` is the picture processor that resizes and scales each frame."""
         return config | {"still": config}
+
+    def suited_to(self, encoder: Component) -> Self:
+        """With any limits that the encoder's graph has and the config does not state."""
+        return self
 
     def measure(self, video: Video) -> Reel:
         return video.reel

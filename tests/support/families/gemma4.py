@@ -1,7 +1,7 @@
 """Gemma 4, in the shapes of E2B and of 26B-A4B."""
 
 from support import checkpoints, media
-from support.recipes import CHAT_TOKENS, QUESTION, SIZES, Recipe
+from support.recipes import CHAT_TOKENS, CLIP, QUESTION, SIZES, Recipe
 
 _TOKENS = media.TOKENS["gemma4"]
 _SPECIAL = (*CHAT_TOKENS, *_TOKENS.values(), "<|video|>")
@@ -83,11 +83,13 @@ _SOUND = ["tests/reference/spanish.wav"]
 def _with_media(text, vision, audio, questions, **fields):
     pictures = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70}
     sound = {"feature_extractor_type": "Gemma4AudioFeatureExtractor", "feature_size": 16}
+    sizes = {key: vision[key] for key in ("patch_size", "pooling_kernel_size")}
     processor = {
         "processor_class": "Gemma4Processor",
-        "image_processor": pictures | {k: vision[k] for k in ("patch_size", "pooling_kernel_size")},
+        "image_processor": pictures | sizes,
         "feature_extractor": sound,
-        "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+        "video_processor": {"video_processor_type": "Gemma4VideoProcessor", "num_frames": 3}
+        | sizes,
     }
     return Recipe(
         {
@@ -100,7 +102,7 @@ def _with_media(text, vision, audio, questions, **fields):
         questions=tuple(QUESTION | question for question in questions),
         spreads=_SPREADS,
         special_tokens=_SPECIAL,
-        template=media.parts_template("gemma4"),
+        template=media.parts_template("gemma4").replace("part.text", "part.text or '<|video|>'"),
         tokenizer_config={"extra_special_tokens": _TOKENS, **_TOKENS},
         files={"processor_config.json": processor},
         **fields,
@@ -127,7 +129,7 @@ RECIPES = {
         _SMALL,
         _VISION | {"use_clipped_linears": True, "pooling_kernel_size": 3},
         _AUDIO,
-        [{}, {"images": _PICTURES}, {"images": _PICTURES[:1], "audio": _SOUND}],
+        [{}, {"images": _PICTURES}, {"images": _PICTURES[:1], "videos": [CLIP], "audio": _SOUND}],
         is_resaved=False,
     ),
     "gemma4-experts": _with_media(
@@ -136,7 +138,7 @@ RECIPES = {
         | {"standardize": True, "pooling_kernel_size": 2, "num_key_value_heads": 1}
         | {"rope_parameters": {"rope_type": "default", "rope_theta": 20.0}},
         _AUDIO | _OTHER_AUDIO,
-        [{"images": _PICTURES}, {"audio": _SOUND}],
+        [{"images": _PICTURES}, {"videos": [CLIP], "audio": _SOUND}],
         is_resaved=False,
     ),
 }
