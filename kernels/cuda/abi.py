@@ -40,6 +40,8 @@ Linear = Struct(
     **dict.fromkeys(("alpha", "beta", "limit"), np.float32),
 )
 Routing = Struct(choices=View, experts=Int, x_step=Int)
+Members = Struct(choices=Pointer, starts=Pointer)
+Narrowed = Struct(data=Pointer, scales=Pointer, line_bytes=Int)
 DeltaRule = Struct(
     **dict.fromkeys(("q", "k", "v", "decay", "beta", "out_gate", "out"), View),
     **dict.fromkeys(("q_norm", "k_norm", "out_norm"), Norm),

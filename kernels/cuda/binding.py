@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
-from typing import Any, assert_never
+from typing import assert_never
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from greenroom.kernels.cuda import abi, tiling
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
 from greenroom.kernels.cuda.fast import FastKernels
 from greenroom.kernels.cuda.packing import in_octets
-from greenroom.kernels.cuda.tiling import Tiling
+from greenroom.kernels.cuda.products import Products
+from greenroom.kernels.cuda.tiling import Bound
 from greenroom.kernels.cuda.weights import Weights
 from greenroom.kernels.draw import mask_of
 from greenroom.kernels.executor import Executor
@@ -23,8 +24,6 @@ from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, Constant, Op, Plan, R
 from greenroom.kernels.step import Extent
 
 _NO_WINDOW = 2**31 - 1
-
-Bound = tuple[Tiling, tuple[Any, ...]]  # with the arguments that follow the Step
 
 
 def page_numbers(cache: ops.Cache) -> int:
@@ -54,6 +53,9 @@ class Binder:
         self._fast = fast
         self._kv = kv
         self._scratch: dict[Hashable, DeviceMatrix] = {}
+        most = tiling.in_buckets(Extent(self._capacity.rows, 1, self._capacity.wanted))
+        most_rows = {op: most.wanted if op in executor.head else most.rows for op in plan.ops}
+        self._products = Products(device, fast, most_rows)
         self._absorbed = self._find_absorbed_appends(plan)
         shapes = {cache: (blocks[plan.groups[cache]], page_numbers(cache)) for cache in plan.caches}
         self.pools = {c: [device.empty(s, kv[c]) for _ in "kv"] for c, s in shapes.items()}
@@ -70,20 +72,21 @@ class Binder:
             return []
         if isinstance(op, ops.Attend):
             return self._attend(op, bucket)
-        return [self._bind_one(op, bucket.rows, bucket.segments)]
+        if isinstance(op, ops.DeltaRule):
+            return self._delta_rule(op, bucket)
+        if isinstance(op, ops.Linear):
+            args = self._product([op], op.x, op.out, op.bias)
+            return self._products.linear(op, bucket.rows, args, aligned=self._is_aligned(op.x))
+        if isinstance(op, ops.Experts):
+            return self._experts(op, bucket.rows)
+        return [self._bind_one(op, bucket.rows)]
 
-    def _bind_one(self, op: Op, rows: int, segments: int) -> Bound:
-        assert not isinstance(op, ops.Attend)
+    def _bind_one(self, op: Op, rows: int) -> Bound:
+        assert not isinstance(op, ops.Attend | ops.DeltaRule | ops.Linear | ops.Experts)
         view, out = self._view, self._view(op.out)
         match op:
-            case ops.Linear():
-                return self._linear(op, rows)
-            case ops.Experts():
-                return self._experts(op, rows)
             case ops.Convolve():
                 return self._convolve(op, rows)
-            case ops.DeltaRule():
-                return self._delta_rule(op, segments)
             case ops.AppendKV():
                 args = (self._projections(op), self._cache(op.cache), out)
                 return tiling.append_kv(op, rows, self._kv[op.cache]), args
@@ -138,25 +141,17 @@ class Binder:
             if all(self._rows(r).owner is not self._rows(attend.out).owner for r in reads(append))
         }
 
-    def _linear(self, op: ops.Linear, rows: int) -> Bound:
-        args, aligned = self._products([op], op.x, op.out, op.bias), self._is_aligned(op.x)
-        if rows == 1 or "gemm" not in self._fast:
-            return tiling.gemv(op, rows, aligned=aligned), (args,)
-        tiles, row_groups = tiling.gemm(op, rows, self._device.processors, aligned=aligned)
-        return tiles, (args, abi.Int(row_groups))
-
-    def _experts(self, op: ops.Experts, rows: int) -> Bound:
+    def _experts(self, op: ops.Experts, rows: int) -> list[Bound]:
         x, out = op.x.columns(0, op.depth), op.out.columns(0, op.products[0].out.width)
         x_step = 0 if op.x.width == op.depth else op.depth
         routing = abi.Routing(
             choices=self._view(op.choices), experts=len(op.products), x_step=x_step
         )
-        is_plain = "experts_gemm" not in self._fast
-        tiles = tiling.experts(op, rows, aligned=self._is_aligned(x), exact=is_plain)
         swiglu = vars(op.swiglu) if op.swiglu else {}
-        return tiles, (self._products(op.products, x, out, op.bias, **swiglu), routing)
+        args = self._product(op.products, x, out, op.bias, **swiglu)
+        return self._products.experts(op, rows, args, routing, aligned=self._is_aligned(x))
 
-    def _products(
+    def _product(
         self,
         products: Sequence[ops.Linear],
         x: Rows,
@@ -188,7 +183,7 @@ class Binder:
         x, bias, out = map(self._view, (op.x, op.bias, op.out))
         return tiling.convolve(op, rows), (x, taps, bias, activation, states, out)
 
-    def _delta_rule(self, op: ops.DeltaRule, segments: int) -> Bound:
+    def _delta_rule(self, op: ops.DeltaRule, bucket: Extent) -> list[Bound]:
         views = ("q", "k", "v", "decay", "beta", "out_gate", "out")
         args = abi.DeltaRule(
             **{name: self._view(getattr(op, name)) for name in views},
@@ -199,7 +194,15 @@ class Binder:
             scale=op.scale,
         )
         tickets = self._zeros("tickets", self._capacity.lanes * op.heads)
-        return tiling.delta_rule(op, segments), (args, tickets)
+        by_row = tiling.delta_rule(op, bucket.segments), (args, tickets)
+        if op.key_size > tiling.MAX_DELTA_KEY or "delta_chunks" not in self._fast:
+            return [by_row]
+        tiles = self._zeros("delta tiles", tiling.prepared_words(op, self._capacity.rows))
+        if bucket.rows <= tiling.MOST_CAPTURED_ROWS:  # decode and guesses name a state for each row
+            return [by_row]
+        prepare, chunks, finish = tiling.delta_chunks(op, bucket)
+        finishing: list[Bound] = [(finish, (args,))] if op.out_norm or op.out_gate else []
+        return [(prepare, (args, tiles)), (chunks, (args, tiles)), *finishing]
 
     def _attend(self, op: ops.Attend, bucket: Extent) -> list[Bound]:
         cache, window = self._cache(op.cache), min(op.window or _NO_WINDOW, _NO_WINDOW)

@@ -1,10 +1,11 @@
-"""The GPU as the rest of greenroom sees it. Every CuPy call that queues work is in this file."""
+"""The GPU as the rest of greenroom sees it. All work but cuBLAS's is queued from this file."""
 
 import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import DTypeLike
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.capture import CaptureError
 from greenroom.kernels.cuda import probe
+from greenroom.kernels.cuda.cublas import CublasProduct
 from greenroom.kernels.cuda.source import Kernel
 
 # A device-wide wait on any thread spoils a capture, and ONNX Runtime makes them. Whatever may
@@ -124,8 +126,17 @@ class Device:
     def function(self, kernel: Kernel) -> Any:
         """The compiled kernel, to call within `launching`."""
         if kernel not in self._functions:
-            self._functions[kernel] = probe.compiled(kernel)
+            self._functions[kernel] = self._load(kernel)
         return self._functions[kernel]
+
+    def _load(self, kernel: Kernel) -> Any:
+        if kernel.name == "cublas":
+            return CublasProduct(self._cuda, kernel)
+        function = probe.compiled(kernel)
+        if not kernel.shared_bytes:
+            return function
+        function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+        return partial(function, shared_mem=kernel.shared_bytes)
 
     @contextmanager
     def launching(self) -> Iterator[None]:

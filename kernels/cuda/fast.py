@@ -10,7 +10,14 @@ from contextlib import contextmanager
 from greenroom.kernels.cuda.device import DEVICE_ERRORS
 
 # Each by its `Kernel.name`, with what binding takes in its place.
-PLAIN_KERNELS = {"gemm": "gemv", "experts_gemm": "experts_gemv", "attend_prompt": "attend"}
+PLAIN_KERNELS = {
+    "gemm": "gemv",
+    "staged_gemm": "gemv",
+    "cublas": "staged_gemm",
+    "staged_experts": "experts_gemv",
+    "attend_prompt": "attend",
+    "delta_chunks": "delta_rule",
+}
 
 
 class FastKernelError(RuntimeError):

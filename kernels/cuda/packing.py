@@ -9,7 +9,8 @@ from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK, Quantized
 from greenroom.kernels.plan import Weight, format_of
 
-_SLAB = 64  # transposing so few rows at a time stays in the cache
+_BAND = 64  # transposing so few rows at a time stays in the cache
+_SLAB_BYTES = 64  # what a staged product takes of a line at once
 _SECTOR_BYTES = 32  # what the memory fetches at once
 
 
@@ -53,6 +54,17 @@ class Line:
             return ceil_div(16 * self.strips + 5 * self.blocks, _SECTOR_BYTES) * _SECTOR_BYTES
         return in_octets(self.depth) * np.dtype(self.format).itemsize
 
+    @property
+    def input_format(self) -> str:
+        """Of the x that it meets on tensor cores."""
+        return "float16" if self.is_quantized else self.format
+
+    @property
+    def input_bytes(self) -> int:
+        """Of a row of that x, in whole slabs."""
+        slab = _SLAB_BYTES * self.strip_octets
+        return ceil_div(self.depth * np.dtype(self.input_format).itemsize, slab) * slab
+
 
 def line_of(weight: Weight) -> Line:
     """`weight` is the right side of a product."""
@@ -85,8 +97,8 @@ def pack_entries(table: Array) -> Array:
 def _write_transposed(matrix: Array, lines: Array) -> None:
     bits = np.dtype(f"u{matrix.itemsize}")  # NumPy moves integers faster than bfloat16
     source, place = matrix.view(bits), lines.view(bits)[:, : len(matrix)]
-    for k in range(0, len(matrix), _SLAB):
-        place[:, k : k + _SLAB] = source[k : k + _SLAB].T
+    for k in range(0, len(matrix), _BAND):
+        place[:, k : k + _BAND] = source[k : k + _BAND].T
 
 
 def _write_blocks(weight: Quantized, lines: Array) -> None:

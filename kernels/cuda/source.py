@@ -30,6 +30,11 @@ class Kernel:
 
         return Kernel(name, tuple((key, spell(value)) for key, value in constants.items()))
 
+    @property
+    def shared_bytes(self) -> int:
+        """What its launch must ask for, beside the shared memory that it declares."""
+        return int(dict(self.constants).get("SHARED_BYTES", 0))
+
     def source(self) -> str:
         definitions = "".join(f"#define {key} {value}\n" for key, value in self.constants)
         return definitions + _with_headers(f"{self.name}.cu")

@@ -22,8 +22,6 @@ from greenroom.kernels.plan import Cache, CacheGroup, Op, Ops, Plan, Rows
 from greenroom.kernels.step import PADDING, Extent, Segment, record_dtype
 from greenroom.kernels.storage import Capacity
 
-MOST_CAPTURED_ROWS = 64  # in a larger step, the kernels take far longer than their launches
-
 
 class CudaTarget:
     """`exact` keeps KV and all arithmetic in float32, and so leaves the tensor cores idle."""
@@ -149,7 +147,7 @@ class CudaExecutor(Executor):
     def bucket(self, extent: Extent) -> Extent | None:
         most = self.capacity.rows, self.capacity.lanes, self.capacity.wanted, 2
         bucket = Extent(*map(min, tiling.in_buckets(extent), most))
-        return bucket if bucket.rows <= MOST_CAPTURED_ROWS else None
+        return bucket if bucket.rows <= tiling.MOST_CAPTURED_ROWS else None
 
     def capture(self, ops: Ops, bucket: Extent) -> Replay:
         for op in ops:  # compile and allocate now: a capture may do neither

@@ -14,9 +14,14 @@ from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS
 from greenroom.kernels.step import Extent
 
 WARP = 32
-MAX_PROMPT_HEAD = 128  # a wider head does not fit attend_prompt's registers
+MOST_CAPTURED_ROWS = 64  # in a larger step, the kernels take far longer than their launches
+MOST_DIRECT_ROWS = 16  # of gemm
+MAX_DELTA_KEY = 128  # longer keys do not fit delta_chunks' shared memory
+MAX_PROMPT_HEAD = 256  # a wider head does not fit attend_prompt's registers
 _GEMV_STRIPS = {"float32": 2, "float16": 4, "bfloat16": 4, "int8": 1, "int4": 1}  # at most
-_EXPERTS_RUN = 2048
+_MAX_DEPTH_SPLITS, _LEAST_SPLIT_DEPTH = 8, 256
+_PROMPT_QUERIES = 64
+_DELTA_TILE = 16
 _DELTA_COLUMNS, _DELTA_KEYS = 16, 32  # of a block, and of a team's load
 _MAX_SPLITS = 32
 _LOGITS_PART, _LOGITS_RUN = 2048, 256  # of a block, and of a warp
@@ -26,6 +31,17 @@ class Tiling(NamedTuple):
     kernel: Kernel
     grid: tuple[int, ...]
     block: tuple[int, ...]
+
+
+Bound = tuple[Tiling, tuple[Any, ...]]  # with the arguments that follow the Step
+
+
+class StagedTile(NamedTuple):
+    """What a block of a staged product computes."""
+
+    rows: int
+    lines: int
+    shared_kib: int  # every card from sm_80 on grants 99
 
 
 def bucket_of(rows: int) -> int:
@@ -61,35 +77,85 @@ def gemv(op: ops.Linear, rows: int, *, aligned: bool, name: str = "gemv") -> Til
     return Tiling(kernel, grid, (WARP, splits, side_by_side))
 
 
-def gemm(op: ops.Linear, rows: int, processors: int, *, aligned: bool) -> tuple[Tiling, int]:
-    """The widest tile that leaves nearly every processor a block, and its count of row groups."""
-    row_tiles = 2 if rows > 16 and aligned else 1  # narrow loads take more registers
-    row_groups = ceil_div(rows, 16 * row_tiles)
-    for line_tiles in (_most_line_tiles(op), 2, 1):
-        blocks = row_groups * ceil_div(pairs_of(op), 4 * line_tiles)
+def gemm(op: ops.Linear, processors: int, *, aligned: bool) -> Tiling:
+    """The widest tile that leaves nearly every processor a block."""
+    widest = 4 if line_of(op.weights[0]).is_quantized else 8  # scales and zeros take registers
+    for line_tiles in (widest, 2, 1):
+        blocks = ceil_div(pairs_of(op), 4 * line_tiles)
         if blocks >= 0.9 * processors:
             break
-    tile = {"ROW_TILES": row_tiles, "LINE_TILES": line_tiles}
-    kernel = Kernel.of("gemm", **_linear_constants(op, aligned), **tile)
-    return Tiling(kernel, (blocks,), (8 * WARP,)), row_groups
+    kernel = Kernel.of("gemm", **_linear_constants(op, aligned), LINE_TILES=line_tiles)
+    return Tiling(kernel, (blocks,), (8 * WARP,))
 
 
-def experts(op: ops.Experts, rows: int, *, aligned: bool, exact: bool) -> Tiling:
-    """Choice by choice, until there are more choices than experts to share among them."""
-    first, count, choices = op.products[0], len(op.products), op.choices.width
-    if exact or rows * choices <= count:
-        kernel, (pair_groups, _), block = gemv(first, 1, aligned=aligned, name="experts_gemv")
-        return Tiling(kernel, (pair_groups, choices, rows), block)
-    line_tiles = _most_line_tiles(first)
-    tile = {"ROW_TILES": 1, "LINE_TILES": line_tiles}
-    kernel = Kernel.of("experts_gemm", **_linear_constants(first, aligned), **tile)
-    line_groups = ceil_div(pairs_of(first), 4 * line_tiles)
-    grid = (line_groups, count, ceil_div(rows * choices, _EXPERTS_RUN))
-    return Tiling(kernel, grid, (8 * WARP,))
+def narrow(op: ops.Linear, rows: int, inputs: int) -> Tiling:
+    kernel = Kernel.of("narrow", Operand=line_of(op.weights[0]).input_format)
+    return Tiling(kernel, (rows, inputs), (8 * WARP,))
 
 
-def _most_line_tiles(op: ops.Linear) -> int:
-    return 4 if line_of(op.weights[0]).is_quantized else 8  # scales and zeros take registers
+def linear_tile(rows: int) -> StagedTile:
+    if rows > MOST_CAPTURED_ROWS:
+        return StagedTile(128, 128, 96)
+    return StagedTile(64, 64, 72) if rows > 32 else StagedTile(32, 64, 48)
+
+
+def most_split_tiles(processors: int) -> int:
+    """The depth is split among blocks only while they stay within this."""
+    return 2 * processors
+
+
+def staged_gemm(op: ops.Linear, rows: int, processors: int) -> Tiling:
+    tile = linear_tile(rows)
+    down, across = ceil_div(rows, tile.rows), ceil_div(2 * pairs_of(op), tile.lines)
+    room = most_split_tiles(processors) // (down * across)
+    splits = max(1, min(room, _MAX_DEPTH_SPLITS, op.x.width // _LEAST_SPLIT_DEPTH))
+    return _staged("staged_gemm", op, tile, (down, across, splits))
+
+
+def staged_experts(op: ops.Experts, rows: int) -> Tiling:
+    """An expert gets only a share of the rows, so its tile is lower."""
+    first = op.products[0]
+    tile = StagedTile(64, 128, 72) if rows > MOST_CAPTURED_ROWS else linear_tile(1)
+    grid = ceil_div(2 * pairs_of(first), tile.lines), len(op.products)
+    return _staged("staged_experts", first, tile, grid)
+
+
+def _staged(name: str, op: ops.Linear, tile: StagedTile, grid: tuple[int, ...]) -> Tiling:
+    row_warps = ceil_div(tile.rows, 64)
+    needs_more_registers = tile.lines > 64 and line_of(op.weights[0]).is_quantized
+    kernel = Kernel.of(
+        name,
+        **_narrowed_constants(op),
+        ROW_WARPS=row_warps,
+        ROW_TILES=tile.rows // row_warps // 16,
+        LINE_TILES=tile.lines // 32,
+        RESIDENT_BLOCKS=(3 if row_warps == 1 else 2) - needs_more_registers,
+        SHARED_BYTES=tile.shared_kib << 10,
+    )
+    return Tiling(kernel, grid, (4 * row_warps * WARP,))
+
+
+def list_members(op: ops.Experts) -> Tiling:
+    return Tiling(Kernel.of("list_members"), (len(op.products),), (256,))
+
+
+def experts_gemv(op: ops.Experts, rows: int, *, aligned: bool) -> Tiling:
+    kernel, (pair_groups, _), block = gemv(op.products[0], 1, aligned=aligned, name="experts_gemv")
+    return Tiling(kernel, (pair_groups, op.choices.width, rows), block)
+
+
+def cublas(op: ops.Linear) -> Tiling:
+    """It chooses its own grid."""
+    return Tiling(Kernel.of("cublas", Weight=op.format), (), ())
+
+
+def finish_product(op: ops.Linear, rows: int) -> Tiling:
+    kernel = Kernel.of("finish_product", **_narrowed_constants(op))
+    return Tiling(kernel, (rows, ceil_div(pairs_of(op), 256)), (256,))
+
+
+def _narrowed_constants(op: ops.Linear) -> dict[str, Any]:
+    return {"Weight": op.format, "NORM": 0, "ALIGNED": True}
 
 
 def _linear_constants(op: ops.Linear, aligned: bool) -> dict[str, Any]:
@@ -123,8 +189,12 @@ def attend(op: ops.Attend, rows: int, kv_dtype: np.dtype[Any], processors: int) 
 
 
 def attend_prompt(op: ops.Attend, bucket: Extent, kv_dtype: np.dtype[Any]) -> Tiling:
-    kernel = Kernel.of("attend_prompt", **_attention_constants(op, kv_dtype))
-    tiles = bucket.rows * op.group // 16 + bucket.segments
+    depths = ceil_div(op.cache.head_size, 16)
+    keys = 64 if depths <= 8 else 32
+    shared = 32 * depths * _PROMPT_QUERIES + 2 * keys * (32 * depths + 16)
+    constants = _attention_constants(op, kv_dtype)
+    kernel = Kernel.of("attend_prompt", **constants, KEYS=keys, SHARED_BYTES=shared)
+    tiles = bucket.rows * op.group // _PROMPT_QUERIES + bucket.segments
     return Tiling(kernel, (tiles, op.cache.heads), (4 * WARP,))
 
 
@@ -149,6 +219,28 @@ def convolve(op: ops.Convolve, rows: int) -> Tiling:
 def delta_rule(op: ops.DeltaRule, segments: int) -> Tiling:
     kernel = Kernel.of("delta_rule", KEY=op.key_size, VALUE=op.value_size)
     return Tiling(kernel, (ceil_div(op.value_size, _DELTA_COLUMNS), op.heads, segments), (128,))
+
+
+def delta_chunks(op: ops.DeltaRule, bucket: Extent) -> tuple[Tiling, Tiling, Tiling]:
+    """What prepares the chunks, what takes them in turn, and what finishes the output."""
+    sizes = {"KEY": op.key_size, "VALUE": op.value_size}
+    tiled = {**sizes, "TILE_BYTES": 4 * _delta_tile_words(op)}
+    by_tile = ceil_div(bucket.rows, _DELTA_TILE), op.heads
+    by_segment = ceil_div(op.value_size, 4 * _DELTA_COLUMNS), op.heads, bucket.segments
+    return (
+        Tiling(Kernel.of("delta_prepare", **tiled), by_tile, (128,)),
+        Tiling(Kernel.of("delta_chunks", **tiled), by_segment, (128,)),
+        Tiling(Kernel.of("delta_finish", **sizes), by_tile, (128,)),
+    )
+
+
+def prepared_words(op: ops.DeltaRule, rows: int) -> int:
+    return ceil_div(rows, _DELTA_TILE) * op.heads * _delta_tile_words(op)
+
+
+def _delta_tile_words(op: ops.DeltaRule) -> int:
+    key = ceil_div(op.key_size, _DELTA_KEYS) * _DELTA_KEYS + 8
+    return _DELTA_TILE * (2 * key + 2 * _DELTA_TILE + 4)
 
 
 def state_numbers(op: ops.Recurrent) -> int:

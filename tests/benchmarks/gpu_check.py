@@ -33,7 +33,8 @@ def stages(gpu):
         return {"benchmark": [sys.executable, "-P", script, "--gpu", gpu, "--only", *only]}
 
     def sanitized(tool, *chosen):
-        return {tool: [*SANITIZER, tool, *PYTEST, TESTS / "test_operations.py", *chosen]}
+        kernels = TESTS / "test_operations.py", TESTS / "test_prefill.py"
+        return {tool: [*SANITIZER, tool, *PYTEST, *kernels, *chosen]}
 
     files = {path.stem: [*PYTEST, path] for path in sorted(TESTS.glob("test_*.py"))}
     nvrtc = files.pop("test_nvrtc")
@@ -43,7 +44,7 @@ def stages(gpu):
         "benchmark-hybrids": benchmark("Qwen3.5", "Mixture"),
         "tests": files,
         "memcheck": sanitized("memcheck"),
-        "racecheck": sanitized("racecheck", "-k", "tensor_core"),
+        "racecheck": sanitized("racecheck", "-k", "tensor_core or every_tile or test_prefill"),
         "spills": {"test_nvrtc": nvrtc},
     }
 

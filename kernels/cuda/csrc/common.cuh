@@ -104,6 +104,12 @@ template <int FIRST = 1, int END = WARP> DEVICE float lane_max(float value) {
     return value;
 }
 
+// The power of two that puts numbers of up to this size just inside float16's range.
+DEVICE float float16_gain(float largest) {
+    const int exponent = max((int)(__float_as_uint(largest) >> 23), 27) - 127;
+    return __uint_as_float((127 + 14 - exponent) << 23);
+}
+
 // True in exactly one of `blocks` blocks, which then sees what all of them wrote. That saves a second
 // kernel for the merge. The ticket wraps to 0, ready for the next launch.
 DEVICE bool is_last_to_arrive(unsigned *ticket, unsigned blocks) {

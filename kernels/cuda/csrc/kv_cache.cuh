@@ -47,3 +47,11 @@ DEVICE void store_kv(Cache cache, Role role, long long offset, const HeadShare &
 DEVICE Octet<Kv> load_kv(const void *pool, long long offset, int column) {
     return column < STRIDE ? load_octet(static_cast<const Kv *>(pool) + offset + column) : Octet<Kv>{};
 }
+
+// The same as float16 in shared memory, where it is whole after `await_copies`.
+DEVICE void stage_kv(uint4 *place, const void *pool, long long offset, int column) {
+    if (column < STRIDE)
+        start_copy(place, reinterpret_cast<const uint4 *>(static_cast<const Kv *>(pool) + offset + column));
+    else
+        *place = {};
+}

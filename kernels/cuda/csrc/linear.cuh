@@ -1,4 +1,4 @@
-// What the two matrix products share. Constants: NORM, ALIGNED.
+// What the matrix products share. Constants: NORM, ALIGNED.
 //
 // `weights` has one line for each output column. Lines come in pairs: two adjacent columns, or one
 // column's gate and up.
@@ -88,4 +88,9 @@ DEVICE void store_outputs(const Linear &op, float *out, int pair, Pair sums, flo
         out[2 * pair] = activate(op.activation, first) + addends.residual.first;
         if (2 * pair + 1 < op.out.width) out[2 * pair + 1] = activate(op.activation, second) + addends.residual.second;
     }
+}
+
+// For a product whose x was normalised beforehand, and divided by `scale`.
+DEVICE void store_scaled(const Linear &op, int row, int first_column, int pair, Pair sums, float scale) {
+    store_outputs(op, row_of(op.out, row) + first_column, pair, {sums.first * scale, sums.second * scale}, 0, load_addends(op, row, pair));
 }

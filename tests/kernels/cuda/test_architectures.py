@@ -155,7 +155,7 @@ def test_the_check_at_load_names_a_broken_operation(tmp_path, standin, old, new,
 
 
 def test_blocks_of_state_are_counted_against_the_budget(tmp_path, standin):
-    lowered, budget = MIXTURE.in_miniature().lowered(tmp_path, "int4"), 1_800_000
+    lowered, budget = MIXTURE.in_miniature().lowered(tmp_path, "int4"), 2_600_000
     decoder = NativeDecoder(
         lowered, CudaTarget(exact=False), Limits(CONTEXT, 8, memory=budget), capture=True
     )

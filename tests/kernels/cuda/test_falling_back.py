@@ -1,12 +1,13 @@
 """A wrong kernel gives way to a plain one, or declines. A bad capture leaves the eager path."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from generation import Generator, Request
-from gpu_models import MIXTURE
+from gpu_models import MIXTURE, SMOLVLM
 from greenroom.kernels.cuda.fast import PLAIN_KERNELS
 from greenroom.kernels.reference.target import ReferenceTarget
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
@@ -38,7 +39,21 @@ def test_a_broken_kernel_is_declined_at_load(tmp_path, standin, old, new, reason
 WRONG_FRAGMENT = (
     "#define mma_tf32(c, a0, a1, a2, a3, ...) mma_tf32(c, a0, a2, a1, a3, __VA_ARGS__)\n"
 )
-FAULTS = dict.fromkeys(["gemm", "experts_gemm", "attend_prompt"], WRONG_FRAGMENT)
+WRONG_16_BIT_FRAGMENT = """
+static void mistaken(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    mma_bfloats(c, a, b1, b0);
+}
+#undef mma_bfloats
+#define mma_bfloats mistaken
+"""
+FAULTS = {
+    "gemm": WRONG_FRAGMENT,
+    "staged_gemm": WRONG_16_BIT_FRAGMENT,
+    "staged_experts": WRONG_16_BIT_FRAGMENT,
+    "attend_prompt": "#undef load_transposed\n#define load_transposed load_matrices\n",
+    "delta_chunks": WRONG_FRAGMENT,
+}
+EAGER_LIMITS = replace(LIMITS, chunk=66, batch=1)  # a step can be too large to capture
 
 
 def plant(standin, kernel, fault):
@@ -50,16 +65,21 @@ def plant(standin, kernel, fault):
 
 @pytest.mark.parametrize("kernel", PLAIN_KERNELS)
 def test_a_wrong_fast_kernel_gives_way_and_the_tokens_are_right(tmp_path, standin, caplog, kernel):
-    plant(standin, kernel, FAULTS[kernel])
+    if kernel == "cublas":
+        standin.cuda.cublas.edit_result = lambda sums: sums[::-1]
+    else:
+        plant(standin, kernel, FAULTS[kernel])
+    limits = EAGER_LIMITS if kernel in ("cublas", "delta_chunks") else LIMITS
     lowered = MIXTURE.in_miniature().lowered(tmp_path, "auto")
-    decoder = cuda_decoder(lowered, LIMITS, exact=False, capture=True)
+    decoder = cuda_decoder(lowered, limits, exact=False, capture=True)
     [fallback] = decoder.engine.fallbacks
     assert fallback.startswith(f"{kernel} gave way to {PLAIN_KERNELS[kernel]}: ")
     assert "off the reference" in fallback
     assert fallback in caplog.text
     assert (decoder.engine.device, decoder.why_eager) == ("cuda", None)
-    reference = NativeDecoder(lowered, ReferenceTarget(), LIMITS, capture=False)
-    answers = [Generator(d).generate([Request(list(range(20)))], 4) for d in (decoder, reference)]
+    reference = NativeDecoder(lowered, ReferenceTarget(), limits, capture=False)
+    prompt = list(range(limits.chunk))
+    answers = [Generator(own).generate([Request(prompt)], 4, 96) for own in (decoder, reference)]
     assert answers[0] == answers[1]
 
 
@@ -69,6 +89,18 @@ def test_a_fast_kernel_that_does_not_compile_gives_way(tmp_path, standin):
     [fallback] = cuda.decoder.engine.fallbacks
     assert "NVRTC cannot compile attend_prompt" in fallback
     assert cuda.generate(requests(30), 2) == greedy(requests(30), 2)
+
+
+def test_without_cublas_the_staged_product_takes_its_place(tmp_path, standin):
+    class WithoutCublas(SimpleNamespace):
+        @property
+        def cublas(self):
+            raise ImportError("libcublas.so.13")
+
+    standin.cuda = WithoutCublas(**vars(standin.cuda))
+    lowered = SMOLVLM.in_miniature().lowered(tmp_path, "auto")
+    [fallback] = cuda_decoder(lowered, EAGER_LIMITS, exact=False, capture=True).engine.fallbacks
+    assert fallback == "cublas gave way to staged_gemm: cuBLAS cannot be loaded: libcublas.so.13"
 
 
 def test_no_request_compiles_a_kernel(tmp_path, standin):
@@ -107,8 +139,8 @@ def assert_runs_eagerly(cuda, reason, log):
 def test_a_failed_capture_leaves_the_eager_path(tmp_path, standin, monkeypatch, caplog):
     launch = cupy.RawKernel.__call__
 
-    def launch_and_wait(*arguments):
-        launch(*arguments)
+    def launch_and_wait(*arguments, **options):
+        launch(*arguments, **options)
         standin.cuda.runtime.deviceSynchronize()
 
     monkeypatch.setattr(cupy.RawKernel, "__call__", launch_and_wait)

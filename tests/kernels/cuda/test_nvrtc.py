@@ -44,11 +44,13 @@ def linear_tilings():
         for rows, width in product((1, 32), (8, 2048, 8192)):
             op = product_of(dtype, width, "norm")
             yield tiling.gemv(op, rows, aligned=True)
-            yield tiling.gemm(op, rows, PROCESSORS, aligned=True)[0]
+            yield tiling.gemm(op, PROCESSORS, aligned=True)
+        yield from (tiling.staged_gemm(op, rows, PROCESSORS) for rows in (32, 64, 128))
+        yield from (tiling.narrow(op, 1, 1), tiling.finish_product(op, 1))
         for norm, aligned in [("no norm", True), ("layer norm", True), ("norm", False)]:
             op = product_of(dtype, 8192, norm)
             yield tiling.gemv(op, 1, aligned=aligned)
-            yield tiling.gemm(op, 32, PROCESSORS, aligned=aligned)[0]
+            yield tiling.gemm(op, PROCESSORS, aligned=aligned)
 
 
 def attention_tilings():
@@ -77,9 +79,12 @@ def other_tilings():
     yield from (tiling.convolve(*cases.convolve(1, taps).plan.body, 1) for taps in (2, 4))
     for sizes in [(21, 70), (128, 128), (256, 512)]:
         yield tiling.delta_rule(*cases.delta_rule(1, 1, *sizes).plan.body, 1)
-    for dtype, rows in product(FORMATS, (1, 2)):
+    for sizes in [(21, 70), (128, 128)]:
+        yield from tiling.delta_chunks(*cases.delta_rule(1, 1, *sizes).plan.body, Extent(1))
+    for dtype in FORMATS:
         [op] = cases.experts(1, 1, 1, 1024, 8, dtype).plan.body
-        yield tiling.experts(op, rows, aligned=True, exact=False)
+        yield from (tiling.experts_gemv(op, 1, aligned=True), tiling.list_members(op))
+        yield from (tiling.staged_experts(op, rows) for rows in (2, 128))
 
 
 KERNELS = list({t.kernel: 0 for t in [*linear_tilings(), *attention_tilings(), *other_tilings()]})
@@ -125,5 +130,5 @@ def test_kernel_compiles_without_spills_or_warnings(name, architecture):
 
 def test_a_spill_is_noticed():
     [widest] = (k for k in KERNELS if k.name == "attend_prompt" and ("GROUP", "2") in k.constants)
-    starved = widest.source().replace("KERNEL(WARPS * WARP, 1)", "KERNEL(WARPS * WARP, 6)")
+    starved = widest.source().replace("KERNEL(WARPS * WARP, 2)", "KERNEL(WARPS * WARP, 6)")
     assert local_bytes(assembler_report(starved, "sm_90")) > 0

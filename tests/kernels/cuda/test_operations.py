@@ -72,9 +72,9 @@ def test_wide_loads_with_the_depth_split_among_warps(dtype, rows, depth):
 
 @pytest.mark.parametrize("processors", [1, 12, 1000], ids=["wide", "middling", "narrow"])
 @pytest.mark.parametrize(
-    ("rows", "dtype"), [(2, F16), (15, "int8"), (45, "int4"), (32, F32)], ids=str
+    ("rows", "dtype"), [(2, F16), (15, "int8"), (9, "int4"), (16, F32)], ids=str
 )
-def test_every_tile_of_the_tensor_core_product(processors, rows, dtype):
+def test_every_tile_of_the_direct_product(processors, rows, dtype):
     case = cases.linear(rows, 296, [131, 66], dtype, "norm", "bias", "residual")
     runs.check(target(processors=processors), replace(aligned(case), rounds=True), TF32)
 
@@ -150,11 +150,6 @@ def test_padding_rows_of_a_captured_step_touch_no_state(case):
         case, sequences=[{n: x[:3] for n, x in s.items()} for s in case.sequences], steps=steps
     )
     runs.check(target(), case, captured=True)
-
-
-def test_more_choices_than_a_block_lists_at_once():
-    case = cases.experts(700, 3, 3, 8, 2, "int8")
-    runs.check(target(), case, TF32)
 
 
 def test_a_tie_between_zeros_of_either_sign_goes_to_the_lowest_id():

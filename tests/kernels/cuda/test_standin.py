@@ -66,6 +66,15 @@ def test_a_missing_barrier_shows_as_nan(standin, barrier):
         assert np.isnan(bench.read()).sum() == (0 if barrier else 32)
 
 
+@pytest.mark.parametrize(("pending", "arrived"), [(0, True), (1, False)])
+def test_a_copy_to_shared_memory_arrives_only_when_it_is_awaited(standin, pending, arrived):
+    own = "threadIdx.x"
+    copy = f"__shared__ float s[64]; start_copy(s + {own}, out.data + {own}); commit_copies();"
+    bench = Bench(standin, f"{copy} await_copies<{pending}>(); out.data[{own}] = s[{own}] + 1;")
+    bench.launch()
+    assert (bench.read() == 1).all() == arrived
+
+
 def test_arguments_must_match_the_signature(standin):
     bench = Bench(standin)
     one = np.float32(1)
@@ -127,7 +136,7 @@ def real_parameters(function):
     except ValueError:
         listed = re.search(r"\((.*)\)", function.__doc__.splitlines()[0])[1]
         names = [part.split("=")[0].split()[-1] for part in listed.split(",") if part]
-    return [name for name in names if name != "self"]
+    return [name.lstrip("*") for name in names if name != "self"]
 
 
 def test_the_real_cupy_has_the_same_names_and_parameters():
@@ -155,3 +164,19 @@ def test_the_real_cupy_has_the_same_names_and_parameters():
         assert offered == real_parameters(theirs)[: len(offered)], theirs
     assert fake.Runtime.memcpyDefault == cuda.runtime.memcpyDefault
     assert issubclass(cuda.compiler.CompileException, Exception)
+    assert hasattr(cupy.RawKernel, "max_dynamic_shared_size_bytes")
+    for name in ("CUDA_R_32F", "CUDA_R_16F", "CUDA_R_16BF"):
+        assert getattr(fake.Runtime, name) == getattr(cuda.runtime, name)
+
+
+def test_the_real_cublas_binding_has_the_same_parameters_and_constants():
+    cupy = pytest.importorskip("cupy")
+    try:
+        real = cupy.cuda.cublas
+    except ImportError:
+        pytest.skip("cuBLAS is not installed")
+    for name, ours in vars(fake.Cublas).items():
+        if name.startswith("CUBLAS_"):
+            assert ours == getattr(real, name)
+        elif not name.startswith("_"):
+            assert real_parameters(ours) == real_parameters(getattr(real, name))

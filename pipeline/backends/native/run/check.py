@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.cuda.target import MOST_CAPTURED_ROWS, CudaExecutor
-from greenroom.kernels.cuda.tiling import bucket_of
+from greenroom.kernels.cuda.target import CudaExecutor
+from greenroom.kernels.cuda.tiling import MOST_CAPTURED_ROWS, bucket_of
 from greenroom.kernels.draw import Draw, Penalties, Want, draw_key, mask_of
 from greenroom.kernels.executor import Executor
 from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, Sample, pages_for

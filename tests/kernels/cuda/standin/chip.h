@@ -8,7 +8,7 @@ extern dim3 gridDim, blockDim, blockIdx, threadIdx;
 
 // Blocks until all 32 lanes have come to the same `site`, then returns what each has brought.
 struct Offer {
-    unsigned words[6];
+    unsigned words[12];
 };
 const Offer *meet_warp(const void *site, Offer offer);
 void meet_block(const void *site);

@@ -6,6 +6,7 @@ freezes the bytes of every argument, and is spoilt by allocating, compiling, cop
 
 import ctypes
 import math
+import re
 import threading
 import weakref
 from collections import Counter, deque
@@ -13,9 +14,11 @@ from functools import partial
 from types import SimpleNamespace
 
 from standin.chip import CompileError
+from standin.cublas import Cublas
 from standin.signature import Signature
 
 _MEMCPY_DEFAULT = 4
+_MOST_SHARED_BYTES = 99 << 10  # of a block on sm_86, sm_89 and sm_120
 
 
 class StandIn:
@@ -46,6 +49,7 @@ class StandIn:
             Event=Event,
             alloc_pinned_memory=self.alloc_pinned_memory,
             runtime=Runtime(self),
+            cublas=Cublas(self),
             compiler=SimpleNamespace(CompileException=CompileError),
         )
 
@@ -90,6 +94,7 @@ class Memory:
 
 class Runtime:
     memcpyDefault = _MEMCPY_DEFAULT
+    CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF = 0, 2, 14
 
     def __init__(self, gpu):
         self._gpu = gpu
@@ -230,14 +235,20 @@ class RawKernel:
         self._source = gpu.edit_source(code)
         self._signature = Signature(self._source, name)
         self._entry = None
+        used = re.search(r"#define SHARED_BYTES (\d+)", code)
+        self._shared_bytes = int(used[1]) if used else 0
+        self.max_dynamic_shared_size_bytes = 48 << 10
 
     def compile(self, log_stream=None):
         self._gpu.outside_capture("compilation")
         with self._gpu.lock:
             self._entry = self._gpu.chip.load(self._source, self._signature.name)
 
-    def __call__(self, grid, block, args):
-        gpu = self._gpu
+    def __call__(self, grid, block, args, **kwargs):
+        gpu, shared = self._gpu, kwargs.pop("shared_mem", 0)
+        granted = min(self.max_dynamic_shared_size_bytes, _MOST_SHARED_BYTES)
+        if kwargs or not self._shared_bytes <= shared <= granted:
+            raise RuntimeError(f"CUDA_ERROR_INVALID_VALUE: {shared} bytes of shared memory")
         if not isinstance(grid, tuple) or not isinstance(block, tuple):
             raise TypeError("the grid and the block are tuples")
         grid, block = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]

@@ -86,7 +86,7 @@ inline float round_to_tf32(float x) { return x == x ? __uint_as_float((__float_a
 
 // mma.m16n8k8 on tf32, from the PTX manual's fragment tables. The low 13 bits of an operand are ignored.
 MEETS void mma_tf32(float (&c)[4], float a0, float a1, float a2, float a3, float b0, float b1) {
-    const Offer mine = __builtin_bit_cast(Offer, (float[6]){a0, a1, a2, a3, b0, b1});
+    const Offer mine = __builtin_bit_cast(Offer, (float[12]){a0, a1, a2, a3, b0, b1});
     const Offer *all = meet_warp(__builtin_return_address(0), mine);
     const unsigned lane = lane_number();
     for (int i = 0; i < 4; i++) {
@@ -98,6 +98,80 @@ MEETS void mma_tf32(float (&c)[4], float a0, float a1, float a2, float a3, float
         }
     }
 }
+
+inline unsigned to_halves(float low, float high) { return to_half(low) | (unsigned)to_half(high) << 16; }
+inline unsigned subtract_halves(unsigned a, unsigned b) {
+    return to_halves(from_half(a) - from_half(b), from_half(a >> 16) - from_half(b >> 16));
+}
+
+inline float from_bfloat(unsigned short bits) { return __uint_as_float((unsigned)bits << 16); }
+inline unsigned to_bfloat(float x) { return x == x ? (__float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1)) >> 16 : 0x7fff; }
+inline unsigned to_bfloats(float low, float high) { return to_bfloat(low) | to_bfloat(high) << 16; }
+
+// mma.m16n8k16, from the manual's "Matrix Fragments for mma.m16n8k16 with floating point type":
+//   a[i] is at row groupID + 8 (unless i is 0, 1, 4 or 5), column 2 threadID_in_group + i % 2 + 8 (if i >= 4)
+//   b[i] is at row 2 threadID_in_group + i % 2 + 8 (if i >= 2), column groupID
+template <float (*WIDEN)(unsigned short)>
+[[gnu::noipa, gnu::no_sanitize("all"), gnu::optimize("O3")]] static void mma_16_bit(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    const unsigned words[6] = {a[0], a[1], a[2], a[3], b0, b1};
+    Offer mine;
+    for (int i = 0; i < 12; i++) mine.words[i] = __float_as_uint(WIDEN(words[i / 2] >> i % 2 * 16));
+    const Offer *all = meet_warp(__builtin_return_address(0), mine);
+    const unsigned lane = lane_number();
+    for (int i = 0; i < 4; i++) {
+        const int row = lane / 4 + 8 * (i / 2), column = lane % 4 * 2 + i % 2;
+        for (int k = 0; k < 16; k++)
+            c[i] += __uint_as_float(all[row % 8 * 4 + k % 8 / 2].words[k % 2 + row / 8 * 2 + k / 8 * 4]) *
+                    __uint_as_float(all[column * 4 + k % 8 / 2].words[8 + k % 2 + k / 8 * 2]);
+    }
+}
+#define mma_halves mma_16_bit<from_half>
+#define mma_bfloats mma_16_bit<from_bfloat>
+
+// ldmatrix.m8n8.x4: threads 8m to 8m + 7 give the rows of matrix m, and four adjacent threads get a row.
+template <bool TRANSPOSED> [[gnu::noipa]] static void ldmatrix(unsigned (&words)[4], const uint4 *row) {
+    const Offer *all = meet_warp(__builtin_return_address(0), {{row->x, row->y, row->z, row->w}});
+    const unsigned g = lane_number() / 4, t = lane_number() % 4;
+    for (int m = 0; m < 4; m++) {
+        const auto at = [&](int down, int across) { return all[8 * m + down].words[across / 2] >> across % 2 * 16 & 0xffff; };
+        words[m] = TRANSPOSED ? at(2 * t, g) | at(2 * t + 1, g) << 16 : all[8 * m + g].words[t];
+    }
+}
+#define load_matrices ldmatrix<false>
+#define load_transposed ldmatrix<true>
+
+// cp.async at its worst: it spoils its destination at once, and fills it only when it is awaited.
+static struct Copies {
+    static constexpr unsigned MOST = 128;
+    struct {
+        void *to;
+        uint4 data;
+        unsigned bytes, group;
+    } queue[MOST];
+    unsigned started, done, groups;
+} copies[256];
+
+template <class Piece> static void start_copy(Piece *to, const Piece *from) {
+    static_assert(sizeof(Piece) == 4 || sizeof(Piece) == 8 || sizeof(Piece) == 16);
+    Copies &own = copies[threadIdx.x];
+    if (((unsigned long)to | (unsigned long)from) % sizeof(Piece) || own.started - own.done == own.MOST) __builtin_trap();
+    auto &copy = own.queue[own.started++ % own.MOST];
+    copy = {to, {}, sizeof(Piece), own.groups};
+    __builtin_memcpy(&copy.data, from, sizeof(Piece));
+    __builtin_memset(to, ~0, sizeof(Piece));
+}
+
+static void commit_copies() { copies[threadIdx.x].groups++; }
+
+template <int PENDING> static void await_copies() {
+    for (Copies &own = copies[threadIdx.x]; own.done < own.started; own.done++) {
+        const auto &copy = own.queue[own.done % own.MOST];
+        if (copy.group + PENDING >= own.groups) break;
+        __builtin_memcpy(copy.to, &copy.data, copy.bytes);
+    }
+}
+
+#define LAUNCH_MEMORY(name) __shared__ uint4 name[SHARED_BYTES / 16]
 
 // The arguments lie back to back. A braced list is evaluated from left to right.
 template <auto KERNEL> struct Launcher;
