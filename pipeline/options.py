@@ -51,7 +51,7 @@ class EngineOptions(BaseModel):
     variant: str | None = None
     max_context: int | None = Field(default=None, ge=2)
     kv_pages: int | None = Field(default=None, ge=1, le=1 << 22)
-    prefill_chunk: int = Field(default=256, ge=1, le=8192)
+    prefill_chunk: int | None = Field(default=None, ge=1, le=8192)
     cache: bool = True
     speculate: Speculation = "auto"
     draft: str | None = Field(default=None, min_length=1)  # a model's name or folder

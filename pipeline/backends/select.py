@@ -26,7 +26,7 @@ from greenroom.pipeline.backends.seams import (
     NoCudaError,
     PipelineDecoderComponent,
 )
-from greenroom.pipeline.backends.sizing import GIB, gpu_budget
+from greenroom.pipeline.backends.sizing import DEFAULT_CHUNK, GIB, gpu_budget, gpu_chunk
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.files import home
 from greenroom.pipeline.options import ComponentOptions, EngineOptions
@@ -50,14 +50,15 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
     context = min(spec.context, options.max_context or spec.context)
     exact, threads = options.precision == "f32", options.thread_count
 
-    def limits(on_cuda: bool) -> Limits:
-        memory = _memory(own)
+    def limits(on_cuda: bool, *, is_native: bool = True) -> Limits:
+        memory, chunk = _memory(own), DEFAULT_CHUNK
         if on_cuda:
-            memory = gpu_budget(
-                *Device().free_and_total_bytes(), memory=memory, share=own.gpu_share
-            )
+            gpu = Device()
+            memory = gpu_budget(*gpu.free_and_total_bytes(), memory=memory, share=own.gpu_share)
+            if is_native:  # ort may make logits for every row
+                chunk = gpu_chunk(gpu.processors, memory)
         span = spec.io.bidirectional.longest if spec.io.bidirectional else 0
-        return Limits(context, options.prefill_chunk, options.kv_pages, memory, span=span)
+        return Limits(context, options.prefill_chunk or chunk, options.kv_pages, memory, span=span)
 
     def native(on_cuda: bool) -> PipelineDecoderComponent:
         absorbs, quantising = _may_absorb_embedding(spec, engine), options.precision in BITS
@@ -78,7 +79,7 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
             message = "%s does not apply: the decoder runs on ort, with its weights as they come"
             logger.warning(message, options.precision)
         cuda = CudaSettings(exact) if on_cuda else None
-        return OrtDecoder(spec, limits(on_cuda), threads=threads, cuda=cuda)
+        return OrtDecoder(spec, limits(on_cuda, is_native=False), threads=threads, cuda=cuda)
 
     return _choose(spec.decoder, options, native, ort, must_be_native=options.backend == "native")
 

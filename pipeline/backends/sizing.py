@@ -10,6 +10,10 @@ from greenroom.pipeline.backends.seams import Limits
 from greenroom.pipeline.errors import InputError
 
 GIB = 1 << 30
+DEFAULT_CHUNK = 256
+_LONGEST_GPU_CHUNK = 2048  # a longer one would only delay the running answers
+_ROWS_EACH_PROCESSOR = 16
+_BUDGET_EACH_ROW = 4 << 20  # about ten times a 7B model's buffers
 _LEAST_POOL_TOKENS = 32768
 _STATES_EACH = 3  # one is committed, and two steps may be under way
 _LEAST_WINDOWS = 8  # sequences that a windowed group serves, however long the context
@@ -21,6 +25,12 @@ def gpu_budget(free: int, total: int, *, memory: int | None, share: float | None
     """`memory` if it is given, or else `share` of the card, or else most of what is free."""
     wanted = memory or (_USABLE * share * total if share else _DEFAULT_GPU_SHARE * free)
     return int(min(wanted, _USABLE * free))
+
+
+def gpu_chunk(processors: int, budget: int) -> int:
+    """A power of two of rows that keeps a card busy, and leaves nearly all its budget to KV."""
+    rows = min(_ROWS_EACH_PROCESSOR * processors, budget // _BUDGET_EACH_ROW, _LONGEST_GPU_CHUNK)
+    return 1 << max(rows, DEFAULT_CHUNK).bit_length() - 1
 
 
 def count_blocks(

@@ -32,7 +32,7 @@ ENGINE: Group = {
     "variant": (str, _VARIANT),
     "max_context": (int, "Allow fewer tokens in a sequence than the model does."),
     "kv_pages": (int, "The size of the KV pool, in pages of 32 tokens."),
-    "prefill_chunk": (int, "Prompt tokens in one step. Default: 256."),
+    "prefill_chunk": (int, "Prompt tokens in one step. Default: 256, or more on a GPU."),
     "cache": (bool, "Reuse prefixes and encoded images. On by default."),
     "speculate": (
         Literal["auto", "off", "lookup", "mtp"],

@@ -68,6 +68,14 @@ def test_weights_are_quantised_once(standin, open_toy, tmp_path, monkeypatch):
     np.testing.assert_equal(logits(), without_cache)
 
 
+def test_a_larger_card_takes_longer_chunks_unless_told_otherwise(standin, open_toy, monkeypatch):
+    standin.properties |= {"multiProcessorCount": 132, "totalGlobalMem": 80 << 30}
+    monkeypatch.setattr(select, "cuda_decoder", lambda _, limits, **options: limits)
+    assert open_toy().component.chunk == 2048
+    assert open_toy(prefill_chunk=100).component.chunk == 100
+    assert open_toy(device="cpu").component.limits.chunk == 256
+
+
 def test_a_memory_budget_holds_on_the_cpu_too(open_toy):
     def pages(gib):
         return open_toy(

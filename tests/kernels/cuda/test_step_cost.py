@@ -11,7 +11,7 @@ from greenroom.kernels.step import Extent
 from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.backends.native.compile.precision import at_precision
 from greenroom.pipeline.backends.seams import Limits
-from greenroom.pipeline.backends.sizing import GIB, count_blocks, gpu_budget
+from greenroom.pipeline.backends.sizing import GIB, count_blocks, gpu_budget, gpu_chunk
 from greenroom.pipeline.errors import InputError
 from support.toy_decoder import CONTEXT, Toy
 from toy_on_cuda import greedy, lowered, on_cuda, requests
@@ -78,6 +78,14 @@ def test_the_default_budget_leaves_room_for_an_encoder():
     assert gpu_budget(80, 100, memory=None, share=0.5) == 45
     assert gpu_budget(80, 100, memory=70, share=0.5) == 70
     assert gpu_budget(10, 100, memory=70, share=None) == 9
+
+
+@pytest.mark.parametrize(
+    ("processors", "gib", "rows"),
+    [(132, 60, 2048), (188, 70, 2048), (108, 30, 1024), (132, 3, 512), (28, 9, 256), (4, 1, 256)],
+)
+def test_chunks_grow_with_the_card_and_the_budget(processors, gib, rows):
+    assert gpu_chunk(processors, gib * GIB) == rows
 
 
 def test_a_budget_that_is_too_small_is_refused_with_the_numbers():
