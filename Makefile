@@ -60,6 +60,7 @@ references:
 	.reference/bin/pip install --quiet torch torchvision timm transformers av num2words ml-dtypes
 	.reference/bin/python tests/reference/make_cases.py
 	.reference/bin/python tests/reference/make_families.py
+	.reference/bin/python tests/reference/make_mtp.py
 	.reference/bin/python tests/reference/media.py
 	.reference/bin/python tests/reference/video.py
 

@@ -1,6 +1,6 @@
 """Packed weights, cached on disk and memory-mapped."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 
@@ -21,6 +21,7 @@ class Packer:
         self, library: Library, *, exact: bool, folder: Path | None, in_words: bool = False
     ) -> None:
         self._folder = folder
+        self._loaded: dict[Hashable, Array] = {}
         self._formats: dict[str, str] = {}
         if exact:
             self._formats = {"int8": "float32", "int4": "float32"}
@@ -35,7 +36,14 @@ class Packer:
         return self._formats.get(op.format, op.format)
 
     def load(self, ops: Sequence[Linear]) -> list[Array]:
-        """Each operation's panels."""
+        """Each operation's panels. Those that an earlier plan has loaded are shared with it."""
+        new = [op for op in ops if _key(op) not in self._loaded]
+        own = dict(zip(new, self._load(new), strict=True))
+        panels = [own[op] if op in own else self._loaded[_key(op)] for op in ops]
+        self._loaded |= {key: array for op, array in own.items() if (key := _key(op))}
+        return panels
+
+    def _load(self, ops: Sequence[Linear]) -> list[Array]:
         offsets = [0, *accumulate(packed_bytes(op, self.format(op)) for op in ops)]
         names = [[weight.name for weight in op.weights] for op in ops]
         blob = None
@@ -50,3 +58,9 @@ class Packer:
 
     def _pack_each(self, ops: Sequence[Linear]) -> Iterator[Array]:
         return (pack(op, self.format(op)) for op in ops)
+
+
+def _key(op: Linear) -> Hashable:
+    """None unless its weights have names."""
+    names = [weight.name for weight in op.weights]
+    return (op.gated, op.format, *names) if all(names) else None

@@ -69,6 +69,8 @@ class Outcome(NamedTuple):
     was_captured: bool
     # Waits, and gives a row for each want, as `draw.pick_of` has it. One more step may come first.
     picks: Callable[[], Array]
+    # Likewise the final rows: all of a decoder that has an `mtp`, and that head's wanted ones.
+    hidden: Callable[[], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class PipelineDecoderComponent(ABC):
     # It holds the every-step components, so generated tokens need no `extras`.
     embeds_tokens = False
     why_eager: str | None = None
+    mtp: "PipelineDecoderComponent | None" = None  # its head for multi-token prediction, if in use
 
     @property
     def page_count(self) -> int:

@@ -12,10 +12,11 @@ from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.cuda import probe
 from greenroom.kernels.cuda.device import Device
-from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
+from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan, lower_decoder
 from greenroom.pipeline.backends.native.compile.precision import BITS, at_precision
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
+from greenroom.pipeline.backends.native.run.mtp import load_with_head
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder, cuda_session, cuda_trunk
 from greenroom.pipeline.backends.native.run.session import NativeSession
 from greenroom.pipeline.backends.native.run.trunk import open_trunk_on
@@ -60,16 +61,35 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
         span = spec.io.bidirectional.longest if spec.io.bidirectional else 0
         return Limits(context, options.prefill_chunk or chunk, options.kv_pages, memory, span=span)
 
+    def lower(own: PipelineSpec, *, with_hidden: bool = False) -> DecoderPlan:
+        lowered = lower_decoder(
+            own,
+            with_embedding=_may_absorb_embedding(spec, engine),
+            quantising=options.precision in BITS,
+            with_hidden=with_hidden,
+            lender=spec.decoder if own is spec.mtp else None,
+        )
+        return replace(lowered, plan=at_precision(lowered.plan, options.precision))
+
     def native(on_cuda: bool) -> PipelineDecoderComponent:
-        absorbs, quantising = _may_absorb_embedding(spec, engine), options.precision in BITS
-        lowered = lower_decoder(spec, with_embedding=absorbs, quantising=quantising)
-        lowered = replace(lowered, plan=at_precision(lowered.plan, options.precision))
-        if on_cuda:
-            return cuda_decoder(
-                lowered, limits(on_cuda), exact=exact, capture=options.capture, folder=_packed(spec)
-            )
-        target = _cpu_target(spec, threads=threads, exact=exact)
-        return NativeDecoder(lowered, target, limits(on_cuda), capture=options.capture)
+        def load(lowered: DecoderPlan, head: DecoderPlan | None = None) -> NativeDecoder:
+            room, capture = limits(on_cuda), options.capture
+            if on_cuda:
+                return cuda_decoder(
+                    lowered, room, exact=exact, capture=capture, head=head, folder=_packed(spec)
+                )
+            target = _cpu_target(spec, threads=threads, exact=exact)
+            return load_with_head(lowered, head, target, room, capture=capture)
+
+        if spec.mtp and engine.speculate in ("auto", "mtp"):
+            try:
+                decoder = lower(spec, with_hidden=True)
+                if decoder.embeds_tokens or not spec.per_token_inputs(spec.decoder):
+                    return load(decoder, lower(spec.mtp, with_hidden=True))
+            except (DeclinedError, InputError) as reason:
+                logger.warning("the head for multi-token prediction is not used: %s", str(reason))
+            gc.collect()  # an executor is a cycle, and the decoder needs its memory
+        return load(lower(spec))
 
     def ort(on_cuda: bool) -> PipelineDecoderComponent:
         from greenroom.pipeline.backends.ort.cuda import CudaSettings

@@ -120,14 +120,30 @@ class DecodeLoop:
         except InputError:  # a grammar has failed, which its own part is about to show
             return parts
         except Exception:
-            logger.exception("speculation failed, and is now off")
-            self.speculator = None
+            self._stop_speculating()
             return parts
         for number, job in enumerate(jobs):
             if draft := drafts.get(job):
                 job.draft_wants = job.sampler.wants_after(draft, parts[number].end)
                 parts[number] = self.scheduler.drafted(parts[number], draft[: len(job.draft_wants)])
         return parts
+
+    def _show_proposers(self, parts: list[Part], hidden: Callable[[], Array]) -> None:
+        """The final rows of a step that is committed, without those of wrong guesses."""
+        proposers = self.speculator.proposers if self.speculator else ()
+        try:
+            rows = hidden()
+            for part in parts:
+                sequence, kept = part.sequence, part.sequence.computed - part.start
+                for proposer in () if part.is_void else proposers:
+                    proposer.observe(self.jobs[sequence.id], part.start, rows[:kept])
+                rows = rows[part.end - part.start :]
+        except Exception:
+            self._stop_speculating()
+
+    def _stop_speculating(self) -> None:
+        logger.exception("speculation failed, and is now off")
+        self.speculator = None
 
     def _jobs_of(self, parts: list[Part]) -> list[Job]:
         return [self.jobs[part.sequence.id] for part in parts]
@@ -181,6 +197,8 @@ class DecodeLoop:
                     self._commit(job, part, picks[first:end], flight.outcome.was_captured)
                 except Exception as error:
                     self._fail(job, error)
+        if flight.outcome.hidden:
+            self._show_proposers(flight.parts, flight.outcome.hidden)
 
     def _retry(self, failed: _Flight) -> None:
         """No step changes what it reads, so each part can run again, alone to find a culprit."""

@@ -1,8 +1,8 @@
-"""Pairing a model with a smaller one that guesses its tokens."""
+"""Pairing a model with what guesses its tokens: a smaller model, or a head of its own."""
 
 from dataclasses import replace
 
-from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.text.vocabulary import compile_tokenizer
 
@@ -23,3 +23,14 @@ def with_draft(spec: PipelineSpec, draft: PipelineSpec) -> PipelineSpec:
     if shared < _LEAST_SHARED:
         raise InputError("the draft model has another vocabulary than the model that it is for")
     return replace(spec, draft=draft)
+
+
+def with_mtp(spec: PipelineSpec, mtp: PipelineSpec) -> PipelineSpec:
+    taken = mtp.decoder.inputs[str(mtp.io.hidden_input)]
+    for each in (spec, mtp):
+        given = each.decoder.outputs.get(each.io.hidden or "")
+        if not given or not taken.accepts(given):
+            raise ModelError(f"{each.decoder.path.name} has no `hidden_output` of {taken}")
+    if mtp.vocab_size != spec.vocab_size or mtp.held_inputs:
+        raise ModelError("it has other logits than the decoder, or an input that nothing feeds")
+    return replace(spec, mtp=mtp, files=sorted({*spec.files, *mtp.files}))

@@ -73,6 +73,9 @@ class DecoderIO:
     sinks: int = 0
     bidirectional: Bidirectional | None = None
     switch: LengthSwitch | None = None
+    # The final rows, from which the logits come. A head for multi-token prediction takes such too.
+    hidden: str | None = None
+    hidden_input: str | None = None
 
     @property
     def is_long(self) -> str | None:
@@ -92,7 +95,7 @@ class DecoderIO:
     @property
     def inputs(self) -> set[str]:
         named = (self.mask, self.positions, self.last_keys, self.logits_to_keep, *self.flags)
-        return {*filter(None, named), *self.kv, *self.state, *self.first_call}
+        return {*filter(None, (*named, self.hidden_input)), *self.kv, *self.state, *self.first_call}
 
     @property
     def outputs(self) -> set[str]:
@@ -115,6 +118,7 @@ class PipelineSpec:
     generation: Mapping[str, Any] = field(default_factory=dict)  # the model's sampling defaults
     stated_generation: Mapping[str, Any] = field(default_factory=dict)  # as its files put them
     draft: "PipelineSpec | None" = None  # a smaller model, which guesses this one's tokens
+    mtp: "PipelineSpec | None" = None  # this one, with its multi-token-prediction head as decoder
 
     def __post_init__(self) -> None:
         for destination, source in self.edges.items():

@@ -87,3 +87,7 @@ def _usual_spread(name, shape):
 
 def read_record(name):
     return json.loads((RECORDS / f"{name}.json").read_text())
+
+
+def with_paths(question):
+    return {k: [MEDIA / path for path in v] if type(v) is list else v for k, v in question.items()}

@@ -1,5 +1,6 @@
 """A language model: a table of tokens, a decoder's layers and a head."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,14 +8,18 @@ from typing import Any
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.decoder import SEQUENCE, Decoder
 from greenroom.pipeline.convert.blocks.features import Features
+from greenroom.pipeline.convert.blocks.mtp import MtpHead
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.per_layer import PerLayerEmbeddings
 from greenroom.pipeline.convert.blocks.rope import Rotation
 from greenroom.pipeline.convert.blocks.stack import Layer
 from greenroom.pipeline.convert.checkpoint import Checkpoint
 from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
+from greenroom.pipeline.errors import ModelError
 
-EMBEDS = "inputs_embeds"
+logger = logging.getLogger(__name__)
+
+EMBEDS, _HIDDEN = "inputs_embeds", "hidden_states"
 
 # Where checkpoints keep the language model, alone or beside encoders, and its head.
 _PREFIXES = (
@@ -44,6 +49,7 @@ class LanguageModel:
     logit_cap: float | None = None
     pair_axes: tuple[int, ...] = ()  # see `Decoder`
     per_layer: PerLayerEmbeddings | None = None
+    mtp: MtpHead | None = None  # written if the checkpoint has it
 
     @property
     def routed(self) -> dict[str, tuple[int, ...]]:
@@ -76,12 +82,46 @@ class LanguageModel:
     def write_decoder(
         self, package: PackageWriter, filename: str, *, embeds_tokens: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Returns the manifest's `model` and `tokens`, and the graph's `io`."""
-        checkpoint, graph = package.checkpoint, GraphWriter(package)
-        head = checkpoint.find(_HEADS)
+        """Returns the manifest's `model`, `tokens` and any `mtp`, and the graph's `io`."""
+        checkpoint = package.checkpoint
         is_tied = self.is_tied and checkpoint.tie(
-            *self._table_in(checkpoint), head=f"{head}.weight"
+            *self._table_in(checkpoint), head=f"{checkpoint.find(_HEADS)}.weight"
         )
+        decoder, routed = self._begin(package, embeds_tokens)
+        graph = decoder.graph
+        if self.per_layer:
+            sources = decoder.tokens, routed[EMBEDS], prefix_in(checkpoint), len(self.layers)
+            decoder.layer_inputs = self.per_layer.write(decoder, *sources)
+        x = self.write_layers(decoder, routed)
+
+        graph.scope = "lm_head"
+        x = self.final_norm.write(graph, x, prefix_in(checkpoint), self.width)
+        mtp = self._write_mtp(package, embeds_tokens, is_tied)
+        io = self._finish(decoder, x, is_tied, gives_hidden=bool(mtp))
+        graph.save(filename)
+        model = decoder.describe(context=self.context, vocab_size=self.vocab_size)
+        return {"model": model, **mtp, "tokens": {"eos_token_id": self.eos_tokens}}, io
+
+    def _write_mtp(
+        self, package: PackageWriter, embeds_tokens: bool, is_tied: bool
+    ) -> dict[str, Any]:
+        """It only guesses, so the model converts without one that cannot be followed."""
+        if not self.mtp or not self.mtp.is_in(package.checkpoint):
+            return {}
+        decoder, routed = self._begin(package, embeds_tokens)
+        hidden = decoder.graph.input(f"previous_{_HIDDEN}", "f4", (*SEQUENCE, self.width))
+        try:
+            x = self.mtp.write(decoder, routed[EMBEDS], hidden)
+        except ModelError as error:
+            logger.warning("the head for multi-token prediction is left out: %s", error)
+            return {}
+        io = self._finish(decoder, x, is_tied, gives_hidden=True)
+        filename = decoder.graph.save("mtp.onnx")
+        return {"mtp": {"filename": filename, "hidden_input": hidden, "io": io}}
+
+    def _begin(self, package: PackageWriter, embeds_tokens: bool) -> tuple[Decoder, dict[str, str]]:
+        """A new graph, and what its layers get for each token."""
+        graph = GraphWriter(package)
         decoder = Decoder(graph, self.width, self.pair_axes)
         if embeds_tokens:
             routed = self.embed(graph, decoder.tokens, ())
@@ -91,25 +131,26 @@ class LanguageModel:
             }
         if rotation := self._tabled_rotation():
             decoder.tabulate(rotation, self.context)
-        if self.per_layer:
-            sources = decoder.tokens, routed[EMBEDS], prefix_in(checkpoint), len(self.layers)
-            decoder.layer_inputs = self.per_layer.write(decoder, *sources)
-        x = self.write_layers(decoder, routed)
+        return decoder, routed
 
-        graph.scope = "lm_head"
-        x = self.final_norm.write(graph, x, prefix_in(checkpoint), self.width)
+    def _finish(
+        self, decoder: Decoder, x: str, is_tied: bool, *, gives_hidden: bool
+    ) -> dict[str, Any]:
+        """From the final rows to the logits. Returns the graph's `io`."""
+        graph = decoder.graph
         if is_tied:
             logits = graph.tied_head(x, self.token_table(graph))
         else:
+            head = graph.package.checkpoint.find(_HEADS)
             logits = graph.linear(x, head, self.width, self.vocab_size, bias=False)
         if self.logit_cap:
             cap = graph.number(self.logit_cap)
             logits = graph.op("Mul", graph.op("Tanh", graph.op("Div", logits, cap)), cap)
+        if gives_hidden:
+            graph.finish(x, _HIDDEN, (*SEQUENCE, self.width))
+            decoder.io["hidden_output"] = _HIDDEN
         graph.finish(logits, "logits", (*SEQUENCE, self.vocab_size))
-        graph.save(filename)
-        model = decoder.describe(context=self.context, vocab_size=self.vocab_size)
-        manifest = {"model": model, "tokens": {"eos_token_id": self.eos_tokens}}
-        return manifest, {"logits_output": "logits", **decoder.io}
+        return {"logits_output": "logits", **decoder.io}
 
     def _table_in(self, checkpoint: Checkpoint) -> tuple[str, tuple[int, int]]:
         return f"{prefix_in(checkpoint)}.embed_tokens.weight", (self.vocab_size, self.width)

@@ -1,14 +1,17 @@
 """Qwen3.5: delta-rule layers, with gated attention in every fourth, and Qwen3-VL's tower."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from greenroom.pipeline.convert.blocks.ffn import gated
 from greenroom.pipeline.convert.blocks.heads import Heads
+from greenroom.pipeline.convert.blocks.language import LanguageModel
+from greenroom.pipeline.convert.blocks.mtp import MtpHead
 from greenroom.pipeline.convert.blocks.products import Product, fused, products
 from greenroom.pipeline.convert.blocks.recurrent import DeltaRule
-from greenroom.pipeline.convert.blocks.stack import Block
+from greenroom.pipeline.convert.blocks.stack import Block, Layer
 from greenroom.pipeline.convert.config import LayerCount
 from greenroom.pipeline.convert.families.qwen import Routing
 from greenroom.pipeline.convert.families.qwen3_vl import Vision
@@ -36,12 +39,27 @@ class Qwen35Text(TextConfig):
     linear_value_head_dim: PositiveInt = 128
     linear_num_key_heads: PositiveInt = 16
     linear_num_value_heads: PositiveInt = 32
+    # No value of these stops the model itself from converting.
+    mtp_num_hidden_layers: Any = None
+    mtp_use_dedicated_embeddings: Any = None
 
     @model_validator(mode="after")
     def _check_linear_heads(self) -> Self:
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise ValueError("linear_num_key_heads does not divide linear_num_value_heads")
         return self
+
+    def model(self) -> LanguageModel:
+        followed = {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
+        others = (key for key, value in followed.items() if getattr(self, key) not in (None, value))
+        mtp = MtpHead(
+            embedding_norm=self.norm("pre_fc_norm_embedding"),
+            hidden_norm=self.norm("pre_fc_norm_hidden"),
+            layer=Layer(self.norms(), self._gated_attention(), self.ffn(0)),
+            final_norm=self.norm("norm"),
+            unfollowed=next((f"{key} = {getattr(self, key)!r}" for key in others), None),
+        )
+        return replace(super().model(), mtp=mtp)
 
     def mixer(self, layer: int) -> Block:
         by_interval = bool((layer + 1) % self.full_attention_interval)
@@ -51,6 +69,9 @@ class Qwen35Text(TextConfig):
             return DeltaRule(
                 "linear_attn", keys, values, self.linear_conv_kernel_dim, self.rms_norm_eps
             )
+        return self._gated_attention()
+
+    def _gated_attention(self) -> Block:
         heads, bias = self.num_attention_heads, self.attention_bias
         q, gate = fused(
             "self_attn.q_proj", [heads * self.head_size] * 2, has_bias=bias, groups=heads

@@ -7,6 +7,7 @@ from greenroom.pipeline.backends.select import open_decoder
 from greenroom.pipeline.decode.speculation.draft_model import DraftModel
 from greenroom.pipeline.decode.speculation.forced import Forced
 from greenroom.pipeline.decode.speculation.lookup import Lookup
+from greenroom.pipeline.decode.speculation.mtp import Mtp
 from greenroom.pipeline.decode.speculation.proposer import Proposer
 from greenroom.pipeline.decode.speculation.speculator import Speculator
 from greenroom.pipeline.errors import InputError
@@ -25,9 +26,11 @@ def open_speculator(
         if options.speculate != "auto" or spec.draft:
             logger.warning("there is no speculation on ort, or with an embedding outside the step")
         return None
-    if options.speculate == "mtp":
+    proposers: list[Proposer] = [Forced()] if options.speculate == "mtp" else [Forced(), Lookup()]
+    if spec.mtp and decoder.mtp:
+        proposers.append(Mtp(decoder.mtp, spec.mtp.io))
+    elif options.speculate == "mtp" and not spec.mtp:
         raise InputError("this model has no head for multi-token prediction")
-    proposers: list[Proposer] = [Forced(), Lookup()]
     if spec.draft:
         proposers.append(_draft_model(spec, spec.draft, options, decoder))
     return Speculator(proposers, decoder.limits.wanted)
@@ -43,7 +46,7 @@ def _draft_model(
 ) -> DraftModel:
     """On the target's device, in the memory that the target has left."""
     own: dict[str, object] = {"backend": "native", "device": target.engine.device, "components": {}}
-    own["max_context"] = target.limits.context
+    own |= {"max_context": target.limits.context, "speculate": "off"}
     options = engine.for_component(spec.decoder_name).model_copy(update=own)
     decoder = open_decoder(draft, options).component
     if not _takes_guesses(draft, decoder):

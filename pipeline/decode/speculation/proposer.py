@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from greenroom.kernels.arrays import Array
 from greenroom.pipeline.decode.job import Job
 
 MAX_DEPTH = 15
@@ -54,6 +55,9 @@ class Proposer(ABC):
     @abstractmethod
     def forget(self, job: Job) -> None:
         """It has ended."""
+
+    def observe(self, job: Job, start: int, hidden: Array) -> None:  # noqa: B027
+        """The decoder's final rows from this position on, once they are kept, if it gives them."""
 
 
 class Odds:

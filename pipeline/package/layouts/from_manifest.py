@@ -3,9 +3,11 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from greenroom.pipeline.errors import ModelError
+from greenroom.pipeline.package.drafts import with_mtp
 from greenroom.pipeline.package.graph import Graph, Port, file_within
 from greenroom.pipeline.package.layouts import manifest as schema
 from greenroom.pipeline.package.layouts.completion import DEFAULT_CONTEXT, complete, read_settings
@@ -30,7 +32,13 @@ def read(path: Path) -> PipelineSpec:
         content = translated(path.parent, content)
     for warning in unknown_keys(content, schema.Manifest):
         logger.warning("%s: %s", path, warning)
-    return _Reader(path.parent, schema.Manifest.model_validate(content)).spec()
+    reader = _Reader(path.parent, schema.Manifest.model_validate(content))
+    spec = reader.spec()
+    try:
+        return with_mtp(spec, reader.mtp_spec(mtp)) if (mtp := reader.manifest.mtp) else spec
+    except ModelError as error:
+        logger.warning("%s: `mtp` is not used: %s", path, error)
+        return spec
 
 
 class _Reader:
@@ -75,6 +83,14 @@ class _Reader:
             if port and said and _DTYPE_ALIASES.get(said, said) != port.dtype.name:
                 raise ModelError(f"{edge.destination} is {port.dtype}, but its edge says {said}")
         return complete(spec, self.graphs)
+
+    def mtp_spec(self, mtp: schema.Mtp) -> PipelineSpec:
+        """The package with that head in its decoder's place."""
+        entry = schema.ComponentEntry(filename=mtp.filename, io=mtp.io)
+        models = self.pipeline.models | {self.decoder: entry}
+        pipeline = self.pipeline.model_copy(update={"models": models})
+        spec = _Reader(self.folder, self.manifest.model_copy(update={"pipeline": pipeline})).spec()
+        return replace(spec, io=replace(spec.io, hidden_input=mtp.hidden_input))
 
     def _runs_every_step(self, name: str) -> bool:
         return name in self.phases and self.phases[name].run_on != "prompt_only"
@@ -174,6 +190,7 @@ class _Reader:
             sinks=(attention.sink_tokens or 0) if is_imposed and attention.sliding_window else 0,
             bidirectional=_bidirectional(ports.bidirectional) if ports.bidirectional else None,
             switch=LengthSwitch(switch.input, switch.after) if switch else None,
+            hidden=ports.hidden_output,
         )
 
 

@@ -162,6 +162,12 @@ class ComponentEntry(Section):
     io: Ports | None = None
 
 
+class Mtp(Section):
+    filename: str
+    hidden_input: str
+    io: Ports
+
+
 class Edge(Section):
     unread = "device_transfer"
 
@@ -318,5 +324,6 @@ class Manifest(Section):
     required_capabilities: list[str] = []
     model: Model = Model()
     pipeline: Pipeline | None = None
+    mtp: Mtp | None = None
     tokens: Tokens = Tokens()
     generation: Generation = Generation()

@@ -11,7 +11,7 @@ from greenroom.pipeline.convert.families import FAMILIES
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
 from support.families import RECIPES
-from support.recipes import ANSWER_TOKENS, MEDIA, read_record
+from support.recipes import ANSWER_TOKENS, read_record, with_paths
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -26,7 +26,7 @@ def test_both_back_ends_give_its_ids_tokens_and_logprobs(tmp_path, name):
     for backend in ("native", "ort"):
         with greenroom.load(package, backend=backend, **engine) as pipe:
             for question, expected in zip(recipe.questions, record["answers"], strict=True):
-                result = pipe.generate(**_with_paths(question), **settings)
+                result = pipe.generate(**with_paths(question), **settings)
                 assert result.input_ids == expected["input_ids"]
                 assert result.tokens == expected["tokens"], backend
                 logprobs = [entry["logprob"] for entry in result.logprobs]
@@ -53,7 +53,3 @@ def test_every_family_has_a_recipe():
         "idefics3",
         "whisper",
     }  # see support/conversions.py
-
-
-def _with_paths(question):
-    return {k: [MEDIA / path for path in v] if type(v) is list else v for k, v in question.items()}

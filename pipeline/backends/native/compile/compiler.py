@@ -31,10 +31,11 @@ def compile(
     tape: Tape | None = None,
     *,
     quantising: bool = False,
+    lender: Graph | None = None,
 ) -> Compiled:
     """Lower and fuse what lies between the tensors `inputs` and `outputs`, or decline."""
     tape = tape or Tape(probes_for(0))
-    results = Lowering(graph, inputs, tape).outputs(outputs)
+    results = Lowering(graph, inputs, tape, lender).outputs(outputs)
     # Frames' KV is stored for what attends to it, though nothing reads that operation's result.
     stored = [op.out for op in tape.ops if isinstance(op, AppendKV) and op.cache.length]
     ops = fuse(tape.ops, [*(x.rows for x in results.values()), *stored], quantising=quantising)

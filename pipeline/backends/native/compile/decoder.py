@@ -26,6 +26,7 @@ from greenroom.pipeline.package.spec import Component, PipelineSpec
 # The names of a decoder plan's own inputs and outputs. Routed inputs go by their ports.
 AXES, LOGITS, PICKS = "<positions on several axes>", "<logits>", "<picks>"
 IS_LONG = "<whether the sequence is long>"
+HIDDEN, GIVEN_HIDDEN = "<final rows>", "<final rows that it goes on from>"
 
 _INT64 = np.dtype(np.int64)
 
@@ -40,12 +41,21 @@ class DecoderPlan:
     frame_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     last_keys_port: str | None = None  # where a chunk's extras have the last key of each row
     is_long_port: str | None = None  # and the values of IS_LONG
+    hidden_port: str | None = None  # and of GIVEN_HIDDEN. Then only wanted rows give HIDDEN
 
 
 def lower_decoder(
-    spec: PipelineSpec, *, with_embedding: bool, quantising: bool = False
+    spec: PipelineSpec,
+    *,
+    with_embedding: bool,
+    quantising: bool = False,
+    with_hidden: bool = False,
+    lender: Component | None = None,
 ) -> DecoderPlan:
-    """With `with_embedding`, the every-step components join the plan if they can be lowered."""
+    """With `with_embedding`, the every-step components join the plan if they can be lowered.
+
+    With `with_hidden` it gives its final rows too. It shares the weights that a `lender` also has.
+    """
     decoder, io = spec.decoder, spec.io
     if spec.vocab_size > MAX_EXACT_INTEGER:
         raise DeclinedError(f"vocabularies go up to {MAX_EXACT_INTEGER:,} tokens")
@@ -71,13 +81,19 @@ def lower_decoder(
     if io.is_long:
         values[io.is_long] = is_long = PerToken.new((), np.dtype(bool))
         own_inputs[IS_LONG] = is_long.rows
+    if port := io.hidden_input:
+        values[port] = given = per_token_input(port, decoder.inputs[port])
+        own_inputs[GIVEN_HIDDEN] = given.rows
     if io.mask:
         dtype = decoder.inputs[io.mask].dtype
         values[io.mask] = Probed(tuple(np.ones((1, probe.total), dtype) for probe in tape.probes))
     if io.last_keys:
         dtype = decoder.inputs[io.last_keys].dtype
         values[io.last_keys] = Probed(tuple(p.last_keys[None].astype(dtype) for p in tape.probes))
-    compiled = compile(Graph(decoder.path), values, [io.logits], tape, quantising=quantising)
+    graph, other = Graph(decoder.path), Graph(lender.path) if lender else None
+    outputs = [io.logits, io.hidden] if with_hidden and io.hidden else [io.logits]
+    compiled = compile(graph, values, outputs, tape, quantising=quantising, lender=other)
+    hidden = {HIDDEN: compiled.outputs[outputs[1]].rows} if outputs[1:] else {}
     logits = compiled.outputs[io.logits].rows
     if logits.width != spec.vocab_size or logits.buffer in tape.frames:
         raise DeclinedError(f"it does not compute {spec.vocab_size} logits for each token")
@@ -99,33 +115,36 @@ def lower_decoder(
     drawn, picks = Rows.new(1), Rows.new(PICK_WIDTH)
     banned = tuple(spec.placeholders.values())
     body, head = _split_head(
-        [*ops, plan.Sample(logits, banned, drawn), plan.Score(logits, drawn, picks)]
+        [*ops, plan.Sample(logits, banned, drawn), plan.Score(logits, drawn, picks)],
+        whole=None if io.hidden_input else hidden.get(HIDDEN),
     )
 
     result = Plan(
         inputs=inputs | own_inputs,
-        outputs={LOGITS: reads(head[-1])[0], PICKS: picks},
+        outputs={LOGITS: reads(head[-1])[0], PICKS: picks} | hidden,
         frames={name: value.rows for name, value in frames.items()},
         prime=tuple(prime),
         embed=(plan.Feed(fed), *(redirect(op, moved) for op in embed)),
         body=tuple(body),
         head=tuple(head),
     )
-    axes_port = io.positions if axes else None
-    return DecoderPlan(result, bool(embed), context, axes_port, shapes, io.last_keys, io.is_long)
+    axes_port, ports = io.positions if axes else None, (io.last_keys, io.is_long, io.hidden_input)
+    return DecoderPlan(result, bool(embed), context, axes_port, shapes, *ports)
 
 
-def _split_head(ops: Sequence[Op]) -> tuple[Sequence[Op], Sequence[Op]]:
-    """After the last layer that keeps state, only the wanted rows go on.
+def _split_head(ops: Sequence[Op], whole: Rows | None) -> tuple[Sequence[Op], Sequence[Op]]:
+    """After the last layer that keeps state, and after `whole`, only the wanted rows go on.
 
     Layers that attend to an earlier one's KV keep none, so the rest of a prompt skips them.
     """
     appended = {op.out for op in ops if isinstance(op, plan.AppendKV)}
 
-    def keeps_state(op: Op) -> bool:
+    def needs_all(op: Op) -> bool:
+        if whole and op.out.buffer is whole.buffer:
+            return True
         return op.q in appended if isinstance(op, plan.Attend) else isinstance(op, plan.Recurrent)
 
-    start = max((i for i, op in enumerate(ops) if keeps_state(op)), default=-1) + 1
+    start = max((i for i, op in enumerate(ops) if needs_all(op)), default=-1) + 1
     body, head = ops[:start], ops[start:]
     own = {op.out.buffer for op in head}
     needed = (rows.buffer for op in head for rows in reads(op) if rows.buffer not in own)

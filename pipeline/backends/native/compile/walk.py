@@ -7,6 +7,7 @@ import onnx
 
 from greenroom.kernels.plan import Constant, Op, require
 from greenroom.pipeline.backends.native.compile.folding import FOLDS, evaluate, settled
+from greenroom.pipeline.backends.native.compile.naming import borrowed_names, qualified
 from greenroom.pipeline.backends.native.compile.operators import KNOWN_ATTRIBUTES, RULES
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, Tape
 from greenroom.pipeline.backends.native.compile.rules.norms import continue_norm
@@ -23,11 +24,21 @@ from greenroom.pipeline.package.graph import Graph, Port, attributes
 
 
 class Lowering:
-    """One graph. Only the nodes that the wanted outputs depend on are looked at."""
+    """One graph. Only the nodes that the wanted outputs depend on are looked at.
 
-    def __init__(self, graph: Graph, inputs: Mapping[str, Value], tape: Tape | None = None) -> None:
+    A constant that the `lender` has too goes by its name there, so a target holds it once.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Value],
+        tape: Tape | None = None,
+        lender: Graph | None = None,
+    ) -> None:
         self.tape = tape or Tape(probes_for(0))
         self._graph = graph
+        self._borrowed = borrowed_names(graph, lender) if lender else {}
         self._values: dict[str, Input] = {"": None, **inputs}
 
     @property
@@ -120,8 +131,7 @@ class Lowering:
         return self._values[name]
 
     def _qualified(self, name: str) -> str:
-        """Two graphs of a package may use one name for different tensors."""
-        return "/".join((*self._graph.path.parts[-2:], name))
+        return self._borrowed.get(name) or qualified(self._graph, name)
 
 
 def _slices_weight(operator: str, inputs: Sequence[Input]) -> bool:

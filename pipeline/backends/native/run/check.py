@@ -20,7 +20,7 @@ from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, Sample, pages_for
 from greenroom.kernels.reference.shadow import MismatchError, Shadow
 from greenroom.kernels.step import Extent
 from greenroom.kernels.storage import Capacity
-from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
+from greenroom.pipeline.backends.native.compile.decoder import GIVEN_HIDDEN, DecoderPlan
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.session import NativeSession
@@ -133,9 +133,11 @@ class _Trial:
         banned = [token for op in plan.ops if isinstance(op, Sample) for token in op.banned]
         allowed = np.delete(np.arange(plan.vocabulary), banned)
         self._tokens = random.choice(allowed, (count, self.length)).tolist()
+        supplied = {} if decoder.embeds_tokens else {name: name for name in decoder.routed}
+        supplied |= {lowered.hidden_port: GIVEN_HIDDEN} if lowered.hidden_port else {}
         self._extras = {
-            name: random.uniform(-1, 1, (count, 1, self.length, plan.inputs[name].width))
-            for name in ([] if decoder.embeds_tokens else decoder.routed)
+            port: random.uniform(-1, 1, (count, 1, self.length, plan.inputs[name].width))
+            for port, name in supplied.items()
         }
         self._frames = {
             name: random.uniform(-1, 1, (count, *shape)).astype(np.float32)

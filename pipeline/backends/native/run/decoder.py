@@ -14,6 +14,8 @@ from greenroom.kernels.step import FED_BACK, Segment
 from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.backends.native.compile.decoder import (
     AXES,
+    GIVEN_HIDDEN,
+    HIDDEN,
     IS_LONG,
     LOGITS,
     PICKS,
@@ -35,6 +37,8 @@ NewPages = dict[CacheGroup, tuple[int, Sequence[int]]]
 class NativeDecoder(PipelineDecoderComponent):
     """The kernels trust what they are told, so this is the last place to stop a wild access."""
 
+    mtp: "NativeDecoder | None"
+
     def __init__(
         self, lowered: DecoderPlan, target: Target, limits: Limits, *, capture: bool
     ) -> None:
@@ -49,9 +53,10 @@ class NativeDecoder(PipelineDecoderComponent):
         capacity = Capacity(limits.rows, limits.wanted, limits.batch, limits.context, none)
         other_bytes = 0 if limits.memory is None else target.footprint(plan, capacity)
         self.limits, self.blocks = count_blocks(limits, sizes, other_bytes)
+        self.budget_taken = other_bytes + sum(n * sizes[g] for g, n in self.blocks.items())
         self.executor = target.load(plan, replace(capacity, blocks=self.blocks))
 
-        self.routed = [name for name in plan.inputs if name not in (AXES, IS_LONG)]
+        self.routed = [name for name in plan.inputs if name not in (AXES, IS_LONG, GIVEN_HIDDEN)]
         self._run = CapturedStep(self.executor, capture=capture)
         self._vocabulary = plan.vocabulary
         self._sent: dict[int, dict[CacheGroup, int]] = {}  # the pages that each lane's tables have
@@ -76,7 +81,10 @@ class NativeDecoder(PipelineDecoderComponent):
             for chunk in chunks:  # what they were to be sent may not have arrived
                 self.release(chunk.lane)
             raise
-        return Outcome(was_captured, self.executor.fetch(self._plan.outputs[PICKS], self._wanted))
+        fetch, outputs = self.executor.fetch, self._plan.outputs
+        count = self._wanted if self._lowered.hidden_port else rows
+        hidden = fetch(outputs[HIDDEN], count) if HIDDEN in outputs else None
+        return Outcome(was_captured, fetch(outputs[PICKS], self._wanted), hidden)
 
     def logits(self) -> Array:
         return self.executor.read(self._plan.outputs[LOGITS], self._wanted).copy()
@@ -99,6 +107,8 @@ class NativeDecoder(PipelineDecoderComponent):
             inputs[AXES] = chunk.extras.get(port, np.arange(start, chunk.end)).reshape(-1, count).T
         if port := self._lowered.is_long_port:
             inputs[IS_LONG] = chunk.extras.get(port, np.zeros(count)).reshape(count, 1)
+        if port := self._lowered.hidden_port:
+            inputs[GIVEN_HIDDEN] = chunk.extras[port].reshape(count, -1)
         return Segment(
             lane,
             start,

@@ -17,6 +17,7 @@ from greenroom.pipeline.backends.native.compile.stored import with_stored_blocks
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
 from greenroom.pipeline.backends.native.run.check import check, check_session, check_trunk
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
+from greenroom.pipeline.backends.native.run.mtp import load_with_head
 from greenroom.pipeline.backends.native.run.session import NativeSession
 from greenroom.pipeline.backends.native.run.trunk import TrunkSession
 from greenroom.pipeline.backends.seams import DeclinedError, Limits
@@ -29,14 +30,23 @@ T = TypeVar("T", NativeDecoder, NativeSession, TrunkSession)
 
 
 def cuda_decoder(
-    lowered: DecoderPlan, limits: Limits, *, exact: bool, capture: bool, folder: Path | None = None
+    lowered: DecoderPlan,
+    limits: Limits,
+    *,
+    exact: bool,
+    capture: bool,
+    head: DecoderPlan | None = None,
+    folder: Path | None = None,
 ) -> NativeDecoder:
     """`folder` caches the weights that are quantised at load."""
     lowered = replace(lowered, plan=with_stored_blocks(lowered.plan, folder))
+    head = head and replace(head, plan=with_stored_blocks(head.plan, folder))
 
     def load(target: CudaTarget) -> NativeDecoder:
-        decoder = NativeDecoder(lowered, target, limits, capture=capture)
+        decoder = load_with_head(lowered, head, target, limits, capture=capture)
         check(decoder, lowered)
+        if head and decoder.mtp:
+            check(decoder.mtp, head)
         return decoder
 
     return _with_sound_kernels(load, exact=exact)

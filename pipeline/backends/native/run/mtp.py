@@ -1,0 +1,44 @@
+"""Loading a decoder with its head for multi-token prediction, on one target and in one budget."""
+
+from dataclasses import replace
+
+from greenroom.kernels.executor import Target
+from greenroom.kernels.plan import FULL, Gather, Plan, pages_for
+from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
+from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
+from greenroom.pipeline.backends.seams import DeclinedError, Limits
+
+_KV_SHARE = 32  # of a budget, the head's pages get one part in so many
+
+
+def load_with_head(
+    lowered: DecoderPlan, head: DecoderPlan | None, target: Target, limits: Limits, *, capture: bool
+) -> NativeDecoder:
+    """Any head comes first, since the decoder's pages take all the memory that is left."""
+    if not head:
+        return NativeDecoder(lowered, target, limits, capture=capture)
+    mtp = NativeDecoder(head, target, _limits_of(head, lowered, target, limits), capture=capture)
+    if limits.memory:
+        ours, theirs = _weight_sizes(head.plan), _weight_sizes(lowered.plan)
+        shared = sum(size for name, size in ours.items() if name and name in theirs)
+        limits = replace(limits, memory=max(1, limits.memory - mtp.budget_taken + shared))
+    decoder = NativeDecoder(lowered, target, limits, capture=capture)
+    decoder.mtp = mtp
+    return decoder
+
+
+def _limits_of(head: DecoderPlan, decoder: DecoderPlan, target: Target, limits: Limits) -> Limits:
+    if set(head.plan.groups.values()) != {FULL}:
+        raise DeclinedError("it has other layers than full attention")
+    if (head.embeds_tokens, head.axes_port) != (decoder.embeds_tokens, decoder.axes_port):
+        raise DeclinedError("it does not take tokens and positions as the decoder does")
+    if limits.pages or not limits.memory:
+        return limits
+    fitting = limits.memory // _KV_SHARE // target.block_bytes(head.plan, FULL)
+    return replace(limits, pages=max(1, min(fitting, limits.batch * pages_for(limits.context))))
+
+
+def _weight_sizes(plan: Plan) -> dict[str | None, int]:
+    tables = (op.table for op in plan.ops if isinstance(op, Gather))
+    matrices = (weight for op in plan.products for weight in op.weights)
+    return {weight.name: weight.nbytes for weight in (*tables, *matrices)}
