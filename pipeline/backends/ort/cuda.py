@@ -1,6 +1,7 @@
 """ONNX Runtime's CUDA provider, which left to itself would quietly hand its work to the CPU."""
 
 import io
+import threading
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from greenroom.pipeline.backends.seams import NoCudaError
 
 PROVIDER = "CUDAExecutionProvider"
 _HEAVY = ("Attention", "MatMul", "Gemm", "Conv")  # shape arithmetic belongs on the CPU
+_STDOUT_LOCK = threading.Lock()  # two redirections at once would leave the wrong stream in place
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class CudaSettings:
 def load_libraries() -> None:
     if PROVIDER not in ort.get_available_providers():
         raise NoCudaError("this ONNX Runtime has no CUDA provider: install onnxruntime-gpu")
-    with redirect_stdout(io.StringIO()) as report:  # it prints its failures
+    with _STDOUT_LOCK, redirect_stdout(io.StringIO()) as report:  # it prints its failures
         ort.preload_dlls()
     lines = report.getvalue().splitlines()
     missing = [line.split()[3].rstrip(":") for line in lines if line.startswith("Failed to load")]

@@ -4,7 +4,10 @@ Without a GPU the CPU provider plays the CUDA one, and the stand-in's memory lie
 That tests greenroom's copies, bindings and waits, and nothing of the CUDA provider itself.
 """
 
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -130,3 +133,20 @@ def test_a_run_on_another_thread_waits_for_a_capture(tmp_path, pretend_provider,
     Device().capture(give_the_other_thread_its_chance)
     other.join()
     np.testing.assert_equal(outputs, Toy().extras([3]))
+
+
+def test_two_encoders_that_open_at_once_leave_stdout_alone(monkeypatch):
+    both, streams = threading.Barrier(2), []
+
+    def preload():
+        with suppress(threading.BrokenBarrierError):
+            both.wait(0.2)
+        streams.append(sys.stdout)
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cuda.PROVIDER])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", preload, raising=False)
+    before = sys.stdout
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: cuda.load_libraries(), range(2)))
+    assert both.broken, "they were inside together"
+    assert sys.stdout is before not in streams
