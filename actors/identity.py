@@ -7,4 +7,6 @@ from greenroom.pipeline.package.spec import PipelineSpec
 
 def fingerprint(spec: PipelineSpec, options: EngineOptions) -> str:
     precisions = [options.for_component(name).precision for name in spec.components]
+    if options.kv_precision != "auto":
+        precisions.append(options.kv_precision)
     return short_hash(weights_fingerprint(spec), precisions)

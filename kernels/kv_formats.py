@@ -5,16 +5,33 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from greenroom.kernels.arrays import Array
+from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.plan import AppendKV, Attend, Cache, Linear, Plan, Rows
 
-# Rounding to float16 moves a score by about 2^-12 of the length of its terms.
-_LONGEST_ROUNDED_TERMS = 16
+# Rounding moves a score by a share of the length of its terms: about 2^-9 in 8 bits, and 2^-12 in
+# float16. So each has a length past which it hands over to the next.
+_LONGEST_TERMS = {"int8": (2, np.float16), "float16": (16, np.float32)}
 
 KvFormats = dict[Cache, np.dtype[Any]]
 
 
+def usual_kv(*, exact: bool, byte_kv: bool, otherwise: DTypeLike = np.float16) -> np.dtype[Any]:
+    return np.dtype(np.int8 if byte_kv else np.float32 if exact else otherwise)
+
+
+def as_stored(heads: Array, dtype: np.dtype[Any]) -> Array:
+    """In 8 bits, each BLOCK columns of a head are multiples of a 127th of their largest."""
+    if dtype != np.int8:
+        return heads.astype(dtype)
+    blocks = np.split(heads, range(BLOCK, heads.shape[-1], BLOCK), axis=-1)
+    scales = (np.abs(block).max(-1, keepdims=True) / np.float32(127) for block in blocks)
+    pairs = zip(blocks, scales, strict=True)
+    return np.concatenate([np.rint(x / np.where(s, s, 1)) * s for x, s in pairs], axis=-1)
+
+
 def kv_formats(plan: Plan, usual: DTypeLike) -> KvFormats:
-    """float32 for keys that a large bias dwarfs, as in Qwen2.5's first layer.
+    """A wider one for keys that a large bias dwarfs, as in Qwen2.5's first layer.
 
     Their scores are small differences between large numbers, which rounding would swamp.
     """
@@ -33,6 +50,7 @@ def kv_formats(plan: Plan, usual: DTypeLike) -> KvFormats:
         if isinstance(op, AppendKV) and op.k_norm is None:
             terms = np.maximum(np.abs(bias_in(op.q, op.cache)), 1) * bias_in(op.k, op.cache)
             length = np.linalg.norm(terms, axis=-1).max() * scales.get(op.cache, 0)
-            if length > _LONGEST_ROUNDED_TERMS:
-                formats[op.cache] = np.dtype(np.float32)
+            for name, (longest, wider) in _LONGEST_TERMS.items():
+                if formats[op.cache].name == name and length > longest:
+                    formats[op.cache] = np.dtype(wider)
     return formats

@@ -16,6 +16,7 @@ from greenroom.pipeline.package.spec import PipelineSpec
 Backend = Literal["auto", "native", "ort"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "f32", "int8", "int4"]
+KvPrecision = Literal["auto", "int8"]
 Speculation = Literal["auto", "off", "lookup", "mtp"]
 
 MAX_REPLICAS = 1024
@@ -42,6 +43,7 @@ class EngineOptions(BaseModel):
     backend: Backend = "auto"
     device: Device = "auto"
     precision: Precision = "auto"
+    kv_precision: KvPrecision = "auto"
     capture: bool = True
     route_steps: bool = False
     in_process: bool = False

@@ -18,6 +18,7 @@ from greenroom.kernels.cpu.packing import Packer
 from greenroom.kernels.cpu.panels import PANEL, round_up
 from greenroom.kernels.cpu.trials import FasterWay
 from greenroom.kernels.executor import Executor, Replay, as_words
+from greenroom.kernels.kv_formats import kv_formats, usual_kv
 from greenroom.kernels.plan import (
     ACTIVATIONS,
     MAP_ARITY,
@@ -39,6 +40,8 @@ _WIDEST_STRIP = 64  # DeltaRule pads its values to whole strips (see recurrent.c
 
 def _kv_widths(cache: ops.Cache, dtype: np.dtype[Any]) -> tuple[int, int]:
     """In words, a key has its own and its value's scale with it (see kv_cache.h)."""
+    if dtype == np.int8:
+        return (round_up(cache.head_size, PANEL) // PANEL * (PANEL + 4),) * 2  # see byte_kv.h
     keys = round_up(cache.head_size, 2) + 4 if dtype == np.int16 else cache.head_size
     return keys, round_up(cache.head_size, PANEL)
 
@@ -53,6 +56,7 @@ class CpuTarget:
     """`exact` keeps KV and all arithmetic in float32. `packed_folder` caches packed weights.
 
     `in_words` lets 16-bit weights and KV multiply as 16-bit integers, where that is faster.
+    `byte_kv` keeps KV in 8 bits, whatever the others say.
     """
 
     device = "cpu"
@@ -65,26 +69,27 @@ class CpuTarget:
         threads: int,
         exact: bool,
         in_words: bool = False,
+        byte_kv: bool = False,
         packed_folder: Path | None = None,
     ) -> None:
         self.library = library
         self.pool = ThreadPool(library, threads)
         self.pool_lock = threading.Lock()
         in_words = in_words and library.has_fast_words
-        self.kv_dtype = np.dtype(np.float32 if exact else np.int16 if in_words else np.float16)
+        self.kv_dtype = usual_kv(
+            exact=exact, byte_kv=byte_kv, otherwise=np.int16 if in_words else np.float16
+        )
         self.packer = Packer(library, exact=exact, in_words=in_words, folder=packed_folder)
         self.description = f"{library.name}, {threads} thread{'s' * (threads > 1)}"
 
     def block_bytes(self, plan: Plan, group: CacheGroup) -> int:
+        formats = kv_formats(plan, self.kv_dtype)
+
         def own_bytes(member: ops.Cache | ops.Recurrent) -> int:
             if not isinstance(member, ops.Cache):
                 return 4 * _state_numbers(member)
-            return (
-                PAGE_TOKENS
-                * member.heads
-                * sum(_kv_widths(member, self.kv_dtype))
-                * self.kv_dtype.itemsize
-            )
+            dtype = formats[member]
+            return PAGE_TOKENS * member.heads * sum(_kv_widths(member, dtype)) * dtype.itemsize
 
         return sum(map(own_bytes, plan.members(group)))
 
@@ -104,6 +109,7 @@ class CpuExecutor(Executor):
         records = memory.untouched_zeros((capacity.rows,), record_dtype(plan))
         super().__init__(plan, capacity, records, as_words(records))
         self._target = target
+        self._kv = kv_formats(plan, target.kv_dtype)
         self._panels = panels
         self._borrowed: list[object] = []  # all that C holds a bare pointer to
         self._encoded: dict[Op, list[ctypes.Structure]] = {}
@@ -156,7 +162,7 @@ class CpuExecutor(Executor):
 
     def _new_pool(self, cache: ops.Cache) -> list[Array]:
         pages = (cache.heads, self.capacity.blocks[self.plan.groups[cache]], PAGE_TOKENS)
-        dtype = self._target.kv_dtype
+        dtype = self._kv[cache]
         return [
             memory.untouched_zeros((*pages, width), dtype) for width in _kv_widths(cache, dtype)
         ]
@@ -339,7 +345,7 @@ class CpuExecutor(Executor):
         keys, values = (half.ctypes.data for half in self.pools[cache])
         group = self.plan.groups[cache]
         sizes = self.capacity.blocks[group], cache.heads, cache.head_size
-        kv_format = abi.FORMATS.index(self._target.kv_dtype.name)
+        kv_format = abi.FORMATS.index(self._kv[cache].name)
         return abi.Cache(keys, values, _table(self.tables[group]), *sizes, kv_format, group.length)
 
 

@@ -4,16 +4,17 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
-from typing import assert_never
+from typing import Any, assert_never
 
 import numpy as np
 
 from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.cuda import abi, tiling
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
 from greenroom.kernels.cuda.fast import FastKernels
-from greenroom.kernels.cuda.packing import in_octets
+from greenroom.kernels.cuda.packing import ceil_div, in_octets
 from greenroom.kernels.cuda.products import Products
 from greenroom.kernels.cuda.tiling import Bound
 from greenroom.kernels.cuda.weights import Weights
@@ -26,9 +27,10 @@ from greenroom.kernels.step import Extent
 _NO_WINDOW = 2**31 - 1
 
 
-def page_numbers(cache: ops.Cache) -> int:
-    """In one page of keys, or of values."""
-    return cache.heads * PAGE_TOKENS * in_octets(cache.head_size)
+def page_numbers(cache: ops.Cache, dtype: np.dtype[Any]) -> int:
+    """In one page of keys, or of values. In 8 bits their scales count too."""
+    scales = in_octets(4 * ceil_div(cache.head_size, BLOCK)) if dtype == np.int8 else 0
+    return cache.heads * PAGE_TOKENS * (in_octets(cache.head_size) + scales)
 
 
 def _table(matrix: DeviceMatrix) -> Array:
@@ -57,7 +59,7 @@ class Binder:
         most_rows = {op: most.wanted if op in executor.head else most.rows for op in plan.ops}
         self._products = Products(device, fast, most_rows)
         self._absorbed = self._find_absorbed_appends(plan)
-        shapes = {cache: (blocks[plan.groups[cache]], page_numbers(cache)) for cache in plan.caches}
+        shapes = {c: (blocks[plan.groups[c]], page_numbers(c, kv[c])) for c in plan.caches}
         self.pools = {c: [device.empty(s, kv[c]) for _ in "kv"] for c, s in shapes.items()}
         self.states = {
             op: device.empty((blocks[RECURRENT], tiling.state_numbers(op)), np.float32)

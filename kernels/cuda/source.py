@@ -11,6 +11,7 @@ _TYPE_NAMES = {
     "float32": "float",
     "float16": "Float16",
     "bfloat16": "BFloat16",
+    "scaled byte": "ScaledByte",
     "int8": "Code<8>",
     "int4": "Code<4>",
 }

@@ -17,29 +17,32 @@ from greenroom.kernels.cuda.fast import FastKernels, blaming
 from greenroom.kernels.cuda.source import Kernel
 from greenroom.kernels.cuda.weights import Weights
 from greenroom.kernels.executor import Executor, Replay, as_words
-from greenroom.kernels.kv_formats import KvFormats, kv_formats
+from greenroom.kernels.kv_formats import KvFormats, kv_formats, usual_kv
 from greenroom.kernels.plan import Cache, CacheGroup, Op, Ops, Plan, Rows
 from greenroom.kernels.step import PADDING, Extent, Segment, record_dtype
 from greenroom.kernels.storage import Capacity
 
 
 class CudaTarget:
-    """`exact` keeps KV and all arithmetic in float32, and so leaves the tensor cores idle."""
+    """`exact` keeps KV and all arithmetic in float32, and so leaves the tensor cores idle.
+
+    `byte_kv` keeps KV in 8 bits all the same.
+    """
 
     device = "cuda"
     runs_ahead = True
 
-    def __init__(self, *, exact: bool) -> None:
+    def __init__(self, *, exact: bool, byte_kv: bool = False) -> None:
         self.gpu = Device()
         self.fast = FastKernels(exact=exact)
-        self._kv_dtype = np.float32 if exact else np.float16
+        self._kv_dtype = usual_kv(exact=exact, byte_kv=byte_kv)
         self.description = self.gpu.description
         self.named_weights: dict[Hashable, DeviceMatrix] = {}
 
     def block_bytes(self, plan: Plan, group: CacheGroup) -> int:
         formats = kv_formats(plan, self._kv_dtype)
         return sum(
-            2 * formats[own].itemsize * page_numbers(own)
+            2 * formats[own].itemsize * page_numbers(own, formats[own])
             if isinstance(own, Cache)
             else 4 * tiling.state_numbers(own)
             for own in plan.members(group)

@@ -204,7 +204,7 @@ def _attention_constants(op: ops.Attend, kv_dtype: np.dtype[Any]) -> dict[str, A
 
 def _cache_constants(cache: ops.Cache, group: int, kv_dtype: np.dtype[Any]) -> dict[str, Any]:
     sizes = {"HEAD": cache.head_size, "GROUP": group, "PAGE_TOKENS": PAGE_TOKENS}
-    return {"Kv": kv_dtype.name, **sizes}
+    return {"Kv": "scaled byte" if kv_dtype == np.int8 else kv_dtype.name, **sizes}
 
 
 def rotate(op: ops.Rotate, rows: int) -> Tiling:

@@ -11,7 +11,7 @@ from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.draw import Draw, Penalties, Want, adjusted, draw, pick_of
 from greenroom.kernels.executor import Executor, Replay, as_words
-from greenroom.kernels.kv_formats import KvFormats, kv_formats
+from greenroom.kernels.kv_formats import KvFormats, as_stored, kv_formats
 from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, CacheGroup, Constant, Op, Ops, Plan, Rows
 from greenroom.kernels.reference import formulas
 from greenroom.kernels.step import FED_BACK, NO_BLOCK, PADDING, Extent, record_dtype
@@ -172,7 +172,7 @@ class ReferenceExecutor(Executor):
         q, k, v = (get(rows).reshape(-1, op.cache.head_size) for rows in (op.q, op.k, op.v))
         place = self._places(op.cache, row, self._rows["position"][row])
         new = np.stack([formulas.prepare_heads(op, k, op.k_norm, get), v])
-        self.pools[op.cache][:, place] = new.astype(self._kv[op.cache])
+        self.pools[op.cache][:, place] = as_stored(new, self._kv[op.cache])
         return formulas.prepare_heads(op, q, op.q_norm, get).ravel()
 
     def _attend(self, op: ops.Attend, row: int, q: Array) -> Array:

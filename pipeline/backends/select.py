@@ -50,6 +50,7 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
     options, own = engine.for_component(spec.decoder_name), engine.own(spec.decoder_name)
     context = min(spec.context, options.max_context or spec.context)
     exact, threads = options.precision == "f32", options.thread_count
+    byte_kv = options.kv_precision == "int8"
 
     def limits(on_cuda: bool, *, is_native: bool = True) -> Limits:
         memory, chunk = _memory(own), DEFAULT_CHUNK
@@ -76,9 +77,15 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
             room, capture = limits(on_cuda), options.capture
             if on_cuda:
                 return cuda_decoder(
-                    lowered, room, exact=exact, capture=capture, head=head, folder=_packed(spec)
+                    lowered,
+                    room,
+                    exact=exact,
+                    capture=capture,
+                    head=head,
+                    byte_kv=byte_kv,
+                    folder=_packed(spec),
                 )
-            target = _cpu_target(spec, threads=threads, exact=exact)
+            target = _cpu_target(spec, threads=threads, exact=exact, byte_kv=byte_kv)
             return load_with_head(lowered, head, target, room, capture=capture)
 
         if spec.mtp and engine.speculate in ("auto", "mtp"):
@@ -98,6 +105,8 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
         if options.precision in BITS:
             message = "%s does not apply: the decoder runs on ort, with its weights as they come"
             logger.warning(message, options.precision)
+        if byte_kv:
+            logger.warning("kv_precision does not apply: the decoder runs on ort")
         cuda = CudaSettings(exact) if on_cuda else None
         return OrtDecoder(spec, limits(on_cuda, is_native=False), threads=threads, cuda=cuda)
 
@@ -198,13 +207,19 @@ def _may_absorb_embedding(spec: PipelineSpec, options: EngineOptions) -> bool:
 
 
 def _cpu_target(
-    spec: PipelineSpec, *, threads: int, exact: bool, in_words: bool = False
+    spec: PipelineSpec, *, threads: int, exact: bool, in_words: bool = False, byte_kv: bool = False
 ) -> CpuTarget:
     library = best_library()
     if library is None:
         raise DeclinedError(NOT_COMPILED)
-    folder = _packed(spec)
-    return CpuTarget(library, threads=threads, exact=exact, in_words=in_words, packed_folder=folder)
+    return CpuTarget(
+        library,
+        threads=threads,
+        exact=exact,
+        in_words=in_words,
+        byte_kv=byte_kv,
+        packed_folder=_packed(spec),
+    )
 
 
 def _packed(spec: PipelineSpec) -> Path:

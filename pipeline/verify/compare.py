@@ -72,7 +72,9 @@ def compare(spec: PipelineSpec, options: EngineOptions, prompt: Prompt, steps: i
 
     kl = np.array(list(map(_divergence, expected, found)))
     overturned_lead = expected.max(axis=1) - expected[np.arange(steps), found.argmax(axis=1)]
-    max_kl, max_lead = _TOLERANCES[options.for_component(spec.decoder_name).precision]
+    tolerance = _TOLERANCES[options.for_component(spec.decoder_name).precision]
+    is_coarser = options.kv_precision == "int8"
+    max_kl, max_lead = max(tolerance, _TOLERANCES["int8"]) if is_coarser else tolerance
     should_capture = decoder.engine.backend == "native" and options.capture and steps > 1
     checks = {
         f"a step's KL divergence is above {max_kl}": not kl.max() <= max_kl,

@@ -15,7 +15,14 @@ from greenroom.actors.driver.event_loop import EventLoop
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.actors.replicas.local import local_driver
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError
-from greenroom.pipeline.options import Backend, Device, EngineOptions, Precision, Speculation
+from greenroom.pipeline.options import (
+    Backend,
+    Device,
+    EngineOptions,
+    KvPrecision,
+    Precision,
+    Speculation,
+)
 from greenroom.pipeline.package.drafts import with_draft
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.package.spec import PipelineSpec
@@ -41,6 +48,7 @@ def load(
     backend: Backend | None = None,
     device: Device | None = None,
     precision: Precision | None = None,
+    kv_precision: KvPrecision | None = None,
     capture: bool | None = None,
     route_steps: bool | None = None,
     in_process: bool | None = None,

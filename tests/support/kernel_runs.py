@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
 from greenroom.kernels.plan import RECURRENT, Plan, pages_for
-from greenroom.kernels.reference.target import ReferenceTarget
+from greenroom.kernels.reference.target import ReferenceExecutor, ReferenceTarget
 from greenroom.kernels.step import Segment
 from greenroom.kernels.storage import Capacity
 
@@ -85,6 +86,24 @@ def check(target, case, tolerance=EXACT, **options):
     actual = run(target, case, **options)
     slack = LOGPROB if case.plan.vocabulary else share * np.nanmax(np.abs(wanted))
     np.testing.assert_allclose(actual, wanted, rtol=0, atol=slack)
+
+
+def check_byte_kv(target, case):
+    """Near the exact result, and far nearer that of a reference which rounds its KV likewise.
+
+    A number that lies between two codes may fall either way, so a few results differ by more.
+    """
+
+    def load(plan, capacity):
+        return ReferenceExecutor(plan, capacity, dict.fromkeys(plan.caches, np.dtype(np.int8)))
+
+    exact, rounded, actual = (
+        expected(case),
+        run(SimpleNamespace(load=load), case),
+        run(target, case),
+    )
+    assert 1e-4 < np.linalg.norm(actual - exact) / np.linalg.norm(exact) < 0.03
+    assert np.linalg.norm(actual - rounded) < 0.2 * np.linalg.norm(actual - exact)
 
 
 class _Lanes:

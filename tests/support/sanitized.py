@@ -27,6 +27,8 @@ def main(name, path, overrun=False):
         for case in cases.CASES:
             runs.check(target, case, tolerance)
             runs.run(target, case, [[runs.Span(0, 0, 1)]] * 2)  # the second reads in streams
+    for case in cases.ATTENTION:
+        runs.run(CpuTarget(library, threads=2, exact=True, byte_kv=True), case)
     for size in range(1, 40):
         logits = np.linspace(0, 1, size, dtype=np.float32)
         assert 0 <= library.draw(logits, Draw(1, size, top_k=7, top_p=0.6, min_p=0.1)) < size

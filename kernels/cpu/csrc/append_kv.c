@@ -1,4 +1,5 @@
 // AppendKV. A task is one KV head, with its query heads, for a page's worth of rows.
+#include "byte_kv.h"
 #include "rotary.h"
 #include "word_kv.h"
 
@@ -40,6 +41,10 @@ static void append_row(const append_args *op, const step *step, int row, int hea
     float key[MAX_HEAD_SIZE];
     prepare_head(op, row_of(op->k, row) + head * size, &op->k_norm, row, key);
     const float *value = row_of(op->v, row) + head * size;
+    if (cache->format == Q8) {
+        append_bytes(cache, head, page, token, key, value);
+        return;
+    }
     if (cache->format == I16) {
         append_words(cache, head, page, token, key, value);
         return;

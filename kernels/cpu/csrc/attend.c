@@ -2,6 +2,7 @@
 // a time. Each stretch of pages gets a softmax of its own, and stretches are merged in order. They sit
 // at fixed positions, and a position that a query cannot see adds an exact zero, so a query's bits
 // depend neither on its companions nor on whether threads shared its stretches.
+#include "byte_kv.h"
 #include "linear.h"
 #include "word_kv.h"
 
@@ -123,7 +124,10 @@ static void attend_stretch(const attend_args *op, const step *step, const querie
     const char *keys[STRETCH_PAGES];
     for (int p = 0; p < page_count; p++) {
         keys[p] = key_panel(cache, block->head, pages[p]);
-        score_page(cache, step, block, keys[p], &scores[p]);
+        if (cache->format == Q8)
+            score_bytes(cache, block->head, pages[p], block->count, block->q, &scores[p]);
+        else
+            score_page(cache, step, block, keys[p], &scores[p]);
         for (int query = 0; query < block->count; query++) {
             if (op->softcap) cap_scores(op->softcap, scores[p].at[query]);
             mask_page(op, block->seen[query], first_tokens[p], scores[p].at[query]);
@@ -131,13 +135,18 @@ static void attend_stretch(const attend_args *op, const step *step, const querie
     }
     for (int query = 0; query < block->count; query++) weigh(scores, page_count, query, sums);
 
+    const int written = (page_count - 1) * PAGE_TOKENS + min(PAGE_TOKENS, end - first_tokens[page_count - 1]);
+    if (cache->format == Q8) {
+        weigh_bytes(cache, block->head, pages, written, block->count, scores, sums->weighted_values);
+        return;
+    }
+
     const bool in_words = cache->format == I16;
     tile words[STRETCH_PAGES / 2];
     float scales[TILE_ROWS];
     for (int query = 0; in_words && query < block->count; query++)
         scales[query] = weights_as_words(scores, keys, page_count, query, words);
 
-    const int written = (page_count - 1) * PAGE_TOKENS + min(PAGE_TOKENS, end - first_tokens[page_count - 1]);
     for (int strip = 0; strip < value_strips(cache); strip++) {
         const char *values[STRETCH_PAGES];
         for (int p = 0; p < page_count; p++) values[p] = value_panel(cache, block->head, pages[p], strip);

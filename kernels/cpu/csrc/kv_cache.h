@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     char *keys, *values;
     int_table tables;                         // each lane's pages
-    int32_t pages, heads, head_size, format;  // F32, F16 or I16
+    int32_t pages, heads, head_size, format;  // F32, F16, I16, or Q8 as byte_kv.h has it
     int32_t length;                           // of cross KV, which every row sees whole; else 0
 } kv_cache;
 

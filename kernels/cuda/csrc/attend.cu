@@ -16,7 +16,7 @@ DEVICE constexpr int team_for(int lanes) { return lanes == WARP || lanes * 8 >= 
 constexpr int TEAM = team_for(1);
 constexpr int TEAMS = WARPS * WARP / TEAM;
 constexpr int OCTETS = ceil_div(STRIDE, TEAM * 8);
-constexpr int KEYS = ceil_div(SHARE <= 4 ? 8 : 4, OCTETS * sizeof(Kv));  // as many as the registers allow
+constexpr int KEYS = ceil_div(SHARE <= 4 ? 8 : 4, OCTETS * (sizeof(Kv) == 4 ? 4 : 2));  // as many as the registers allow
 
 // What a lane loads at once. One batch is in flight while the one before it is used.
 struct Batch {

@@ -27,7 +27,7 @@ class Ceilings:
     body_operations: int  # for each token
     head_operations: int  # for each token that is drawn
     attention: tuple[Attend, ...]
-    kv_number_bytes: int
+    kv_number_bytes: float
 
     @classmethod
     def measure(cls, spec: PipelineSpec, engine: EngineOptions) -> Self | None:
@@ -53,7 +53,7 @@ class Ceilings:
             sum(map(_operations, _products(plan.body))),
             sum(map(_operations, _products(plan.head))),
             _attention(plan),
-            4 if exact else 2,
+            9 / 8 if options.kv_precision == "int8" else 4 if exact else 2,
         )
 
     def tokens_per_second(self, work: Workload) -> float:
@@ -69,7 +69,7 @@ class Ceilings:
             seconds += work.streams * work.prompt * self.body_operations / self.arithmetic
         return work.streams * work.answer / seconds
 
-    def _seconds(self, read: int, operations: int) -> float:
+    def _seconds(self, read: float, operations: int) -> float:
         return max(read / self.bandwidth, operations / self.arithmetic)
 
 

@@ -23,6 +23,7 @@ ENGINE: Group = {
         Literal["auto", "f32", "int8", "int4"],
         "f32 keeps arithmetic and KV in float32; int8 and int4 quantise the weights.",
     ),
+    "kv_precision": (Literal["auto", "int8"], "int8 fits nearly twice the tokens in the KV pool."),
     "capture": (bool, "Replay a captured decode step. On by default."),
     "route_steps": (bool, "Send every step through the embedding actor."),
     "in_process": (bool, "Run without Ray."),

@@ -59,6 +59,14 @@ def test_any_schedule_gives_the_bits_of_a_row_alone(library, case, exact):
         assert runs.run(target, case, steps, captured=threads == 2).tobytes() == alone.tobytes()
 
 
+def test_kv_in_8_bits_gives_the_bits_of_a_row_alone(library):
+    case = cases.attention(2, 3, 40, length=300, pairs=9, window=270)
+    target = CpuTarget(library, threads=3, exact=True, byte_kv=True)
+    schedules = one_token_at_a_time(case), random_schedule(case, np.random.default_rng(0))
+    alone, together = (runs.run(target, case, steps).tobytes() for steps in schedules)
+    assert alone == together
+
+
 def test_callers_on_several_threads_can_share_a_target(library):
     target, case = CpuTarget(library, threads=3, exact=True), cases.attention(3, 2, 16)
     alone = runs.run(target, case).tobytes()

@@ -60,6 +60,11 @@ def test_attention_in_words_does_not_overflow(library):
     runs.check(CpuTarget(library, threads=1, exact=False, in_words=True), case, 1e-3)
 
 
+@pytest.mark.parametrize("case", cases.ATTENTION, ids=str)
+def test_kv_in_8_bits(library, case):
+    runs.check_byte_kv(CpuTarget(library, threads=2, exact=True, byte_kv=True), case)
+
+
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("case", cases.ATTENTION, ids=str)
 def test_nan_in_fresh_pages_reaches_no_result(library, case, exact):

@@ -54,12 +54,15 @@ def linear_tilings():
 
 
 def attention_tilings():
-    for (group, size), dtype in product(HEADS, (F16, F32)):
+    for (group, size), dtype in [
+        *product(HEADS, (F16, F32)),
+        *product(HEADS[2::2], [np.dtype(np.int8)]),
+    ]:
         cache, q, kv = ops.Cache(1, size), Rows.new(group * size), Rows.new(size)
         yield tiling.append_kv(ops.AppendKV(q, kv, kv, cache, q), 1, dtype)
         attend = ops.Attend(q, cache, 1, q, softcap=50 * (group % 2 == 0))
         yield tiling.attend(attend, 1, dtype, PROCESSORS)
-        if dtype == F16 and size <= tiling.MAX_PROMPT_HEAD:
+        if dtype != F32 and size <= tiling.MAX_PROMPT_HEAD:
             yield tiling.attend_prompt(attend, Extent(1), dtype)
 
 

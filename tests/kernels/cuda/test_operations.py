@@ -62,6 +62,12 @@ def test_on_tensor_cores_with_16_bit_kv(case):
     runs.check(target(), replace(case, rounds=True), TF32)
 
 
+@pytest.mark.parametrize("size", [33, 128])
+def test_on_tensor_cores_with_8_bit_kv(size):
+    case = cases.attention(1, 2, size, pairs=16, features=["norms"])
+    runs.check_byte_kv(CudaTarget(exact=False, byte_kv=True), case)
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16, *QUANTIZED], ids=str)
 @pytest.mark.parametrize("rows", [1, 6])
 @pytest.mark.parametrize("depth", [8, 1032, 8200])

@@ -76,6 +76,18 @@ def test_a_larger_card_takes_longer_chunks_unless_told_otherwise(standin, open_t
     assert open_toy(device="cpu").component.limits.chunk == 256
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_kv_in_8_bits_is_chosen_by_an_option(standin, open_toy, monkeypatch, device):
+    monkeypatch.setattr(select, "Limits", partial(select.Limits, batch=2))
+    decoder = open_toy(device=device, kv_precision="int8", prefill_chunk=24).component
+    assert (decoder.engine.backend, decoder.engine.fallbacks) == ("native", ())
+    assert {keys.dtype.name for keys, _ in decoder.executor.pools.values()} == {"int8"}
+    [request] = requests(30)
+    Generator(decoder, TOY.extras).generate([request], 4)
+    expected = TOY.logits(request.prompt + request.answer)[-2:-1]
+    np.testing.assert_allclose(decoder.logits(), expected, atol=0.1)
+
+
 def test_a_memory_budget_holds_on_the_cpu_too(open_toy):
     def pages(gib):
         return open_toy(

@@ -36,6 +36,7 @@ def cuda_decoder(
     exact: bool,
     capture: bool,
     head: DecoderPlan | None = None,
+    byte_kv: bool = False,
     folder: Path | None = None,
 ) -> NativeDecoder:
     """`folder` caches the weights that are quantised at load."""
@@ -49,7 +50,7 @@ def cuda_decoder(
             check(decoder.mtp, head)
         return decoder
 
-    return _with_sound_kernels(load, exact=exact)
+    return _with_sound_kernels(load, exact=exact, byte_kv=byte_kv)
 
 
 def cuda_session(spec: PipelineSpec, component: Component, *, exact: bool) -> NativeSession:
@@ -74,11 +75,13 @@ def cuda_trunk(
     return _with_sound_kernels(load, exact=exact)
 
 
-def _with_sound_kernels(load: Callable[[CudaTarget], T], *, exact: bool) -> T:
+def _with_sound_kernels(
+    load: Callable[[CudaTarget], T], *, exact: bool, byte_kv: bool = False
+) -> T:
     """Load again without each fast kernel that fails. The weights stay on the device meanwhile."""
     fallbacks = []
     with _declining():
-        target = CudaTarget(exact=exact)
+        target = CudaTarget(exact=exact, byte_kv=byte_kv)
         while True:
             try:
                 loaded = load(target)
