@@ -19,7 +19,7 @@ from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.mtp import load_with_head
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder, cuda_session, cuda_trunk
 from greenroom.pipeline.backends.native.run.session import NativeSession
-from greenroom.pipeline.backends.native.run.trunk import open_trunk_on
+from greenroom.pipeline.backends.native.run.trunk import TrunkSession
 from greenroom.pipeline.backends.seams import (
     ComponentSession,
     DeclinedError,
@@ -140,7 +140,7 @@ def open_session(
             target = _cpu_target(spec, threads=threads, exact=exact, in_words=True)
             if target.library.name == "portable" and options.backend == "auto":
                 raise DeclinedError("without SIMD kernels, ort is the faster")
-            open_trunk = partial(open_trunk_on, target)
+            open_trunk = partial(TrunkSession, target=target)
         # An encoder is bound by arithmetic, not by its weights' size, so four bits gain it little.
         precision = (
             "int8" if options.precision == "int4" and not own.precision else options.precision

@@ -67,7 +67,7 @@ static void cap_scores(float cap, float *scores) {
 }
 
 // Turns one query's scores into weights.
-static void weigh(tile *scores, int page_count, int query, softmax_sums *sums) {
+INLINE void weigh(bool roughly, tile *scores, int page_count, int query, softmax_sums *sums) {
     vec top = splat(NO_SCORE), total = {0};
     for (int p = 0; p < page_count; p++) {
         vec page_top = load(scores[p].at[query]);
@@ -77,7 +77,8 @@ static void weigh(tile *scores, int page_count, int query, softmax_sums *sums) {
     const float top_score = lane_max(top);
     for (int p = 0; p < page_count; p++) {
         for (int i = 0; i < PAGE_TOKENS; i += LANES) {
-            vec weights = exponential(load(scores[p].at[query] + i) - top_score);
+            const vec below = load(scores[p].at[query] + i) - top_score;
+            const vec weights = roughly ? rough_exponential(below) : exponential(below);
             store(scores[p].at[query] + i, weights);
             total += weights;
         }
@@ -133,7 +134,13 @@ static void attend_stretch(const attend_args *op, const step *step, const querie
             mask_page(op, block->seen[query], first_tokens[p], scores[p].at[query]);
         }
     }
-    for (int query = 0; query < block->count; query++) weigh(scores, page_count, query, sums);
+    const bool in_words = cache->format == I16;
+    for (int query = 0; query < block->count; query++) {
+        if (in_words)
+            weigh(true, scores, page_count, query, sums);
+        else
+            weigh(false, scores, page_count, query, sums);
+    }
 
     const int written = (page_count - 1) * PAGE_TOKENS + min(PAGE_TOKENS, end - first_tokens[page_count - 1]);
     if (cache->format == Q8) {
@@ -141,7 +148,6 @@ static void attend_stretch(const attend_args *op, const step *step, const querie
         return;
     }
 
-    const bool in_words = cache->format == I16;
     tile words[STRETCH_PAGES / 2];
     float scales[TILE_ROWS];
     for (int query = 0; in_words && query < block->count; query++)

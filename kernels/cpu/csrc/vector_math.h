@@ -43,6 +43,15 @@ INLINE vec exponential(vec x) {
     return blend(x < -87.f, splat(0), series * power_of_two);
 }
 
+// For x up to 0, where 15 bits will do. It has the same exact values.
+INLINE vec rough_exponential(vec x) {
+    vec shifted = fmadd(x, splat(1 / LN_2), splat(ROUNDER)), r = fmadd(shifted - ROUNDER, splat(-LN_2), x);
+    vec series = splat(0.04127774f);
+    const float terms[] = {0.16753514f, 0.50005116f, 1, 1};
+    for (int i = 0; i < 4; i++) series = fmadd(series, r, splat(terms[i]));
+    return blend(x < -87.f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}
+
 // For positive, normal x.
 INLINE vec logarithm(vec x) {
     ivec exponent = ((ivec)x - 0x3f3504f3) >> 23;  // leaves a mantissa in [sqrt 1/2, sqrt 2)

@@ -12,7 +12,6 @@ from greenroom.pipeline.backends import select
 from greenroom.pipeline.backends.native.run import trunk
 from greenroom.pipeline.backends.native.run.encoder import NativeEncoder
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_trunk
-from greenroom.pipeline.backends.ort.cuda import CudaSettings
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.reader import read_package
@@ -27,7 +26,7 @@ def small_steps(monkeypatch):
 
 def on_cuda(path, precision="auto"):
     open_trunk = partial(cuda_trunk, exact=precision == "f32", memory=None)
-    return NativeEncoder(Graph(path), open_trunk, precision, 1, CudaSettings(precision == "f32"))
+    return NativeEncoder(Graph(path), open_trunk, precision, 1)
 
 
 @pytest.mark.parametrize(("precision", "share"), [("f32", 2e-5), ("auto", 5e-3)])

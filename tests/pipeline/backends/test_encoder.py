@@ -10,7 +10,6 @@ from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.plan import Linear
 from greenroom.pipeline.backends.native.compile.encoder import cut_encoder
-from greenroom.pipeline.backends.native.compile.trunk import Trunk
 from greenroom.pipeline.backends.native.run import trunk
 from greenroom.pipeline.backends.native.run.encoder import NativeEncoder
 from greenroom.pipeline.backends.seams import DeclinedError
@@ -60,9 +59,11 @@ def test_converted_encoders(request, package, name, precision, share):
     assert_close(encoder, component.path, feeds, share)
 
 
-def native(path, threads=2):
+def native(path, threads=2, **options):
     target = CpuTarget(best_library(), threads=threads, exact=True)
-    return NativeEncoder(Graph(path), partial(trunk.open_trunk_on, target), "f32", 1)
+    return NativeEncoder(
+        Graph(path), partial(trunk.TrunkSession, target=target, **options), "f32", 1
+    )
 
 
 LAYER = """
@@ -146,9 +147,7 @@ def test_a_conformers_layers_are_one_trunk(tmp_path, name):
 
 
 def test_a_picture_that_outgrows_the_budget_is_refused(tmp_path, small_steps):
-    target = CpuTarget(best_library(), threads=1, exact=True)
-    open_trunk = partial(trunk.TrunkSession, target=target, memory=2**20)
-    encoder = NativeEncoder(Graph(write_encoder(tmp_path, windowed(16))), open_trunk, "f32", 1)
+    encoder = native(write_encoder(tmp_path, windowed(16)), memory=2**20)
     encoder.run(pictures([64] * 20, 16, window=8))
     with pytest.raises(InputError, match="for 1,280 frames, and its memory_gib"):
         encoder.run(pictures([1280], 16, window=8))
@@ -185,7 +184,7 @@ def test_padding_that_sees_nothing_spoils_no_other_frame(tmp_path):
 
 def test_onnx_runtime_gets_neither_the_mask_nor_the_layers_weights(tmp_path):
     graph = Graph(write_encoder(tmp_path, windowed(16), "y early"))
-    stem, layers = cut_encoder(graph, with_products=True)
+    stem, layers = cut_encoder(graph)
     left = stem.graph(graph, {})
     assert not left.nodes("Where")
     assert all(len(weight.dims) == 1 for weight in left.initializers.values())
@@ -216,35 +215,6 @@ def test_layers_go_on_after_a_node_that_does_not_lower(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("between", "after"),
-    [
-        ("m = Softmax<axis = 1>(h)", "Add(p, m)"),
-        ("s = Constant<value = int64[2] {-1, 48}>() m = Reshape(h, s)", "RMSNormalization(p, w48)"),
-        (
-            "s = Constant<value = int64[4] {0, -1, 2, 48}>() m = Reshape(h, s)",
-            "Softmax<axis = 2>(p)",
-        ),
-        ("a = Constant<value = int64[1] {1}>() m = ReduceMean(h, a)", "Mul(p, h)"),
-    ],
-    ids=["a residual", "two axes", "four axes", "pooled rows meet all rows"],
-)
-def test_products_without_attention_run_as_plans_on_any_axes(tmp_path, between, after):
-    body = f"""
-        wide = MatMul(x, w48x96) active = Gelu(wide) h = MatMul(active, w96x48)
-        {between} p = MatMul(m, w48x48) y = {after}"""
-    path = write_encoder(tmp_path, body, "y p")
-    parts = cut_encoder(Graph(path), with_products=True)
-    assert [len(part.plan.products) for part in parts if isinstance(part, Trunk)] == [2, 1]
-    assert_close(native(path), path, frames(250), 2e-5)
-
-
-def test_an_encoder_whose_weights_are_mostly_not_in_products_is_declined(tmp_path):
-    path = write_encoder(tmp_path, "h = Conv(x, w64x9x5) y = MatMul(h, w44x8)")
-    with pytest.raises(DeclinedError, match="no attention"):
-        native(path)
-
-
-@pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
         ("k, mask)", "k, x)", "'x' is not a range of keys"),
@@ -256,6 +226,7 @@ def test_an_encoder_whose_weights_are_mostly_not_in_products_is_declined(tmp_pat
         ("kv_num_heads = 4", "kv_num_heads = 4, left_window_size = 3", "left_window_size=3"),
         ("kv_num_heads = 4", "kv_num_heads = 4, novelty = 1", "attribute novelty"),
         ("MatMul(normed, w48x48_k)", "Softmax<axis = 1>(q)", "Softmax"),
+        ("Attention<q_num_heads = 4, kv_num_heads = 4>", "Sum", "no attention"),
     ],
 )
 def test_what_it_cannot_run_is_declined(tmp_path, old, new, reason):

@@ -1,8 +1,6 @@
 """Cutting an encoder into trunks, which are plans, and what is left around them."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +8,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from greenroom.pipeline.backends.native.compile.trunk import ATTENTION, Trunk, grow_trunk
+from greenroom.pipeline.backends.native.compile.trunk import Trunk, grow_trunk
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.package.graph import Graph
 
+_ATTENTION = ("Attention", "MultiHeadAttention")
 _PRODUCTS = ("MatMul", "MatMulNBits")
-_FEWEST_INPUTS = 32  # a narrower product is cheap, and may compute angles, which must stay exact
 
 
 @dataclass(frozen=True)
@@ -45,17 +43,12 @@ class Remainder:
         return whole.with_model(helper.make_model(body, functions=model.functions, **versions))
 
 
-def cut_encoder(graph: Graph, *, with_products: bool = False) -> list[Trunk | Remainder]:
-    """In running order.
-
-    `with_products`, those that follow all attention nodes start trunks too, as a projector's do.
-    """
-    parts = list(_Cutter(graph, with_products).parts())
-    trunks = [part for part in parts if isinstance(part, Trunk)]
-    if not any(trunk.ranges for trunk in trunks):
-        taken = sum(op.x.width * op.out.width for t in trunks for op in t.plan.products)
-        if 2 * taken <= sum(math.prod(weight.dims) for weight in graph.initializers.values()):
-            raise DeclinedError("it has no attention that is one node")
+def cut_encoder(graph: Graph) -> list[Trunk | Remainder]:
+    """In running order."""
+    cutter = _Cutter(graph)
+    parts = list(cutter.parts(graph.outputs))
+    if not any(isinstance(part, Trunk) for part in parts):
+        raise DeclinedError("it has no attention that is one node")
 
     needed = set(graph.outputs)
     for number, part in reversed(list(enumerate(parts))):
@@ -66,38 +59,25 @@ def cut_encoder(graph: Graph, *, with_products: bool = False) -> list[Trunk | Re
 
 
 class _Cutter:
-    def __init__(self, graph: Graph, with_products: bool) -> None:
-        self._graph, self._with_products = graph, with_products
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._varying = graph.derived_from(graph.inputs)
         self._known = set(graph.inputs)  # what the parts so far can give
-        self._tried: set[str] = set()
 
-    def parts(self) -> Iterator[Trunk | Remainder]:
-        while trunk := self._next_trunk():
+    def parts(self, wanted: Collection[str]) -> Iterator[Trunk | Remainder]:
+        """Those that compute `wanted`."""
+        while trunk := self._next_trunk(wanted):
             yield self._remainder(trunk.inputs)
             yield trunk
             self._known.update(trunk.exits)
-        yield self._remainder(self._graph.outputs)
+        yield self._remainder(wanted)
 
-    def _next_trunk(self) -> Trunk | None:
-        graph, varying = self._graph, self._varying
-        nodes, _ = graph.behind(graph.outputs, self._known)
-        nodes = [node for node in nodes if varying.intersection(node.output)]
-        if attention := next((node for node in nodes if node.op_type in ATTENTION), None):
-            if attention.output[0] in self._tried:
-                raise DeclinedError(f"what follows {attention.output[0]!r} does not lower")
-            self._tried.add(attention.output[0])
-            return grow_trunk(graph, _with_its_products(attention, nodes), varying)
-
-        products = [n for n in nodes if n.op_type in _PRODUCTS and varying.isdisjoint(n.input[1:])]
-        for product in products if self._with_products else ():
-            if product.output[0] not in self._tried:
-                siblings = [node for node in products if node.input[0] == product.input[0]]
-                self._tried.update(node.output[0] for node in siblings)
-                with suppress(DeclinedError):
-                    trunk = grow_trunk(graph, siblings, varying)
-                    if trunk.plan.products and trunk.entries[0][1].rows.width >= _FEWEST_INPUTS:
-                        return trunk
+    def _next_trunk(self, wanted: Collection[str]) -> Trunk | None:
+        nodes, _ = self._graph.behind(wanted, self._known)
+        if attention := next((node for node in nodes if node.op_type in _ATTENTION), None):
+            varying = [node for node in nodes if self._varying.intersection(node.output)]
+            seeds = _products_before(attention, varying)
+            return grow_trunk(self._graph, seeds, attention.output[0], wanted)
         return None
 
     def _remainder(self, wanted: Collection[str]) -> Remainder:
@@ -108,10 +88,10 @@ class _Cutter:
         return remainder
 
 
-def _with_its_products(
+def _products_before(
     attention: onnx.NodeProto, nodes: Sequence[onnx.NodeProto]
 ) -> list[onnx.NodeProto]:
-    """It, and those that give its Q, K and V. Products know their inputs' width, so can start."""
+    """Those that give its Q, K and V. A trunk starts at products: they know their inputs' width."""
     if (attention.domain, attention.op_type) == ("com.microsoft", "Attention"):
         return [attention]  # it has them inside it
     writers = {name: node for node in nodes for name in node.output}

@@ -35,8 +35,7 @@ class NativeEncoder:
         session: ComponentSession
         fallbacks: tuple[str, ...] = ()
         is_partly_on_cpu = False
-        # On a GPU, a product alone is not worth the way through the host.
-        for part in cut_encoder(graph, with_products=not cuda):
+        for part in cut_encoder(graph):
             if isinstance(part, Trunk):
                 session = open_trunk(replace(part, plan=at_precision(part.plan, precision)))
                 dtypes |= {name: value.dtype for name, value in part.exits.items()}

@@ -14,9 +14,8 @@ from greenroom.kernels.step import Segment
 from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.backends.native.compile.ranges import Ranges
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
-from greenroom.pipeline.backends.native.run.products import ProductsSession
 from greenroom.pipeline.backends.native.run.spans import in_steps, keys_seen, spans_of
-from greenroom.pipeline.backends.seams import ComponentSession, Engine
+from greenroom.pipeline.backends.seams import Engine
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import Tensors
 
@@ -56,7 +55,10 @@ class TrunkSession:
         shape = feeds[trunk.entries[0][0]].shape[:-1]
         try:
             items, frames = shape
-            entries = trunk.entering(feeds, shape)
+            entries = {
+                x.rows: np.broadcast_to(feeds[name], (*shape, *x.dims)).reshape(-1, x.rows.width)
+                for name, x in trunk.entries
+            }
             # A convolution reads across any ranges, so then an item is not cut.
             reaches = {*trunk.ranges, None} if trunk.plan.recurrent else set(trunk.ranges)
             keys = {ranges: _keys(feeds, ranges, items, frames) for ranges in reaches}
@@ -64,7 +66,7 @@ class TrunkSession:
             shapes = {name: list(feeds[name].shape) for name in trunk.inputs}
             raise InputError(f"the encoder cannot run its layers on {shapes}") from None
 
-        results = trunk.room_for_exits(shape)
+        results = {name: np.empty((*shape, *x.dims), x.dtype) for name, x in trunk.exits.items()}
         exits = [(x.rows, results[n].reshape(-1, x.rows.width)) for n, x in trunk.exits.items()]
         if items * frames:
             with self._lock:
@@ -96,10 +98,6 @@ class TrunkSession:
                     f"and its memory_gib is {self._memory / 2**30:.3g}"
                 )
         return target.load(plan, capacity)
-
-
-def open_trunk_on(target: Target, trunk: Trunk) -> ComponentSession:
-    return TrunkSession(trunk, target) if trunk.ranges else ProductsSession(trunk, target)
 
 
 def _keys(feeds: Tensors, ranges: Ranges | None, items: int, frames: int) -> Array:
