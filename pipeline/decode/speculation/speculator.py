@@ -9,6 +9,7 @@ from greenroom.pipeline.decode.speculation.proposer import MAX_DEPTH, Draft, Pri
 
 _LEAST_GAIN = 1.04  # the chances and the costs are both estimates
 _WORTH_A_WAIT = 0.6
+_RESTING_STEPS = 16  # that run ahead, after a wait that brought no draft
 
 
 class Speculator:
@@ -18,14 +19,27 @@ class Speculator:
         self.proposers = proposers
         self.costs = StepCosts(most_rows)
         self._most_rows = most_rows
+        self._resting = 0
 
     def is_keen(self, jobs: Sequence[Job]) -> bool:
         """Whether to wait for these jobs' tokens, which drafts need, and not to run ahead."""
+        if self._resting:
+            self._resting -= 1
+            return False
         promised = sum(max(each.promise(job) for each in self.proposers) for job in jobs)
         return len(jobs) < self._most_rows and promised > _WORTH_A_WAIT * len(jobs)
 
     def drafts(self, jobs: Sequence[Job]) -> dict[Job, list[int]]:
         """For a step that has one row for each of these."""
+        chosen = self._choose(jobs)
+        self._resting = 0 if chosen else _RESTING_STEPS
+        return chosen
+
+    def forget(self, job: Job) -> None:
+        for proposer in self.proposers:
+            proposer.forget(job)
+
+    def _choose(self, jobs: Sequence[Job]) -> dict[Job, list[int]]:
         if not self.costs.is_known or len(jobs) >= self._most_rows:
             return {}
         # In plain Python: after a step the caches are cold, and each call of NumPy costs 10 µs.
@@ -44,10 +58,6 @@ class Speculator:
             own = chosen.setdefault(job, [])
             own.append(best[job].tokens[len(own)])
         return chosen
-
-    def forget(self, job: Job) -> None:
-        for proposer in self.proposers:
-            proposer.forget(job)
 
     def _best_drafts(self, jobs: Sequence[Job], price: Price) -> dict[Job, Draft]:
         best: dict[Job, Draft] = {}

@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -102,6 +103,17 @@ def test_the_depth_is_the_one_that_gives_the_most_tokens_a_second(answers, chanc
     jobs = [type("Job", (), job)() for _ in range(answers)]
     drafts = speculator_with([Oracle([range(20)], chance=chance)], row_cost).drafts(jobs)
     assert [len(drafts.get(job, ())) for job in jobs] == [depth] * answers
+
+
+@pytest.mark.parametrize(("row_cost", "waits"), [(0.01, range(1, 9)), (2, range(1, 5))])
+def test_a_gpu_stops_running_ahead_only_while_drafts_pay(tiny_llama, row_cost, waits):
+    plain = Harness(tiny_llama).answer([1, 2], 50)
+    harness = Harness(tiny_llama, runs_ahead=True, prefill_chunk=64)
+    speculator = harness.loop.speculator = speculator_with([Oracle({0: plain.tokens})], row_cost)
+    speculator.drafts = mock.Mock(wraps=speculator.drafts)
+    assert harness.answer([1, 2], 50).tokens == plain.tokens
+    assert speculator.drafts.call_count in waits
+    assert bool(total(harness, "accepted_tokens")) == (row_cost < 1)
 
 
 def test_sizes_that_were_timed_at_different_paces_still_compare():
