@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from greenroom.pipeline.convert.blocks.expert_weights import ExpertWeights
+from greenroom.pipeline.convert.blocks.experts.weights import ExpertWeights
 from greenroom.pipeline.convert.blocks.products import Product, products
 from greenroom.pipeline.convert.blocks.stack import Stack
 from greenroom.pipeline.convert.writer import GraphWriter

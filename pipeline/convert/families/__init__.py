@@ -2,11 +2,6 @@
 
 from greenroom.pipeline.convert.config import ModelConfig
 from greenroom.pipeline.convert.families import (
-    gemma3,
-    gemma3n,
-    gemma3n_text,
-    gemma4,
-    gemma4_text,
     gpt_oss,
     idefics3,
     lfm2,
@@ -14,12 +9,16 @@ from greenroom.pipeline.convert.families import (
     mistral,
     mistral3,
     phi3,
-    qwen,
-    qwen2_vl,
-    qwen3_5,
-    qwen3_vl,
     whisper,
 )
+from greenroom.pipeline.convert.families.gemma import (
+    gemma3,
+    gemma3n,
+    gemma3n_text,
+    gemma4,
+    gemma4_text,
+)
+from greenroom.pipeline.convert.families.qwen import qwen, qwen2_vl, qwen3_5, qwen3_vl
 
 FAMILIES: dict[str, type[ModelConfig]] = {
     "gemma3": gemma3.Gemma3,

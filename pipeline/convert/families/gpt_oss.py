@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from greenroom.kernels.plan import Swiglu
-from greenroom.pipeline.convert.blocks.clamped_experts import ClampedExperts
+from greenroom.pipeline.convert.blocks.experts.clamped import ClampedExperts
 from greenroom.pipeline.convert.blocks.products import Product
 from greenroom.pipeline.convert.blocks.stack import Block
 from greenroom.pipeline.convert.config import LayerCount, spelled

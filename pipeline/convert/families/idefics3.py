@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from greenroom.pipeline.convert.blocks.multimodal import Encoder, Multimodal
-from greenroom.pipeline.convert.blocks.siglip import Siglip
+from greenroom.pipeline.convert.blocks.models.multimodal import Encoder, Multimodal
+from greenroom.pipeline.convert.blocks.towers.siglip import Siglip
 from greenroom.pipeline.convert.config import ModelConfig
 from greenroom.pipeline.convert.families.llama import Llama
 from greenroom.pipeline.convert.writer import GraphWriter

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from greenroom.pipeline.convert.blocks.ffn import Dense, silu
-from greenroom.pipeline.convert.blocks.language import LanguageModel
+from greenroom.pipeline.convert.blocks.models.language import LanguageModel
 from greenroom.pipeline.convert.blocks.products import Product, products
 from greenroom.pipeline.convert.blocks.recurrent import ShortConvolution
 from greenroom.pipeline.convert.blocks.stack import Block, Norms

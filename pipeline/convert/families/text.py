@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveInt, model_v
 from greenroom.kernels.plan import MAX_HEAD_SIZE
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, ActivationName, gated
-from greenroom.pipeline.convert.blocks.language import LanguageModel
+from greenroom.pipeline.convert.blocks.models.language import LanguageModel
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.products import Product, products
 from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, Rotation, with_rope_gathered

@@ -9,7 +9,7 @@ from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, ActivationName, D
 from greenroom.pipeline.convert.blocks.norms import LayerNorm
 from greenroom.pipeline.convert.blocks.products import products
 from greenroom.pipeline.convert.blocks.stack import Layer, Norms
-from greenroom.pipeline.convert.blocks.tower import Tower
+from greenroom.pipeline.convert.blocks.towers.tower import Tower
 from greenroom.pipeline.convert.config import Config, LayerCount
 from greenroom.pipeline.convert.writer import GraphWriter
 

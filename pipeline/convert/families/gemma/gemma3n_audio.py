@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from greenroom.pipeline.convert.blocks.conformer import (
+from greenroom.pipeline.convert.blocks.towers.conformer import (
     Conformer,
     ConformerNames,
     ConformerWriter,

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from greenroom.pipeline.convert.blocks.decoder import SEQUENCE
-from greenroom.pipeline.convert.blocks.features import Features
-from greenroom.pipeline.convert.blocks.language import EMBEDS, LanguageModel
+from greenroom.pipeline.convert.blocks.models.features import Features
+from greenroom.pipeline.convert.blocks.models.language import EMBEDS, LanguageModel
 from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter
 from greenroom.pipeline.errors import ModelError
 

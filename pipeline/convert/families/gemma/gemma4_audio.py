@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from greenroom.pipeline.convert.blocks.clipping import clippable_linear
-from greenroom.pipeline.convert.blocks.conformer import (
+from greenroom.pipeline.convert.blocks.towers.clipping import clippable_linear
+from greenroom.pipeline.convert.blocks.towers.conformer import (
     Conformer,
     ConformerNames,
     ConformerWriter,

@@ -13,10 +13,10 @@ import numpy as np
 from onnx import TensorProto
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.convert.blocks.distances import ByDistance
 from greenroom.pipeline.convert.blocks.ffn import silu
-from greenroom.pipeline.convert.blocks.integers import Integers
-from greenroom.pipeline.convert.blocks.tower import key_mask
+from greenroom.pipeline.convert.blocks.towers.distances import ByDistance
+from greenroom.pipeline.convert.blocks.towers.integers import Integers
+from greenroom.pipeline.convert.blocks.towers.tower import key_mask
 from greenroom.pipeline.convert.writer import GraphWriter
 
 _EPSILON = 1e-6  # of the norms that no config reaches

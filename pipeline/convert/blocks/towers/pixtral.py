@@ -10,7 +10,7 @@ from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.products import products
 from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, Rotation, with_rope_gathered
 from greenroom.pipeline.convert.blocks.stack import Layer, Norms
-from greenroom.pipeline.convert.blocks.tower import Tower
+from greenroom.pipeline.convert.blocks.towers.tower import Tower
 from greenroom.pipeline.convert.config import Config, LayerCount, spelled
 from greenroom.pipeline.convert.writer import GraphWriter
 from greenroom.pipeline.package.layouts.manifest import Section

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from greenroom.pipeline.convert.blocks.ffn import ActivationName
-from greenroom.pipeline.convert.blocks.language import LanguageModel
+from greenroom.pipeline.convert.blocks.models.language import LanguageModel
 from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, Rotation, with_rope_gathered
 from greenroom.pipeline.convert.blocks.stack import Norms
 from greenroom.pipeline.convert.config import spelled

@@ -7,10 +7,10 @@ from typing import Any
 
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.decoder import SEQUENCE, Decoder
-from greenroom.pipeline.convert.blocks.features import Features
-from greenroom.pipeline.convert.blocks.mtp import MtpHead
+from greenroom.pipeline.convert.blocks.models.features import Features
+from greenroom.pipeline.convert.blocks.models.mtp import MtpHead
+from greenroom.pipeline.convert.blocks.models.per_layer import PerLayerEmbeddings
 from greenroom.pipeline.convert.blocks.norms import Norm
-from greenroom.pipeline.convert.blocks.per_layer import PerLayerEmbeddings
 from greenroom.pipeline.convert.blocks.rope import Rotation
 from greenroom.pipeline.convert.blocks.stack import Layer
 from greenroom.pipeline.convert.checkpoint import Checkpoint

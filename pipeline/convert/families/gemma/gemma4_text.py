@@ -10,15 +10,15 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from greenroom.kernels.plan import MAX_HEAD_SIZE
 from greenroom.pipeline.convert.blocks.attention import Attention
+from greenroom.pipeline.convert.blocks.experts.gelu import GeluExperts
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, Dense, Experts, gated, gelu_tanh
-from greenroom.pipeline.convert.blocks.gelu_experts import GeluExperts
-from greenroom.pipeline.convert.blocks.language import LanguageModel
+from greenroom.pipeline.convert.blocks.models.language import LanguageModel
+from greenroom.pipeline.convert.blocks.models.per_layer import PerLayerBranch, PerLayerEmbeddings
 from greenroom.pipeline.convert.blocks.norms import Norm
-from greenroom.pipeline.convert.blocks.per_layer import PerLayerBranch, PerLayerEmbeddings
 from greenroom.pipeline.convert.blocks.products import Product, products
 from greenroom.pipeline.convert.blocks.stack import Layer, Stack
 from greenroom.pipeline.convert.config import LayerCount
-from greenroom.pipeline.convert.families.gemma import FULL, GemmaText
+from greenroom.pipeline.convert.families.gemma.common import FULL, GemmaText
 from greenroom.pipeline.package.layouts.manifest import Section
 
 HeadSize = Annotated[int, Field(ge=2, le=MAX_HEAD_SIZE, multiple_of=2)]

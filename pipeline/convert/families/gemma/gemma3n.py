@@ -12,16 +12,16 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.convert.blocks.altup import AltUpModel
-from greenroom.pipeline.convert.blocks.features import Features
-from greenroom.pipeline.convert.blocks.language import EMBEDS
-from greenroom.pipeline.convert.blocks.mobilenet import MobileNet
-from greenroom.pipeline.convert.blocks.multimodal import Encoder, Multimodal
+from greenroom.pipeline.convert.blocks.models.altup import AltUpModel
+from greenroom.pipeline.convert.blocks.models.features import Features
+from greenroom.pipeline.convert.blocks.models.language import EMBEDS
+from greenroom.pipeline.convert.blocks.models.multimodal import Encoder, Multimodal
 from greenroom.pipeline.convert.blocks.norms import Norm
+from greenroom.pipeline.convert.blocks.towers.mobilenet import MobileNet
 from greenroom.pipeline.convert.checkpoint import Checkpoint
 from greenroom.pipeline.convert.config import Config, ModelConfig
-from greenroom.pipeline.convert.families.gemma3n_audio import Ear
-from greenroom.pipeline.convert.families.gemma3n_text import Gemma3nText
+from greenroom.pipeline.convert.families.gemma.gemma3n_audio import Ear
+from greenroom.pipeline.convert.families.gemma.gemma3n_text import Gemma3nText
 from greenroom.pipeline.convert.writer import GraphWriter
 
 _VISION, _AUDIO = "model.embed_vision", "model.embed_audio"

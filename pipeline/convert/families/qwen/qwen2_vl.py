@@ -8,9 +8,9 @@ from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, ActivationName, D
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.products import products
 from greenroom.pipeline.convert.config import LayerCount, spelled
-from greenroom.pipeline.convert.families.qwen import Qwen2
-from greenroom.pipeline.convert.families.qwen_vision import QwenVision
-from greenroom.pipeline.convert.families.qwen_vl import QwenVl
+from greenroom.pipeline.convert.families.qwen.joining import QwenVl
+from greenroom.pipeline.convert.families.qwen.qwen import Qwen2
+from greenroom.pipeline.convert.families.qwen.vision import QwenVision
 from greenroom.pipeline.package.layouts.manifest import TokenIds
 
 

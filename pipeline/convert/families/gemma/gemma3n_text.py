@@ -7,13 +7,13 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from greenroom.pipeline.convert.blocks.altup import AltUpLayer, AltUpModel
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, Activation, Dense, gated
+from greenroom.pipeline.convert.blocks.models.altup import AltUpLayer, AltUpModel
+from greenroom.pipeline.convert.blocks.models.per_layer import PerLayerBranch, PerLayerEmbeddings
 from greenroom.pipeline.convert.blocks.norms import Norm
-from greenroom.pipeline.convert.blocks.per_layer import PerLayerBranch, PerLayerEmbeddings
 from greenroom.pipeline.convert.config import LayerCount
-from greenroom.pipeline.convert.families.gemma import GemmaText
+from greenroom.pipeline.convert.families.gemma.common import GemmaText
 from greenroom.pipeline.convert.writer import GraphWriter
 
 _SPARSE_LAYERS, _SPARSITY = 10, 0.95  # in a deeper model that states no pattern

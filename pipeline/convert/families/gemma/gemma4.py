@@ -5,14 +5,14 @@ from functools import partial
 
 from pydantic import Field
 
-from greenroom.pipeline.convert.blocks.language import LanguageModel
-from greenroom.pipeline.convert.blocks.multimodal import Encoder, Multimodal
+from greenroom.pipeline.convert.blocks.models.language import LanguageModel
+from greenroom.pipeline.convert.blocks.models.multimodal import Encoder, Multimodal
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.spans import Spans
 from greenroom.pipeline.convert.config import ModelConfig
-from greenroom.pipeline.convert.families.gemma4_audio import Audio
-from greenroom.pipeline.convert.families.gemma4_text import Gemma4Text
-from greenroom.pipeline.convert.families.gemma4_vision import Vision
+from greenroom.pipeline.convert.families.gemma.gemma4_audio import Audio
+from greenroom.pipeline.convert.families.gemma.gemma4_text import Gemma4Text
+from greenroom.pipeline.convert.families.gemma.gemma4_vision import Vision
 from greenroom.pipeline.convert.writer import GraphWriter
 
 _MOST_PICTURE_TOKENS = 1120  # the largest budget that its processor may be given

@@ -7,15 +7,15 @@ from pydantic import Field, PositiveInt, model_validator
 
 from greenroom.pipeline.convert.blocks.ffn import gated
 from greenroom.pipeline.convert.blocks.heads import Heads
-from greenroom.pipeline.convert.blocks.language import LanguageModel
-from greenroom.pipeline.convert.blocks.mtp import MtpHead
+from greenroom.pipeline.convert.blocks.models.language import LanguageModel
+from greenroom.pipeline.convert.blocks.models.mtp import MtpHead
 from greenroom.pipeline.convert.blocks.products import Product, fused, products
 from greenroom.pipeline.convert.blocks.recurrent import DeltaRule
 from greenroom.pipeline.convert.blocks.stack import Block, Layer
 from greenroom.pipeline.convert.config import LayerCount
-from greenroom.pipeline.convert.families.qwen import Routing
-from greenroom.pipeline.convert.families.qwen3_vl import Vision
-from greenroom.pipeline.convert.families.qwen_vl import QwenVl
+from greenroom.pipeline.convert.families.qwen.joining import QwenVl
+from greenroom.pipeline.convert.families.qwen.qwen import Routing
+from greenroom.pipeline.convert.families.qwen.qwen3_vl import Vision
 from greenroom.pipeline.convert.families.text import TextConfig
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from greenroom.pipeline.convert.blocks.decoder import Decoder
-from greenroom.pipeline.convert.blocks.features import Features
-from greenroom.pipeline.convert.blocks.language import EMBEDS, LanguageModel
+from greenroom.pipeline.convert.blocks.models.features import Features
+from greenroom.pipeline.convert.blocks.models.language import EMBEDS, LanguageModel
 from greenroom.pipeline.convert.blocks.stack import Layer, Stack
 from greenroom.pipeline.convert.writer import GraphWriter
 

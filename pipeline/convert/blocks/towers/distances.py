@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.convert.blocks.integers import Integers
 from greenroom.pipeline.convert.blocks.rope import Rotation
+from greenroom.pipeline.convert.blocks.towers.integers import Integers
 
 _MULTIPLE = 16  # so that a head of a convenient size stays one
 

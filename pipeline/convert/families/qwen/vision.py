@@ -9,11 +9,11 @@ from pydantic import AliasChoices, Field, PositiveInt, model_validator
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, Dense
 from greenroom.pipeline.convert.blocks.norms import LayerNorm, Norm
-from greenroom.pipeline.convert.blocks.patches import Patches
 from greenroom.pipeline.convert.blocks.products import Product, fused
 from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, with_rope_gathered
 from greenroom.pipeline.convert.blocks.stack import Layer, Norms
-from greenroom.pipeline.convert.blocks.tower import Tower, key_mask
+from greenroom.pipeline.convert.blocks.towers.patches import Patches
+from greenroom.pipeline.convert.blocks.towers.tower import Tower, key_mask
 from greenroom.pipeline.convert.config import Config, LayerCount, spelled
 from greenroom.pipeline.convert.writer import GraphWriter
 

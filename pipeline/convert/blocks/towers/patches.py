@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.convert.blocks.integers import Integers
+from greenroom.pipeline.convert.blocks.towers.integers import Integers
 from greenroom.pipeline.convert.writer import GraphWriter
 
 Span = tuple[Integers, Integers]  # the first and the last patch

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from greenroom.pipeline.convert.blocks.language import LanguageModel
-from greenroom.pipeline.convert.blocks.multimodal import Encoder, Multimodal
+from greenroom.pipeline.convert.blocks.models.language import LanguageModel
+from greenroom.pipeline.convert.blocks.models.multimodal import Encoder, Multimodal
 from greenroom.pipeline.convert.config import Model, ModelConfig
-from greenroom.pipeline.convert.families.qwen_vision import QwenVision
+from greenroom.pipeline.convert.families.qwen.vision import QwenVision
 from greenroom.pipeline.convert.families.text import TextConfig
 from greenroom.pipeline.convert.writer import PackageWriter
 

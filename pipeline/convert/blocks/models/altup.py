@@ -11,7 +11,7 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.convert.blocks.decoder import Decoder
-from greenroom.pipeline.convert.blocks.language import EMBEDS, LanguageModel, prefix_in
+from greenroom.pipeline.convert.blocks.models.language import EMBEDS, LanguageModel, prefix_in
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.products import Product
 from greenroom.pipeline.convert.blocks.stack import Block, Layer, Stack

@@ -7,12 +7,12 @@ from typing import Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from greenroom.pipeline.convert.blocks.attention import Attention
-from greenroom.pipeline.convert.blocks.multimodal import Encoder, Multimodal
+from greenroom.pipeline.convert.blocks.models.multimodal import Encoder, Multimodal
 from greenroom.pipeline.convert.blocks.norms import Norm
-from greenroom.pipeline.convert.blocks.siglip import Siglip
 from greenroom.pipeline.convert.blocks.spans import Spans
+from greenroom.pipeline.convert.blocks.towers.siglip import Siglip
 from greenroom.pipeline.convert.config import LayerCount, ModelConfig, spelled
-from greenroom.pipeline.convert.families.gemma import GemmaText
+from greenroom.pipeline.convert.families.gemma.common import GemmaText
 from greenroom.pipeline.convert.writer import GraphWriter
 
 _TOWERS = [f"{root}vision_tower{own}" for root in ("", "model.") for own in (".vision_model", "")]

@@ -5,16 +5,16 @@ from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from greenroom.pipeline.convert.blocks.deepstack import Deepstack
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, ActivationName, Dense, Experts
-from greenroom.pipeline.convert.blocks.language import LanguageModel
-from greenroom.pipeline.convert.blocks.multimodal import Encoder, Multimodal
-from greenroom.pipeline.convert.blocks.patches import Patches
+from greenroom.pipeline.convert.blocks.models.deepstack import Deepstack
+from greenroom.pipeline.convert.blocks.models.language import LanguageModel
+from greenroom.pipeline.convert.blocks.models.multimodal import Encoder, Multimodal
 from greenroom.pipeline.convert.blocks.products import products
+from greenroom.pipeline.convert.blocks.towers.patches import Patches
 from greenroom.pipeline.convert.config import LayerCount, spelled
-from greenroom.pipeline.convert.families.qwen import Qwen3, Qwen3Moe
-from greenroom.pipeline.convert.families.qwen_vision import QwenVision
-from greenroom.pipeline.convert.families.qwen_vl import QwenVl
+from greenroom.pipeline.convert.families.qwen.joining import QwenVl
+from greenroom.pipeline.convert.families.qwen.qwen import Qwen3, Qwen3Moe
+from greenroom.pipeline.convert.families.qwen.vision import QwenVision
 from greenroom.pipeline.convert.writer import GraphWriter
 
 

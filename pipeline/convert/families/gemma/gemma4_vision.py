@@ -8,14 +8,14 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_vali
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.convert.blocks.attention import Attention
-from greenroom.pipeline.convert.blocks.clipping import Clippable
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, ActivationName, Dense
 from greenroom.pipeline.convert.blocks.heads import Heads
-from greenroom.pipeline.convert.blocks.integers import Integers
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, Rotation, with_rope_gathered
 from greenroom.pipeline.convert.blocks.stack import Layer, Norms
-from greenroom.pipeline.convert.blocks.tower import Tower, key_mask
+from greenroom.pipeline.convert.blocks.towers.clipping import Clippable
+from greenroom.pipeline.convert.blocks.towers.integers import Integers
+from greenroom.pipeline.convert.blocks.towers.tower import Tower, key_mask
 from greenroom.pipeline.convert.config import Config, LayerCount, spelled
 from greenroom.pipeline.convert.writer import GraphWriter
 

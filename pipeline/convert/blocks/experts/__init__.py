@@ -1,0 +1,1 @@
+"""Experts' weights, and the kinds of experts that only some families have."""

@@ -1,0 +1,1 @@
+"""Encoders' layers, and what comes before and after them."""
