@@ -3,7 +3,7 @@
 
 constexpr int WARPS = 4;
 
-KERNEL(WARPS * WARP) append_kv(Step step, Projections from, Cache cache, View out) {
+KERNEL(WARPS * WARP, 1) append_kv(Step step, Projections from, Cache cache, View out) {
     const int row = blockIdx.x, job = blockIdx.y * WARPS + threadIdx.x / WARP;
     if (is_idle(step, row) || job >= cache.heads * (2 + GROUP)) return;
     const Role role = Role(min(job / cache.heads, (int)QUERY));
