@@ -31,6 +31,7 @@ class CudaSettings:
 
 
 def load_libraries() -> None:
+    """After CuPy's probe: the NVRTC that this loads could not find its own built-ins."""
     if PROVIDER not in ort.get_available_providers():
         raise NoCudaError("this ONNX Runtime has no CUDA provider: install onnxruntime-gpu")
     with _STDOUT_LOCK, redirect_stdout(io.StringIO()) as report:  # it prints its failures

@@ -17,6 +17,7 @@ from greenroom.kernels.step import Extent
 from support import kernel_cases as cases
 
 nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="CuPy is not installed")
+nvrtc.getVersion()  # loaded by ONNX Runtime first, NVRTC would not find its own built-ins
 
 F32, F16, _ = WEIGHT_DTYPES
 FORMATS = (*WEIGHT_DTYPES, *cases.QUANTIZED)
