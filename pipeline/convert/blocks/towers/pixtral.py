@@ -1,29 +1,24 @@
 """Pixtral: a tower for one picture of any size, which rotates by each patch's row and column."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, ActivationName, gated
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.products import products
-from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, Rotation, with_rope_gathered
+from greenroom.pipeline.convert.blocks.rope import Rotation
 from greenroom.pipeline.convert.blocks.stack import Layer, Norms
+from greenroom.pipeline.convert.blocks.towers.axial import AxialConfig
 from greenroom.pipeline.convert.blocks.towers.tower import Tower
-from greenroom.pipeline.convert.config import Config, LayerCount, spelled
+from greenroom.pipeline.convert.config import LayerCount
 from greenroom.pipeline.convert.writer import GraphWriter
-from greenroom.pipeline.package.layouts.manifest import Section
 
 _EPSILON = 1e-5
 
 
-class _AxialRope(Section):
-    kind: Literal["default", "axial"] = spelled("axial", "rope_type", "type")
-    rope_theta: PositiveFloat = 10000
-
-
-class Pixtral(Config):
+class Pixtral(AxialConfig):
     model_type: Literal["pixtral"] = "pixtral"
     hidden_size: PositiveInt = 1024
     intermediate_size: PositiveInt = 4096
@@ -33,12 +28,6 @@ class Pixtral(Config):
     num_channels: Literal[3] = 3
     patch_size: PositiveInt = 16
     hidden_act: ActivationName = "gelu"
-    rope: _AxialRope = Field(validation_alias=AliasChoices(*ROPE_KEYS))
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gather_rope(cls, config: Any) -> Any:
-        return with_rope_gathered(config, {}) if isinstance(config, dict) else config
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -72,8 +61,7 @@ class Pixtral(Config):
     def _waves(self, graph: GraphWriter, patches: str, across: str) -> list[str]:
         """Every other frequency follows the row, and the rest the column."""
         op, ints = graph.op, graph.ints
-        rope = Rope.model_validate({"rope_theta": self.rope.rope_theta})
-        plain = rope.rotation(self._head_size, context=1).frequencies
+        plain = self.rope.rotation(self._head_size, context=1).frequencies
         by_row, by_column = plain[::2], plain[1::2]
         number = op("Reshape", op("Range", ints(0), patches, ints(1)), ints([1, -1, 1]))
         place = op("Concat", op("Div", number, across), op("Mod", number, across), axis=2)

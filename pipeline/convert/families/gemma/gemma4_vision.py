@@ -1,30 +1,26 @@
 """Gemma 4's eye: a transformer over patches that know their column and row, pooled in squares."""
 
 from operator import itemgetter
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, ActivationName, Dense
 from greenroom.pipeline.convert.blocks.heads import Heads
 from greenroom.pipeline.convert.blocks.norms import Norm
-from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, Rotation, with_rope_gathered
+from greenroom.pipeline.convert.blocks.rope import Rotation
 from greenroom.pipeline.convert.blocks.stack import Layer, Norms
+from greenroom.pipeline.convert.blocks.towers.axial import AxialConfig
 from greenroom.pipeline.convert.blocks.towers.clipping import Clippable
 from greenroom.pipeline.convert.blocks.towers.integers import Integers
 from greenroom.pipeline.convert.blocks.towers.tower import Tower, key_mask
-from greenroom.pipeline.convert.config import Config, LayerCount, spelled
+from greenroom.pipeline.convert.config import LayerCount
 from greenroom.pipeline.convert.writer import GraphWriter
 
 _TOWER = "model.vision_tower"
-
-
-class _AxialRope(Config):
-    kind: Literal["axial", "default"] = spelled("axial", "rope_type", "type")
-    rope_theta: PositiveFloat = 100
 
 
 class _AxialHeads(Heads):
@@ -40,7 +36,9 @@ class _AxialTower(Tower):
         return _AxialHeads(heads.count, heads.size)
 
 
-class Vision(Config):
+class Vision(AxialConfig):
+    rope_defaults: ClassVar[dict[str, Any]] = {"rope_theta": 100}
+
     hidden_size: PositiveInt = 768
     intermediate_size: PositiveInt = 3072
     num_hidden_layers: LayerCount = 16
@@ -54,12 +52,6 @@ class Vision(Config):
     position_embedding_size: PositiveInt = 10240
     use_clipped_linears: bool = False
     standardize: bool = False
-    rope: _AxialRope = Field(validation_alias=AliasChoices(*ROPE_KEYS))
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gather_rope(cls, config: Any) -> Any:
-        return with_rope_gathered(config, {}) if isinstance(config, dict) else config
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -110,9 +102,7 @@ class Vision(Config):
         return x
 
     def _waves(self, graph: GraphWriter, places: Integers) -> list[str]:
-        half = Rope.model_validate({"rope_theta": self.rope.rope_theta}).rotation(
-            self.head_dim // 2, context=1
-        )
+        half = self.rope.rotation(self.head_dim // 2, context=1)
         by_pair = places.op("Gather", np.repeat([0, 1], self.head_dim // 4).tolist(), axis=2)
         return Rotation(half.frequencies * 2).write_waves(graph, graph.widen(by_pair.name))
 

@@ -1,31 +1,27 @@
 """What the towers of Qwen2-VL to Qwen3.5 share: all pictures and frames of a call in one row."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import AliasChoices, Field, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 
 from greenroom.pipeline.convert.blocks.attention import Attention
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, Dense
 from greenroom.pipeline.convert.blocks.norms import LayerNorm, Norm
 from greenroom.pipeline.convert.blocks.products import Product, fused
-from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, with_rope_gathered
 from greenroom.pipeline.convert.blocks.stack import Layer, Norms
+from greenroom.pipeline.convert.blocks.towers.axial import AxialConfig
 from greenroom.pipeline.convert.blocks.towers.patches import Patches
 from greenroom.pipeline.convert.blocks.towers.tower import Tower, key_mask
-from greenroom.pipeline.convert.config import Config, LayerCount, spelled
+from greenroom.pipeline.convert.config import LayerCount, spelled
 from greenroom.pipeline.convert.writer import GraphWriter
 
 _PREFIXES = ("model.visual", "visual")
 _EPSILON = 1e-6
 
 
-class _AxialRope(Rope):
-    kind: Literal["default", "axial"] = spelled("axial", "rope_type", "type")  # type: ignore[assignment]
-
-
-class QwenVision(Config):
+class QwenVision(AxialConfig):
     norm_kind: ClassVar[type[Norm]] = LayerNorm
     merger_names: ClassVar[tuple[str, str, str]] = ("ln_q", "mlp.0", "mlp.2")
 
@@ -37,12 +33,6 @@ class QwenVision(Config):
     patch_size: PositiveInt = 14
     temporal_patch_size: PositiveInt = 2
     spatial_merge_size: PositiveInt = 2
-    rope: _AxialRope = Field(validation_alias=AliasChoices(*ROPE_KEYS))
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gather_rope(cls, config: Any) -> Any:
-        return with_rope_gathered(config, {}) if isinstance(config, dict) else config
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
