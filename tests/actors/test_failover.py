@@ -63,8 +63,10 @@ def quick(monkeypatch):
 
 @asynccontextmanager
 async def driving(folder, copies=2, **options):
+    """Without speculation, each token is one message."""
     spec = read_package(folder)
-    options = EngineOptions(**{"in_process": True, "device": "cpu", "precision": "f32"} | options)
+    usual = {"in_process": True, "device": "cpu", "precision": "f32", "speculate": "off"}
+    options = EngineOptions(**usual | options)
     replicas = {n: [Mortal(spec, n, options, i) for i in range(copies)] for n in spec.components}
     driver = Driver(spec, replicas, options)
     try:
@@ -117,6 +119,16 @@ async def test_an_answer_is_the_same_wherever_its_decoder_dies(tiny_vlm, copies,
             kill_at(replicas["decoder"], *chance.sample(range(1, 50), 2))
             assert await ask(driver, "what", trace, **request) == expected
             assert trace.failovers == 2
+
+
+async def test_an_answer_with_drafts_is_the_same_though_its_decoder_dies(tiny_llama):
+    request = {"regex": "(the heir: [0-9]{2}, ){20}", "temperature": 1, "seed": 1, "logprobs": 1}
+    async with driving(tiny_llama) as (driver, _):
+        expected, trace = await ask(driver, "what", **request), Trace()
+    async with driving(tiny_llama, speculate="auto") as (driver, replicas):
+        kill_at(replicas["decoder"], 3, 6)  # no message has more than 16 tokens
+        assert await ask(driver, "what", trace, **request) == expected
+    assert trace.failovers == 2
 
 
 @pytest.mark.parametrize("options", [{"backend": "ort"}, {"backend": "native"}], ids=str)

@@ -35,7 +35,7 @@ def append(q=8, k=4, v=4, **options):
         (lambda: Norm(ones(4), -1), "epsilon"),
         (lambda: ops.Map("add", (row(4), row(2)), row(4)), "do not broadcast"),
         (lambda: ops.Map("add", (row(4),), row(4)), "number of operands"),
-        (lambda: ops.Gather(ones(5, 3), row(1), row(4)), "table"),
+        (lambda: ops.Gather(ones(5, 3), row(1), row(4)), "do not match"),
         (lambda: Cache(1, 513), "go up to 512"),
         (lambda: append(v=3), "K or V"),
         (lambda: append(q=6), "evenly"),

@@ -42,6 +42,7 @@ def cluster():
 @pytest.fixture(scope="module")
 def service(cluster, tiny_vlm):
     flags = ["--address", cluster.address, "--precision", "f32", "--stuck-seconds", 10]
+    flags += ["--speculate", "off"]  # the tests count an answer's pieces
     with served(tiny_vlm, "--served-name", "tiny", *flags) as service:
         until_all_are_ready(service)
         yield service

@@ -165,7 +165,7 @@ def test_the_same_bytes_at_another_shape_are_another_picture():
 def test_the_layout_has_slots_for_every_tile(size, options):
     config = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 32}}
     tiling, resolution = Idefics3Tiling(**config, image_seq_len=4), Resolution(**options)
-    text, parts, _ = astuple(tiling.layout(size, resolution))
+    text, parts, *_ = astuple(tiling.layout(size, resolution))
     shapes = [
         feed["pixel_values"].shape for feed in tiling.feeds(Image.new("RGB", size), resolution)
     ]
