@@ -3,11 +3,14 @@
 Ray has no switch for some of this, so private names are used, and Ray's version is pinned.
 """
 
+import gc
 import logging
 import os
 import secrets
 import site
+import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -48,6 +51,7 @@ def guarded_ray(**init_options: Any) -> Iterator[None]:
         with (
             _replaced(services, "start_ray_process", start),
             _replaced(parameter, "RayParams", any_port),
+            thread_locals_kept(),
         ):
             ray.init(
                 address="local",
@@ -77,6 +81,18 @@ def without_cloud_probes(start_process: Callable[..., Any], home: Path) -> Calla
         return start_process(command, process_type, *args, **options)
 
     return start
+
+
+@contextmanager
+def thread_locals_kept() -> Iterator[None]:
+    """Ray forks, and the child frees other threads' locals. PyAV keeps a scaler among those, whose
+    end would wait for ever for threads that the child does not have.
+    """
+    objects = gc.get_objects() if "av" in sys.modules else []
+    local = [each for each in objects if issubclass(type(each), threading.local)]
+    kept = gc.get_referents(*gc.get_referents(*local))
+    yield
+    del kept
 
 
 def _fresh_token() -> dict[str, str]:

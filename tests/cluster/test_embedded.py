@@ -10,13 +10,14 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
+import av
 import psutil
 import pytest
 import ray
 
 import greenroom
 from greenroom.cluster.connection import connected
-from greenroom.cluster.guard import without_cloud_probes
+from greenroom.cluster.guard import thread_locals_kept, without_cloud_probes
 from support import plain_ort
 from support.pipelines import PICTURES, eventually
 
@@ -100,6 +101,19 @@ def test_a_run_attempts_no_outside_connection(tiny_vlm, tmp_path):
     assert int(ipv4["OutRequests"]) > 0
     assert ipv4["OutNoRoutes"] == "0"
     assert ["Ip6OutNoRoutes", "0"] in lines
+
+
+def test_a_fork_from_its_thread_survives_a_program_that_has_used_pyav():
+    av.VideoFrame(640, 480, "yuv420p").reformat(format="rgb24", threads=2)
+
+    def start_as_ray_does():
+        with thread_locals_kept():
+            subprocess.run(["true"], preexec_fn=lambda: None, check=True)
+
+    thread = threading.Thread(target=start_as_ray_does, daemon=True)
+    thread.start()
+    thread.join(30)
+    assert not thread.is_alive()
 
 
 def test_only_the_dashboard_gets_a_home_with_a_cluster_config(tmp_path):
