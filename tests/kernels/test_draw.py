@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 
 from greenroom.kernels import host_draw
-from greenroom.kernels.draw import Draw, draw, draw_key, gumbel_noise
-from greenroom.kernels.host_draw import draw_on_host
+from greenroom.kernels.draw import Draw, Want, draw, draw_key, gumbel_noise
+from greenroom.kernels.host_draw import pick_on_host
 
 LOGITS = np.random.default_rng(0).normal(0, 1.2, 23).astype(np.float32)
 DRAWS = 6000
+
+
+def draw_on_host(logits, settings, banned=()):
+    return int(pick_on_host(logits, Want(settings), [], banned)[0])
 
 
 def probabilities(logits, settings):

@@ -33,7 +33,7 @@ def open_speculator(
         raise InputError("this model has no head for multi-token prediction")
     if spec.draft:
         proposers.append(_draft_model(spec, spec.draft, options, decoder))
-    return Speculator(proposers, decoder.limits.wanted)
+    return Speculator(proposers, decoder.limits.wanted, {*spec.placeholders.values()})
 
 
 def _takes_guesses(spec: PipelineSpec, decoder: PipelineDecoderComponent) -> bool:

@@ -1,7 +1,7 @@
 """What a source of drafts provides, and how it learns what they are worth."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +21,10 @@ class Draft:
     def chance(self) -> float:
         """That all of it is kept."""
         return self.chances[-1] if self.chances else 1
+
+    def before(self, unwanted: Collection[int]) -> "Draft":
+        end = next((n for n, token in enumerate(self.tokens) if token in unwanted), None)
+        return self if end is None else Draft(self.tokens[:end], self.chances[:end])
 
     def append(self, token: int, chance: float) -> None:
         """`chance` is the token's own, if those before it are right."""

@@ -1,6 +1,6 @@
 """Which drafts a step checks: those that make it give the most tokens a second."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from operator import itemgetter
 
 from greenroom.pipeline.decode.job import Job
@@ -13,10 +13,16 @@ _RESTING_STEPS = 16  # that run ahead, after a wait that brought no draft
 
 
 class Speculator:
-    """List cheap proposers first: each is asked only where it promises more than those before."""
+    """List cheap proposers first: each is asked only where it promises more than those before.
 
-    def __init__(self, proposers: Sequence[Proposer], most_rows: int) -> None:
+    `placeholders` are never drawn, and may embed as NaN, so a draft ends before one.
+    """
+
+    def __init__(
+        self, proposers: Sequence[Proposer], most_rows: int, placeholders: Collection[int] = ()
+    ) -> None:
         self.proposers = proposers
+        self._placeholders = placeholders
         self.costs = StepCosts(most_rows)
         self._most_rows = most_rows
         self._resting = 0
@@ -65,6 +71,7 @@ class Speculator:
         for proposer in self.proposers:
             if asked := [job for job in jobs if proposer.promise(job) > to_beat[job]]:
                 for job, draft in zip(asked, proposer.propose(asked, price), strict=True):
+                    draft = draft.before(self._placeholders)
                     if sum(draft.chances) > (sum(best[job].chances) if job in best else 0):
                         best[job], to_beat[job] = draft, draft.chances[0]
         return best

@@ -31,6 +31,7 @@ pytestmark = pytest.mark.skipif(not find_spec("cupy"), reason="without CuPy, GPU
 CONFIGS = Path(__file__).parents[3] / "cluster"
 PATIENCE = 180
 HELD_AT = 24  # tokens
+LOSSES = ("greenroom: decoder-", "greenroom: vision_encoder-")
 
 
 @pytest.fixture(scope="module")
@@ -309,7 +310,8 @@ def test_sigterm_lets_answers_end_and_takes_no_more(service):
             ask(service)
     assert stream.read() == undisturbed
     assert service.process.wait(PATIENCE) == 0
-    assert service.process.stdout.read() == ""
+    said = service.process.stdout.read().splitlines()  # the tests above have lost it replicas
+    assert [line for line in said if not line.startswith(LOSSES)] == []
     eventually(lambda: not live_actors("Serve"))
 
 

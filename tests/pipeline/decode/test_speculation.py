@@ -1,6 +1,7 @@
 """Drafts change how many steps an answer takes, and nothing else."""
 
 import json
+from collections import defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,7 +17,7 @@ from greenroom.pipeline.decode.speculation.proposer import Price
 from support import plain_ort
 from support.architectures import VOCABULARY
 from support.blocks import check_owners
-from support.checkpoints import write_llama
+from support.checkpoints import TOKEN_IDS, write_llama
 from support.loops import Harness, fail_now_and_then, random_request
 from support.speculation import Oracle, speculator_with, total
 
@@ -138,6 +139,17 @@ def test_results_count_drafts_and_a_stop_string_cuts_within_them(tiny_llama, tmp
     assert (whole.captured_steps, plain.drafted_tokens) == (39, 0)
     assert 20 < whole.accepted_tokens <= whole.drafted_tokens
     assert cut.text == plain.text.partition(stop[0])[0]
+
+
+def test_a_guessed_placeholder_is_never_fed(tiny_vlm):
+    """With no features to stand for, it would embed as NaN, and spoil the rows beside it."""
+    guesses = defaultdict(lambda: [TOKEN_IDS["<image>"]] * 99)
+    with greenroom.load(tiny_vlm, **ENGINE) as pipe:
+        [member] = pipe._driver.pools["decoder"].members
+        speculator = member._replica._actor._thread._loop.speculator
+        speculator.proposers, speculator.costs = [Oracle(guesses)], speculator_with([]).costs
+        result = pipe.generate(input_ids=[1, 2], max_tokens=20)
+    assert result.tokens == plain_ort.greedy(tiny_vlm, [1, 2], 20)
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny_llama, tmp_path):
