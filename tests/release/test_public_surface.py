@@ -82,7 +82,8 @@ CONFIG_KEYS = {
         max_queue share_cache""",
 }
 ROUTES = {
-    "GET": "/ /page/{name} /health /metrics /openapi.json /v1/models /v1/models/{name:path}",
+    "GET": """/ /page/{name:path} /health /metrics /openapi.json /v1/models
+        /v1/models/{name:path}""",
     "POST": "/v1/chat/completions /v1/completions /v1/audio/transcriptions",
 }
 

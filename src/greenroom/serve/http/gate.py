@@ -25,7 +25,7 @@ MAX_HELD_BYTES = 1 << 30  # in the bodies of all requests under way
 Observer = Callable[[str, int, Trace], None]
 
 _POSTS = (CHAT, COMPLETIONS, TRANSCRIPTIONS)
-_PUBLIC = re.compile(r"/?|/health|/openapi\.json|/page/[\w.]+")
+_PUBLIC = re.compile(r"/?|/health|/openapi\.json|/page/(vendor/)?[\w.-]+")
 _TAME_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 

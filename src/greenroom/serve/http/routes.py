@@ -1,8 +1,6 @@
 """The HTTP application over a driver. It needs no Ray, so any ASGI server can run it."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from importlib import resources
-from pathlib import PurePath
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -17,24 +15,12 @@ from greenroom.serve.http.bodies import read_form, read_json
 from greenroom.serve.http.fetcher import Fetcher
 from greenroom.serve.http.gate import Gate, Observer
 from greenroom.serve.http.openapi import describe
+from greenroom.serve.http.page_files import add_page
 from greenroom.serve.http.privacy import cache_salt
 from greenroom.serve.http.replies import Exchange, Reply, json_response, refusal
 from greenroom.serve.settings import HttpSettings
 
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
-_PAGE_TYPES = {
-    ".css": "text/css",
-    ".html": "text/html",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
-_PAGE_HEADERS = {
-    "cache-control": "no-cache",
-    "content-security-policy": "default-src 'self'; img-src 'self' blob:; media-src blob:; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'",
-    "referrer-policy": "same-origin",
-}
 
 
 def create_app(
@@ -54,7 +40,7 @@ def create_app(
     service = Service(driver, settings.served_name, Fetcher(settings.media_hosts).fetch)
     _add_openai(app, service, settings)
     if settings.page:
-        _add_page(app)
+        add_page(app)
 
     @app.get("/health")
     async def report_health() -> Response:
@@ -116,19 +102,3 @@ def _add_openai(app: FastAPI, service: Service, settings: HttpSettings) -> None:
     async def create_transcription(request: Request) -> Response:
         form = await read_form(request, ["timestamp_granularities"])
         return reply(service.transcription, request, form)
-
-
-def _add_page(app: FastAPI) -> None:
-    folder = resources.files("greenroom.serve.http") / "page"
-    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
-
-    @app.api_route("/page/{name}", methods=["GET", "HEAD"], include_in_schema=False)
-    async def page_file(name: str) -> Response:
-        if name not in files:
-            raise HTTPException(404)
-        kind = _PAGE_TYPES.get(PurePath(name).suffix)
-        return Response(files[name], headers=_PAGE_HEADERS, media_type=kind)
-
-    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
-    async def page() -> Response:
-        return await page_file("index.html")
