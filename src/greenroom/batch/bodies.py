@@ -8,7 +8,7 @@ from greenroom.batch.task import Task
 from greenroom.batch.write.columns import parse_answer
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.text.unicode import well_formed
-from greenroom.protocols.openai.service import CHAT
+from greenroom.protocols.endpoints import CHAT
 
 Json = dict[str, Any]
 

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
-from greenroom.protocols.openai.errors import ApiError
+from greenroom.protocols.errors import ApiError
 from greenroom.serve.http.metrics import Metrics
 from greenroom.serve.http.replies import json_response, refusal
 from greenroom.serve.http.routes import create_app

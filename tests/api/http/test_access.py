@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from greenroom import InputError
-from greenroom.protocols.openai.service import CHAT
+from greenroom.protocols.endpoints import CHAT
 from greenroom.serve.http import fetcher
 from greenroom.serve.http.routes import create_app
 from greenroom.serve.settings import HttpSettings

@@ -6,7 +6,7 @@ import random
 
 from starlette.requests import Request
 
-from greenroom.protocols.openai.service import CHAT
+from greenroom.protocols.endpoints import CHAT
 from greenroom.serve.http import bodies
 
 PIECES = [

@@ -12,8 +12,9 @@ import pytest
 import tokenizers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from greenroom.protocols.endpoints import CHAT
 from greenroom.protocols.openai import conversation
-from greenroom.protocols.openai.service import CHAT, Service
+from greenroom.protocols.service import Service
 from support import media, plain_ort, recordings
 from support.http_server import HELLO, IDS, NAME, asking, image_part, png
 from support.pipelines import noise

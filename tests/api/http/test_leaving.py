@@ -10,7 +10,7 @@ from ray.exceptions import TaskCancelledError
 
 from greenroom.pipeline.prompt.media.pictures import Picture
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
-from greenroom.protocols.openai.service import CHAT, COMPLETIONS
+from greenroom.protocols.endpoints import CHAT, COMPLETIONS
 from greenroom.serve.http.routes import create_app
 from greenroom.serve.settings import HttpSettings
 from support.http_server import HELLO, asking, image_part, png

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from greenroom.pipeline.results import Piece
-from greenroom.protocols.openai.service import CHAT
+from greenroom.protocols.endpoints import CHAT
 from greenroom.serve.http import pace
 from support.http_server import HELLO, serving
 from support.pipelines import eventually

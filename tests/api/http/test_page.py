@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from greenroom.protocols.openai.service import CHAT
+from greenroom.protocols.endpoints import CHAT
 from support import media, recordings
 from support.http_server import NAME, png, serving
 from support.pipelines import eventually, noise

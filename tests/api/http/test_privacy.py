@@ -3,7 +3,7 @@
 import httpx2
 import pytest
 
-from greenroom.protocols.openai.service import CHAT, COMPLETIONS
+from greenroom.protocols.endpoints import CHAT, COMPLETIONS
 from greenroom.serve.http.routes import create_app
 from greenroom.serve.settings import HttpSettings
 from support import recordings

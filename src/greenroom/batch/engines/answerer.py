@@ -23,7 +23,7 @@ from greenroom.batch.write.columns import AnswerColumns, parse_answer
 from greenroom.pipeline.errors import GreenroomError, InputError, one_line
 from greenroom.pipeline.prompt.media.pictures import MAX_IMAGE_BYTES
 from greenroom.pipeline.request import Request, build_request
-from greenroom.protocols.openai.service import Service
+from greenroom.protocols.service import Service
 
 # For each decoder: a full step of 64, and as many again to take the places that come free.
 ROWS_IN_FLIGHT = 128

@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Collection
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
@@ -10,30 +9,24 @@ from greenroom.pipeline.prompt.messages import Message
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.request import Request, build_request
 from greenroom.pipeline.results import Piece
+from greenroom.protocols.errors import Json
+from greenroom.protocols.exchange import Context
 from greenroom.protocols.openai.chat_body import ChatBody
-from greenroom.protocols.openai.conversation import ConversationReader, MediaLoader
-from greenroom.protocols.openai.errors import Json
-from greenroom.protocols.openai.generation import Context, Generation, finite, token_text
+from greenroom.protocols.openai.conversation import ConversationReader
+from greenroom.protocols.openai.generation import Generation, finite, token_text
 from greenroom.protocols.openai.tools import ToolUse
 
 
-class Chat(Generation):
+class ChatCompletion(Generation):
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
-    def __init__(
-        self,
-        context: Context,
-        body: ChatBody,
-        load_media: MediaLoader | None,
-        media_turns: asyncio.Semaphore,
-    ) -> None:
+    def __init__(self, context: Context, body: ChatBody) -> None:
         super().__init__(context, body)
         body.check()
         self._body = body
-        self._media_turns = media_turns
-        self._conversation = ConversationReader(body.messages, load_media)
+        self._conversation = ConversationReader(body.messages, context.load_media)
         self._tools = ToolUse(body, context.driver.builder.templates, context.tokenizer)
 
     async def _pieces(self) -> AsyncGenerator[Piece]:
@@ -44,7 +37,7 @@ class Chat(Generation):
             async with AsyncExitStack() as turn:
                 turn.callback(self._conversation.close)
                 if self._conversation.has_media:
-                    await turn.enter_async_context(self._media_turns)
+                    await turn.enter_async_context(self._context.heavy_turns)
                 first = await anext(pieces)
             yield first
             async for piece in pieces:

@@ -9,8 +9,8 @@ from pydantic import ConfigDict, Field, field_validator
 from greenroom.kernels.draw import MAX_ALTERNATIVES
 from greenroom.pipeline.prompt.messages import MAX_PROMPT_CHARS
 from greenroom.pipeline.prompt.processors.base import MAX_FPS
-from greenroom.protocols.openai.errors import Json
-from greenroom.protocols.openai.parameters import GenerationBody, Part, invalid
+from greenroom.protocols.errors import Json
+from greenroom.protocols.parameters import GenerationBody, Part, invalid
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 128

@@ -17,9 +17,10 @@ from greenroom.pipeline.prompt.text.infill import Infill
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.request import MAX_CHOICES, Request, build_request
 from greenroom.pipeline.results import Piece
-from greenroom.protocols.openai.errors import Json
-from greenroom.protocols.openai.generation import Context, Generation, finite, token_text
-from greenroom.protocols.openai.parameters import GenerationBody, TokenId, invalid, unsupported
+from greenroom.protocols.errors import Json
+from greenroom.protocols.exchange import Context
+from greenroom.protocols.openai.generation import Generation, finite, token_text
+from greenroom.protocols.parameters import GenerationBody, TokenId, invalid, unsupported
 
 Text = Annotated[str, Field(max_length=MAX_PROMPT_CHARS)]
 Tokens = Annotated[list[TokenId], Field(min_length=1, fail_fast=True)]

@@ -2,13 +2,14 @@
 
 import asyncio
 import binascii
-from collections.abc import Awaitable, Callable
 from urllib.parse import unquote
 
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.media.intake import Deferred
 from greenroom.pipeline.prompt.media.pictures import read_header
 from greenroom.pipeline.prompt.messages import MAX_MEDIA, PLURALS, Message
+from greenroom.protocols.errors import Json
+from greenroom.protocols.exchange import MediaLoader
 from greenroom.protocols.openai.chat_body import (
     AudioPart,
     AudioUrlPart,
@@ -21,14 +22,10 @@ from greenroom.protocols.openai.chat_body import (
     TextPart,
     VideoPart,
 )
-from greenroom.protocols.openai.errors import Json
-from greenroom.protocols.openai.parameters import invalid
+from greenroom.protocols.parameters import invalid
 
 MAX_REQUEST_MEDIA_BYTES = 256 << 20
 MAX_REQUEST_PIXELS = 1_000_000_000
-
-# Gets each URL that is not a data: one, and raises InputError to refuse it.
-MediaLoader = Callable[[str], Awaitable[bytes]]
 
 _BLOCK_CHARS = 1 << 20  # decoding one holds up the other threads, and so every stream
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")

@@ -2,34 +2,18 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-from greenroom.actors.driver.driver import Driver
-from greenroom.actors.driver.trace import Trace
-from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.results import Piece, Result
-from greenroom.protocols.openai.errors import Json
-from greenroom.protocols.openai.parameters import GenerationBody, StreamOptions
+from greenroom.protocols.errors import Json
+from greenroom.protocols.exchange import Context, Exchange
+from greenroom.protocols.parameters import GenerationBody, StreamOptions
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-
-
-@dataclass(frozen=True)
-class Context:
-    driver: Driver
-    model: str
-    trace: Trace
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        if (tokenizer := self.driver.builder.tokenizer) is None:
-            raise InputError("this package has no tokenizer, so it takes and gives only token ids")
-        return tokenizer
 
 
 class Choice(Protocol):
@@ -40,9 +24,7 @@ class Choice(Protocol):
     def whole(self) -> Json: ...
 
 
-class Generation(ABC):
-    """One request, to be read once: as `chunks` or as a `whole`."""
-
+class Generation(Exchange):
     id_prefix: ClassVar[str]
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]

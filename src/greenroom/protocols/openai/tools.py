@@ -12,9 +12,9 @@ from greenroom.pipeline.prompt.tools.grammar import arguments_schema, calls_only
 from greenroom.pipeline.prompt.tools.notations import ToolCall
 from greenroom.pipeline.prompt.tools.prompt import dialect_for
 from greenroom.pipeline.schemas.schema import Schema
+from greenroom.protocols.errors import Json
 from greenroom.protocols.openai.chat_body import AllowedToolsChoice, ChatBody, Function, NamedTool
-from greenroom.protocols.openai.errors import Json
-from greenroom.protocols.openai.parameters import invalid
+from greenroom.protocols.parameters import invalid
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 

@@ -13,8 +13,9 @@ from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.pipeline.prompt.media.sounds import Sound
 from greenroom.pipeline.speech import subtitles
 from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
-from greenroom.protocols.openai.errors import Json
-from greenroom.protocols.openai.parameters import Body, unsupported
+from greenroom.protocols.errors import Json
+from greenroom.protocols.exchange import Exchange
+from greenroom.protocols.parameters import Body, unsupported
 
 MAX_RECORDING_SECONDS = 6 * 3600
 
@@ -30,9 +31,7 @@ class TranscriptionBody(Body):
     timestamp_granularities: list[Literal["segment", "word"]] = Field(default=[])
 
 
-class Transcription:
-    """One request, to be read once: as `chunks` or as a `whole`."""
-
+class Transcription(Exchange):
     def __init__(self, transcriber: Transcriber, body: TranscriptionBody, trace: Trace) -> None:
         self.streams = body.stream
         self._transcriber = transcriber

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from greenroom.protocols.openai.errors import ApiError
+from greenroom.protocols.errors import ApiError
 from greenroom.serve.http.addresses import is_from_this_machine, is_loopback
 from greenroom.serve.settings import WAYS_TO_SERVE_OTHERS, HttpSettings
 

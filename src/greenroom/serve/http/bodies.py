@@ -10,7 +10,7 @@ from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
 from greenroom.pipeline.errors import one_line
-from greenroom.protocols.openai.errors import ApiError, Json
+from greenroom.protocols.errors import ApiError, Json
 
 # A value takes a few bytes in a body and a hundred in memory, and parsing holds up every stream.
 MAX_JSON_MARKS = 1_000_000

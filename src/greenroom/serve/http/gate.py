@@ -11,8 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from greenroom.actors.driver.trace import Trace
 from greenroom.pipeline.errors import OverloadedError
-from greenroom.protocols.openai.errors import ApiError
-from greenroom.protocols.openai.service import CHAT, COMPLETIONS, TRANSCRIPTIONS
+from greenroom.protocols.endpoints import ENDPOINTS
+from greenroom.protocols.errors import ApiError
+from greenroom.protocols.service import TRANSCRIPTIONS
 from greenroom.serve.http import pace
 from greenroom.serve.http.access import Access
 from greenroom.serve.http.replies import CLIENT_LEFT, refusal
@@ -24,7 +25,7 @@ MAX_HELD_BYTES = 1 << 30  # in the bodies of all requests under way
 # Gets the route, the status and the trace of each request to /v1, at its end.
 Observer = Callable[[str, int, Trace], None]
 
-_POSTS = (CHAT, COMPLETIONS, TRANSCRIPTIONS)
+_POSTS = (*ENDPOINTS, TRANSCRIPTIONS)
 _PUBLIC = re.compile(r"/?|/health|/openapi\.json|/page/(vendor/)?[\w.-]+")
 _TAME_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 

@@ -3,17 +3,15 @@
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
-from greenroom.protocols.openai.chat_body import ChatBody
-from greenroom.protocols.openai.completions import CompletionBody
-from greenroom.protocols.openai.errors import Json
-from greenroom.protocols.openai.parameters import CALLER_NAMES, Body
-from greenroom.protocols.openai.service import CHAT, COMPLETIONS, TRANSCRIPTIONS
+from greenroom.protocols.endpoints import ENDPOINTS
+from greenroom.protocols.errors import Json
 from greenroom.protocols.openai.transcriptions import TranscriptionBody
+from greenroom.protocols.parameters import CALLER_NAMES, Body
+from greenroom.protocols.service import TRANSCRIPTIONS
 from greenroom.serve.settings import HttpSettings
 
 _BODIES: dict[str, tuple[str, type[Body]]] = {
-    CHAT: ("application/json", ChatBody),
-    COMPLETIONS: ("application/json", CompletionBody),
+    **{url: ("application/json", endpoint.body) for url, endpoint in ENDPOINTS.items()},
     TRANSCRIPTIONS: ("multipart/form-data", TranscriptionBody),
 }
 _REFERENCE = "#/components/schemas/{model}"

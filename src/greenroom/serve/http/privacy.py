@@ -6,7 +6,7 @@ import secrets
 from pydantic_core import to_json
 from starlette.requests import Request
 
-from greenroom.protocols.openai.parameters import CALLER_NAMES
+from greenroom.protocols.parameters import CALLER_NAMES
 from greenroom.serve.http.access import key_in
 from greenroom.serve.http.addresses import is_forwarded
 

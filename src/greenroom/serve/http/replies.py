@@ -3,16 +3,16 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing
-from typing import Protocol
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from greenroom.actors.driver.trace import Trace
-from greenroom.protocols.openai.errors import ApiError, Json
+from greenroom.protocols.errors import ApiError, Json
+from greenroom.protocols.exchange import Exchange
 
 CLIENT_LEFT = 499  # never sent, only counted
 
@@ -23,14 +23,6 @@ _EVENT_HEADERS = [
 ]
 # In ASCII, since clients split events at whatever their language takes for the end of a line.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-
-
-class Exchange(Protocol):
-    streams: bool
-
-    async def whole(self) -> Json | str: ...
-
-    def chunks(self) -> AsyncGenerator[Json]: ...
 
 
 class Reply(Response):
@@ -68,25 +60,29 @@ class Reply(Response):
             await json_response(answer, headers=headers)(scope, receive, send)
 
     async def _send_events(self, scope: Scope, _: Receive, send: Send) -> None:
-        async def send_event(data: str, *, is_last: bool = False) -> None:
-            body = f"data: {data}\n\n".encode()
-            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+        exchange = self._exchange
 
-        async with aclosing(self._exchange.chunks()) as chunks:
+        async def send_event(chunk: Json) -> None:
+            name = f"event: {chunk['type']}\n" if exchange.names_events else ""
+            body = f"{name}data: {_encode(chunk)}\n\n".encode()
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        async with aclosing(exchange.chunks()) as chunks:
             first = await anext(chunks)
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            await send_event(_encode(first))
+            await send_event(first)
             try:
                 async for chunk in chunks:
-                    await send_event(_encode(chunk))
+                    await send_event(chunk)
             except ClientDisconnect:
                 raise
             except Exception as error:
                 failure = ApiError.of(error)
                 scope["state"]["status"] = failure.status
-                await send_event(_encode(failure.body))
+                await send_event(exchange.failure(failure))
         self._is_complete = True
-        await send_event("[DONE]", is_last=True)
+        end = b"" if exchange.names_events else b"data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": end, "more_body": False})
 
 
 def json_response(

@@ -1,6 +1,7 @@
 """The HTTP application over a driver. It needs no Ray, so any ASGI server can run it."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -9,15 +10,17 @@ from starlette.middleware.cors import CORSMiddleware
 
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
-from greenroom.protocols.openai.errors import ApiError
-from greenroom.protocols.openai.service import CHAT, COMPLETIONS, TRANSCRIPTIONS, Service
+from greenroom.protocols.endpoints import ENDPOINTS
+from greenroom.protocols.errors import ApiError
+from greenroom.protocols.exchange import Exchange
+from greenroom.protocols.service import TRANSCRIPTIONS, Service
 from greenroom.serve.http.bodies import read_form, read_json
 from greenroom.serve.http.fetcher import Fetcher
 from greenroom.serve.http.gate import Gate, Observer
 from greenroom.serve.http.openapi import describe
 from greenroom.serve.http.page_files import add_page
 from greenroom.serve.http.privacy import cache_salt
-from greenroom.serve.http.replies import Exchange, Reply, json_response, refusal
+from greenroom.serve.http.replies import Reply, json_response, refusal
 from greenroom.serve.settings import HttpSettings
 
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
@@ -38,7 +41,7 @@ def create_app(
     # FastAPI's pages about the API load their scripts from other hosts.
     app = FastAPI(title="greenroom", docs_url=None, redoc_url=None, redirect_slashes=False)
     service = Service(driver, settings.served_name, Fetcher(settings.media_hosts).fetch)
-    _add_openai(app, service, settings)
+    _add_endpoints(app, service, settings)
     if settings.page:
         add_page(app)
 
@@ -73,7 +76,7 @@ def create_app(
     return app
 
 
-def _add_openai(app: FastAPI, service: Service, settings: HttpSettings) -> None:
+def _add_endpoints(app: FastAPI, service: Service, settings: HttpSettings) -> None:
     """The service checks the bodies, as it does for batches, so FastAPI does not see them."""
 
     def reply(begin: Callable[[object, Trace], Exchange], request: Request, body: object) -> Reply:
@@ -90,13 +93,13 @@ def _add_openai(app: FastAPI, service: Service, settings: HttpSettings) -> None:
     async def retrieve_model(name: str) -> Response:
         return json_response(service.model(name))
 
-    @app.post(CHAT)
-    async def create_chat_completion(request: Request) -> Response:
-        return reply(service.chat, request, await read_json(request))
+    def add(url: str) -> None:
+        @app.post(url)
+        async def answer(request: Request) -> Response:
+            return reply(partial(service.begin, url), request, await read_json(request))
 
-    @app.post(COMPLETIONS)
-    async def create_completion(request: Request) -> Response:
-        return reply(service.completion, request, await read_json(request))
+    for url in ENDPOINTS:
+        add(url)
 
     @app.post(TRANSCRIPTIONS)
     async def create_transcription(request: Request) -> Response:

@@ -1,24 +1,20 @@
-"""A model behind OpenAI's endpoints, for any door that has a URL and a body."""
+"""A model behind every endpoint, for any door that has a URL and a body."""
 
 import asyncio
 import time
+from typing import cast
 
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.pipeline.options import usable_cores
 from greenroom.protocols.allocator import return_large_blocks
-from greenroom.protocols.openai.chat import Chat
-from greenroom.protocols.openai.chat_body import ChatBody
-from greenroom.protocols.openai.completions import Completion, CompletionBody
-from greenroom.protocols.openai.conversation import MediaLoader
-from greenroom.protocols.openai.errors import ApiError, Json
-from greenroom.protocols.openai.generation import Context
-from greenroom.protocols.openai.parameters import unsupported
+from greenroom.protocols.endpoints import CHAT, COMPLETIONS, ENDPOINTS
+from greenroom.protocols.errors import ApiError, Json
+from greenroom.protocols.exchange import Context, Exchange, MediaLoader
 from greenroom.protocols.openai.transcriptions import Transcription, TranscriptionBody
+from greenroom.protocols.parameters import unsupported
 
-CHAT = "/v1/chat/completions"
-COMPLETIONS = "/v1/completions"
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
 
 
@@ -35,30 +31,28 @@ class Service:
         self._transcriber = Transcriber(driver)
         self._created = int(time.time())
         # Fewer than the event loop has threads, so that pictures never keep a text waiting.
-        self._media_turns = asyncio.Semaphore(min(16, max(2, usable_cores() // 2)))
+        self._heavy_turns = asyncio.Semaphore(min(16, max(2, usable_cores() // 2)))
 
     async def respond(self, url: str, body: object, trace: Trace | None = None) -> tuple[int, Json]:
         """The status and the body of the whole answer, or of the error."""
-        endpoints = {CHAT: self.chat, COMPLETIONS: self.completion}
         try:
-            if url not in endpoints:
+            if url not in (CHAT, COMPLETIONS):
                 raise ApiError(404, f"the URL must be {CHAT} or {COMPLETIONS}", code="unknown_url")
-            generation = endpoints[url](body, trace or Trace())
-            if generation.streams:
+            exchange = self.begin(url, body, trace or Trace())
+            if exchange.streams:
                 raise unsupported("stream", "here, it")
-            return 200, await generation.whole()
+            return 200, cast(Json, await exchange.whole())
         except Exception as error:
             refusal = ApiError.of(error)
             return refusal.status, refusal.body
 
-    def chat(self, body: object, trace: Trace) -> Chat:
-        chat = ChatBody.read(body)
-        context = Context(self._driver, self._named(chat.model), trace)
-        return Chat(context, chat, self._load_media, self._media_turns)
-
-    def completion(self, body: object, trace: Trace) -> Completion:
-        completion = CompletionBody.read(body)
-        return Completion(Context(self._driver, self._named(completion.model), trace), completion)
+    def begin(self, url: str, body: object, trace: Trace) -> Exchange:
+        """At one of the `ENDPOINTS`."""
+        endpoint = ENDPOINTS[url]
+        given = endpoint.body.read(body)
+        name = self._named(given.model)
+        context = Context(self._driver, name, trace, self._load_media, self._heavy_turns)
+        return endpoint.exchange(context, given)
 
     def transcription(self, form: object, trace: Trace) -> Transcription:
         transcription = TranscriptionBody.read(form)

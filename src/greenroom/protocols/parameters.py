@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from greenroom.pipeline.request import MAX_CHOICES, RequestOptions
-from greenroom.protocols.openai.errors import ApiError, Json
+from greenroom.protocols.errors import ApiError, Json
 
 # They change no answer, but the service keeps its caches apart by them.
 CALLER_NAMES = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
