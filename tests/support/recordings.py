@@ -24,8 +24,8 @@ def noise(seconds, level=0.1):
 
 
 def write(path, samples, codec="pcm_s16le", rate=RATE, layout="mono"):
-    """In the container that the path's ending names. Every channel gets the samples."""
-    channels = np.tile(samples, (len(av.AudioLayout(layout).channels), 1))
+    """In the container that the path's ending names. Every channel gets the samples, or its row."""
+    channels = np.resize(samples, (len(av.AudioLayout(layout).channels), samples.shape[-1]))
     frame = av.AudioFrame.from_ndarray(channels, format="fltp", layout=layout)
     frame.sample_rate, frame.pts = RATE, 0
     with av.open(str(path), "w") as container:

@@ -21,6 +21,7 @@ _OPTIONS = {
 }
 _BUFFER_BYTES = 1 << 17
 _FEW_PACKETS, _MAX_SKIPPED_SHARE = 8, 0.1
+_SHOWN_TRACKS = 16
 _ASIDES = Disposition.comment | Disposition.visual_impaired | Disposition.hearing_impaired
 
 
@@ -47,8 +48,13 @@ def format_of(container: InputContainer) -> str:
     return container.format.name.partition(",")[0]
 
 
-def played(container: InputContainer, name: str) -> av.AudioStream:
-    return _chosen(container.streams.audio, name, "audio")
+def played(container: InputContainer, name: str, number: int | None = None) -> av.AudioStream:
+    """`number` counts its audio tracks from 1."""
+    tracks = container.streams.audio
+    if tracks and number and number > len(tracks):
+        has = ", ".join(map(_described, range(1, _SHOWN_TRACKS + 1), tracks))
+        raise InputError(f"{name} has no audio track {number}; it has {has}")
+    return _chosen(tracks[number - 1 : number] if number else tracks, name, "audio")
 
 
 def watched(container: InputContainer, name: str) -> av.VideoStream:
@@ -61,6 +67,12 @@ def check_damage(skipped: int, packets: int, name: str) -> None:
     if skipped > max(_FEW_PACKETS, packets * _MAX_SKIPPED_SHARE):
         cause = f"{skipped:,} of its {packets:,} packets cannot be decoded"
         raise InputError(f"{name} is damaged: {cause}")
+
+
+def _described(number: int, track: Stream) -> str:
+    labels = [track.metadata.get(key, "")[:40] for key in ("language", "title")]
+    label = ", ".join(repr(text) for text in labels if text not in ("", "und"))
+    return f"{number} ({label})" if label else str(number)
 
 
 def _chosen(tracks: Sequence[Track], name: str, medium: Medium) -> Track:

@@ -19,9 +19,10 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import IO, Any, Concatenate, ParamSpec, TypeVar
+from typing import IO, Concatenate, ParamSpec, TypeVar
 
 from greenroom.pipeline.errors import InputError, UnavailableError, one_line
+from greenroom.pipeline.prompt.media.recordings import Cursor
 
 MAX_BUSY_SECONDS = 30.0  # of processor time, for one item
 MAX_SILENT_SECONDS = 120.0  # a deadlock takes none of that
@@ -105,31 +106,6 @@ _nursery = _Nursery()
 atexit.register(_nursery.close)
 
 
-class _CallersFile(io.RawIOBase):
-    def __init__(self, caller: Connection, size: int) -> None:
-        self._caller = caller
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, (0, self._position, self._size)[whence] + offset)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        self._caller.send(("read", self._position, min(len(buffer), 1 << 20)))
-        count = self._caller.recv_bytes_into(buffer)
-        self._position += count
-        return count
-
-
 def _run_nursery() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # children then need no reaping
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -153,7 +129,12 @@ def _run_nursery() -> None:
 def _run_decoder(decoder: Callable[..., Iterator[object]], caller: Connection) -> None:
     caller.send(os.getpid())
     size, seconds, (name, *args), kwargs = caller.recv()
-    file = io.BufferedReader(_CallersFile(caller, size))
+
+    def read_at(offset: int, count: int) -> bytes:
+        caller.send(("read", offset, count))
+        return caller.recv_bytes()
+
+    file = io.BufferedReader(Cursor(read_at, size))
     try:
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
         for item in decoder(file, name, *args, **kwargs):

@@ -76,10 +76,12 @@ def whole_packets(
     check()
 
 
-def promise_of(file: IO[bytes], name: str, medium: Medium = "audio") -> Promise | None:
+def promise_of(
+    file: IO[bytes], name: str, medium: Medium = "audio", number: int | None = None
+) -> Promise | None:
     with opened(file, name, medium) as container:
         kind = format_of(container)
-        track = played(container, name) if medium == "audio" else watched(container, name)
+        track = played(container, name, number) if medium == "audio" else watched(container, name)
         bytes_per_second = (track.bit_rate or 0) / 8
         if kind in _UNDECLARED or (kind in ("avi", "matroska") and _has_every_byte(kind, file)):
             return None

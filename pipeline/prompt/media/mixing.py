@@ -18,11 +18,15 @@ _AUDIBLE = 1e-3  # of a stretch's energy
 _OPPOSED_WEIGHT = -1 / 3
 
 
-def mixed_down(pieces: Iterable[Array], rate: int) -> Iterator[Array]:
-    """`pieces` are float32 [samples, channels], of any lengths."""
+def mixed_down(pieces: Iterable[Array], rate: int, only: int | None = None) -> Iterator[Array]:
+    """`pieces` are float32 [samples, channels], of any lengths.
+
+    `only` takes that channel alone, counted from 1. It is silent where there is none.
+    """
     for stretch in _stretches(pieces, round(_STRETCH_SECONDS * rate)):
-        weights = _weights(stretch)
-        if (weights == 1).all():
+        if only:
+            yield stretch[:, only - 1 : only].sum(axis=1)
+        elif ((weights := _weights(stretch)) == 1).all():
             yield stretch.mean(axis=1)
         else:
             yield stretch @ (weights / np.abs(weights).sum()).astype(np.float32)

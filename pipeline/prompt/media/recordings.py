@@ -1,13 +1,44 @@
 """The file of a sound or a video, which may be of any length, and so stays where it is."""
 
 import io
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from greenroom.pipeline.errors import InputError, one_line
 
 MAX_PIPED_BYTES = 1 << 30
+
+Content = Path | bytes | io.IOBase  # the last is an open file on disk, which its owner closes
+
+
+class Cursor(io.RawIOBase):
+    """A position of its own in a file that `read_at(offset, count)` reads."""
+
+    def __init__(self, read_at: Callable[[int, int], bytes], size: int) -> None:
+        self._read_at = read_at
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, (0, self._position, self._size)[whence] + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        data = self._read_at(self._position, min(len(buffer), 1 << 20))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 def content_of(path: Path) -> Path | bytes:
@@ -25,12 +56,20 @@ def content_of(path: Path) -> Path | bytes:
 
 
 @contextmanager
-def reading(content: Path | bytes, name: str) -> Iterator[io.BytesIO | io.BufferedReader]:
+def reading(content: Content, name: str) -> Iterator[io.BytesIO | io.BufferedReader]:
+    """Any number may read one content at once."""
     if isinstance(content, bytes):
         yield io.BytesIO(content)
         return
     try:
-        with content.open("rb") as file:
+        with content.open("rb") if isinstance(content, Path) else _reopened(content) as file:
             yield file
     except OSError as error:
         raise InputError(f"cannot read {name}: {one_line(error)}") from error
+
+
+def _reopened(file: io.IOBase) -> io.BufferedReader:
+    def read_at(offset: int, count: int) -> bytes:
+        return os.pread(file.fileno(), count, offset)
+
+    return io.BufferedReader(Cursor(read_at, os.fstat(file.fileno()).st_size))

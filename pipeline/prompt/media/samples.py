@@ -12,20 +12,22 @@ from greenroom.pipeline.prompt.media.mixing import mixed_down
 _BLOCK_SAMPLES = 1 << 16
 
 
-def frames_of(samples: Array, rate: int) -> Iterator[av.AudioFrame]:
-    for start in range(0, len(samples), _BLOCK_SAMPLES):
-        block = samples[np.newaxis, start : start + _BLOCK_SAMPLES]
-        frame = av.AudioFrame.from_ndarray(block, format="flt", layout="mono")
+def frames_of(blocks: Iterable[Array], rate: int) -> Iterator[av.AudioFrame]:
+    for block in blocks:
+        frame = av.AudioFrame.from_ndarray(block[np.newaxis], format="flt", layout="mono")
         frame.sample_rate = rate
         yield frame
 
 
-def resampled(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[Array]:
+def resampled(
+    frames: Iterable[av.AudioFrame], rate: int, channel: int | None = None
+) -> Iterator[Array]:
     # Files that were joined end to end can change their format midway.
     for _, run in groupby(frames, lambda f: (f.rate, f.format.name, f.layout.name)):
         resampler = av.AudioResampler(format="flt", rate=rate)
         outputs = chain.from_iterable(map(resampler.resample, chain(run, [None])))  # None flushes
-        yield from mixed_down((f.to_ndarray().reshape(f.samples, -1) for f in outputs), rate)
+        pieces = (f.to_ndarray().reshape(f.samples, -1) for f in outputs)
+        yield from mixed_down(pieces, rate, channel)
 
 
 def silence(seconds: float, rate: int) -> Iterator[Array]:

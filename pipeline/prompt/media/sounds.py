@@ -17,7 +17,7 @@ import numpy as np
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.media.mixing import mixed_down
-from greenroom.pipeline.prompt.media.recordings import content_of, reading
+from greenroom.pipeline.prompt.media.recordings import Content, content_of, reading
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ AudioSource = str | os.PathLike[str] | bytes | Array | tuple[Array, int]
 
 _RATES = (1_000, 768_000)
 _MAX_CHANNELS = 8
-_USUAL_RATE = 16_000
+_BLOCK_SAMPLES = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +34,11 @@ class Sound:
     """Decoded only on demand, and a block at a time, so it may be of any length."""
 
     name: str
-    content: Path | bytes | Array
+    content: Content | Array  # an array is [samples, channels]
     rate: int | None = None  # of an array
     max_seconds: float = math.inf  # a longer one is refused, never cut
+    track: int | None = None  # counted from 1. None: the one that a player plays
+    channel: int | None = None  # likewise. None: all, mixed down
 
     @staticmethod
     def of(source: "AudioSource | Sound", number: int = 1) -> "Sound":
@@ -48,19 +50,33 @@ class Sound:
         if isinstance(source, bytes | bytearray):
             return Sound(name, bytes(source))
         if isinstance(source, np.ndarray):
-            return Sound(name, _from_array(source, _USUAL_RATE, name))
+            return Sound(name, _from_array(source, name))
         if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], np.ndarray):
-            rate = checked_rate(source[1], name)
-            return Sound(name, _from_array(source[0], rate, name), rate)
+            return Sound(name, _from_array(source[0], name), checked_rate(source[1], name))
         kinds = "a path, bytes, an array or (array, rate)"
         raise InputError(f"{name} is a {type(source).__name__}, not {kinds}")
 
     @cached_property
     def digest(self) -> bytes:
         if isinstance(self.content, np.ndarray):
-            return hashlib.sha256(f"{self.rate}:".encode() + self.content.tobytes()).digest()
+            form = f"{self.rate}:{self.content.shape}:".encode()
+            return hashlib.sha256(form + self.content.tobytes()).digest()
         with self._open() as file:
             return hashlib.file_digest(file, "sha256").digest()
+
+    def on_track(self, number: int | None) -> "Sound":
+        if isinstance(self.content, np.ndarray) and number not in (None, 1):
+            raise InputError(f"{self.name} is an array, and has no audio track {number}")
+        return replace(self, track=number)
+
+    def channels(self) -> list["Sound"]:
+        """Each as a sound of its own."""
+        count = self.content.shape[1] if isinstance(self.content, np.ndarray) else self._stated()[1]
+        if count > _MAX_CHANNELS:
+            raise InputError(
+                f"{self.name} has {count} channels; up to {_MAX_CHANNELS} can be split"
+            )
+        return [replace(self, channel=number + 1) for number in range(count or 1)]
 
     def check(self) -> None:
         """Raise what its first block can tell is wrong with it."""
@@ -70,11 +86,7 @@ class Sound:
         """The length, without decoding. A file's header may be off, or may not say."""
         if isinstance(self.content, np.ndarray):
             return len(self.content) / (self.rate or rate)
-        from greenroom.pipeline.prompt.media import isolation, tracks
-
-        with self._open() as file:
-            [seconds] = isolation.isolated(tracks.stated_seconds, file, self.name)
-        return seconds
+        return self._stated()[0]
 
     def blocks(self, rate: int) -> Iterator[Array]:
         count = 0
@@ -95,15 +107,25 @@ class Sound:
             limit = f"the limit of {self.max_seconds:g} seconds"
             raise InputError(f"{self.name} is longer than {limit}")
 
+    def _stated(self) -> tuple[float | None, int]:
+        from greenroom.pipeline.prompt.media import isolation, tracks
+
+        with self._open() as file:
+            [stated] = isolation.isolated(tracks.stated, file, self.name, self.track)
+        return stated
+
     def _decoded(self, rate: int) -> Iterator[Array]:
         # Imported on use: FFmpeg is slow to load, and most prompts have no sound.
         from greenroom.pipeline.prompt.media import isolation, samples, tracks
 
         if isinstance(self.content, np.ndarray):
-            yield from samples.resampled(samples.frames_of(self.content, self.rate or rate), rate)
+            own_rate = self.rate or rate
+            mono = mixed_down(_in_blocks(self.content), own_rate, self.channel)
+            yield from samples.resampled(samples.frames_of(mono, own_rate), rate)
             return
         with self._open() as file:
-            for item in isolation.isolated(tracks.decoded, file, self.name, rate):
+            choice = self.track, self.channel
+            for item in isolation.isolated(tracks.decoded, file, self.name, rate, *choice):
                 if isinstance(item, str):
                     logger.warning("%s: %s", self.name, item)
                 else:
@@ -114,7 +136,7 @@ class Sound:
         return reading(self.content, self.name)
 
 
-def _from_array(array: Array, rate: int, name: str) -> Array:
+def _from_array(array: Array, name: str) -> Array:
     """Channels may be on either axis. Integers are PCM at their type's full scale."""
     if not array.size:
         raise InputError(f"{name} has no samples")
@@ -123,12 +145,15 @@ def _from_array(array: Array, rate: int, name: str) -> Array:
     if array.dtype.kind != "f" and array.dtype not in (np.int16, np.int32):
         raise InputError(f"{name} is {array.dtype}, not floats, int16 or int32")
     samples = np.asarray(array, np.float32)
-    if array.ndim == 2:
-        channels_last = samples.T if np.argmin(array.shape) == 0 else samples
-        samples = np.concatenate(list(mixed_down([channels_last], rate)))
+    if array.ndim == 2 and np.argmin(array.shape) == 0:
+        samples = samples.T
     if array.dtype.kind == "i":
         samples = samples / np.float32(-np.iinfo(array.dtype).min)
-    return np.ascontiguousarray(samples)
+    return samples.reshape(len(samples), -1)
+
+
+def _in_blocks(samples: Array) -> Iterator[Array]:
+    return (samples[at : at + _BLOCK_SAMPLES] for at in range(0, len(samples), _BLOCK_SAMPLES))
 
 
 def checked_rate(rate: object, name: str) -> int:

@@ -20,23 +20,26 @@ from greenroom.pipeline.prompt.media.samples import resampled, silence
 from greenroom.pipeline.prompt.media.sounds import checked_rate
 
 
-def stated_seconds(file: IO[bytes], name: str) -> Iterator[float | None]:
+def stated(file: IO[bytes], name: str, number: int | None) -> Iterator[tuple[float | None, int]]:
+    """Its length in seconds, and the track's count of channels."""
     with opened(file, name) as container:
-        played(container, name)
+        channels = played(container, name, number).channels
         seconds = (container.duration or 0) / av.time_base
-        yield seconds if 0 < seconds < STAND_IN_SECONDS else None
+        yield seconds if 0 < seconds < STAND_IN_SECONDS else None, channels
 
 
-def decoded(file: IO[bytes], name: str, rate: int) -> Iterator[Array | str]:
+def decoded(
+    file: IO[bytes], name: str, rate: int, number: int | None, channel: int | None
+) -> Iterator[Array | str]:
     """Blocks of samples, and then what to warn of."""
-    promise = promise_of(file, name)
+    promise = promise_of(file, name, "audio", number)
     with opened(file, name) as container:
-        track = _Track(container, promise, name)
+        track = _Track(container, played(container, name, number), promise, name)
         for is_pause, run in groupby(track.timed(), lambda item: isinstance(item, float)):
             if is_pause:
                 yield from silence(sum(cast(Iterator[float], run)), rate)
             else:
-                yield from resampled(cast(Iterator[av.AudioFrame], run), rate)
+                yield from resampled(cast(Iterator[av.AudioFrame], run), rate, channel)
         if track.skipped:
             yield f"skipped {track.skipped} damaged packets"
         if track.clock.has_ignored_a_jump:
@@ -44,10 +47,12 @@ def decoded(file: IO[bytes], name: str, rate: int) -> Iterator[Array | str]:
 
 
 class _Track:
-    def __init__(self, container: InputContainer, promise: Promise | None, name: str) -> None:
+    def __init__(
+        self, container: InputContainer, stream: av.AudioStream, promise: Promise | None, name: str
+    ) -> None:
         self._container = container
         self._name = name
-        self._stream = played(container, name)
+        self._stream = stream
         self._promise = promise
         self.clock = Clock(container)
         self.skipped = 0

@@ -10,7 +10,7 @@ from av.stream import Disposition
 
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.media.sounds import Sound
-from support.recordings import RATE, clip, noise, silence
+from support.recordings import RATE, clip, noise, silence, write
 from support.videos import film
 
 BEEP = np.sin(2 * np.pi * 440 * np.arange(RATE) / RATE).astype(np.float32) / 2  # one second
@@ -72,6 +72,24 @@ def test_an_encoders_delay_shifts_nothing(tmp_path, kind):
 def test_the_track_is_the_one_that_a_player_plays(tmp_path, marks, played):
     tracks = [{0: np.hstack([silence(number), BEEP])} for number in range(3)]
     assert onsets(film(tmp_path, "matroska", *tracks, marks=marks)) == about([played])
+
+
+def test_a_track_is_chosen_by_its_number(tmp_path):
+    tracks = [{0: np.hstack([silence(number), BEEP])} for number in range(3)]
+    sound = Sound.of(film(tmp_path, "matroska", *tracks, marks=(0, Disposition.default, 0)))
+    assert [onsets(sound.on_track(number)) for number in (1, 3)] == [about([0]), about([2])]
+    with pytest.raises(InputError, match="has no audio track 4; it has 1, 2, 3"):
+        sound.on_track(4).check()
+    with pytest.raises(InputError, match="is an array, and has no audio track 2"):
+        Sound.of(BEEP).on_track(2)
+
+
+def test_channels_are_read_apart_and_at_once(tmp_path):
+    both = np.stack([clip()[: 2 * RATE], noise(2)])
+    with write(tmp_path / "call.wav", both, "pcm_f32le", layout="stereo").open("rb") as file:
+        for sound in (Sound("an upload", file), Sound.of(both), Sound.of(both.T)):
+            blocks = zip(*(channel.blocks(RATE) for channel in sound.channels()), strict=True)
+            np.testing.assert_array_equal(np.hstack(list(blocks)), both)
 
 
 @pytest.mark.parametrize(
