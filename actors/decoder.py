@@ -9,6 +9,7 @@ from dataclasses import asdict
 from greenroom.actors import wire
 from greenroom.actors.base import Actor
 from greenroom.pipeline.backends.select import open_decoder, open_session
+from greenroom.pipeline.decode.aligner import Aligner
 from greenroom.pipeline.decode.inputs import LocalSource, SequenceInputs, routed_rows
 from greenroom.pipeline.decode.job import Job, Update
 from greenroom.pipeline.decode.loop import DecodeLoop, Source
@@ -19,6 +20,7 @@ from greenroom.pipeline.decode.sequence import Sequence
 from greenroom.pipeline.decode.speculation.choice import open_speculator
 from greenroom.pipeline.decode.thread import LoopThread
 from greenroom.pipeline.errors import GreenroomError
+from greenroom.pipeline.package.alignment import Alignment
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,9 @@ class DecoderActor(Actor):
                     ending = type(update).__name__  # its text may quote the request
                     raise update
                 sent, ending = sent + len(update.tokens), update.finish_reason or ending
+                if update.finish_reason and job.aligner:
+                    answer = range(job.sequence.prompt_len, len(job.sequence.tokens))
+                    update.token_ends = await asyncio.to_thread(job.aligner.ends, answer)
                 yield wire.pack(vars(update))
                 if update.finish_reason:
                     return
@@ -92,6 +97,7 @@ class DecoderActor(Actor):
             "context": decoder.limits.context,
             "max_length": loop.scheduler.max_length,
             "routes_steps": options.route_steps and source is not None,
+            "gives_queries": decoder.gives_queries,
             "shared_pages": decoder.page_count if loop.scheduler.shares else 0,
         }
 
@@ -130,7 +136,10 @@ class DecoderActor(Actor):
         sequence = Sequence(order["id"], prompt + generated, len(prompt), media, spans)
         if spec.io.switch:
             sequence.longest_short = spec.io.switch.after
-        return Job(sequence, sampler, inputs, send, order["flush_seconds"])
+        job = Job(sequence, sampler, inputs, send, order["flush_seconds"])
+        if settings.aligned_frames and isinstance(alignment := spec.io.alignment, Alignment):
+            job.aligner = Aligner(alignment, inputs.fixed, settings.aligned_frames)
+        return job
 
 
 def _stats(loop: DecodeLoop) -> wire.Message:

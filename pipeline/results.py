@@ -28,6 +28,11 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AlignedResult(Result):
+    token_ends: list[int]  # each as a frame of the encoder
+
+
+@dataclass(frozen=True, kw_only=True)
 class Piece:
     """One item of a stream. The texts of an answer's pieces join to its result's text."""
 

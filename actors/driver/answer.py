@@ -8,7 +8,7 @@ from greenroom.pipeline.decode.job import FinishReason, Update
 from greenroom.pipeline.decode.sampling.sampler import TokenLogprob
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.request import Request
-from greenroom.pipeline.results import Piece, Result
+from greenroom.pipeline.results import AlignedResult, Piece, Result
 
 
 class Answer:
@@ -57,7 +57,12 @@ class Answer:
         self._pieces.append(piece)
         self.tokens += tokens
         self.is_finished = bool(reason)
-        return replace(piece, result=self._result(reason, decoder, now)) if reason else piece
+        if not reason:
+            return piece
+        result = self._result(reason, decoder, now)
+        if update.token_ends is not None:
+            result = AlignedResult(**vars(result), token_ends=update.token_ends)
+        return replace(piece, result=result)
 
     def _spell(self, tokens: list[int]) -> tuple[str, int]:
         """Their text, and how many of them come before the end of a stop string."""

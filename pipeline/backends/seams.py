@@ -61,6 +61,7 @@ class Chunk:
     states: Mapping[int, int] = field(default_factory=dict)
     extras: Tensors = field(default_factory=dict)
     wants: Sequence[Want] = ()  # of its last rows
+    wants_queries: bool = False
 
 
 class Outcome(NamedTuple):
@@ -71,6 +72,8 @@ class Outcome(NamedTuple):
     picks: Callable[[], Array]
     # Likewise the final rows: all of a decoder that has an `mtp`, and that head's wanted ones.
     hidden: Callable[[], Array] | None = None
+    # Likewise every row of the tensors that an alignment needs, if a chunk wants them.
+    queries: Callable[[], Tensors] | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,7 @@ class PipelineDecoderComponent(ABC):
     runs_ahead = False  # a step goes on after `step` has returned
     # It holds the every-step components, so generated tokens need no `extras`.
     embeds_tokens = False
+    gives_queries = False
     why_eager: str | None = None
     mtp: "PipelineDecoderComponent | None" = None  # its head for multi-token prediction, if in use
 

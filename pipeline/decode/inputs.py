@@ -66,7 +66,7 @@ class SequenceInputs:
         decoder = spec.decoder
         self.held = {endpoint: spec.resolve(endpoint, known) for endpoint in spec.held_inputs}
         self.generated: list[Tensors] = []  # stays empty if the decoder embeds tokens itself
-        self._fixed = {
+        self.fixed = {
             p: self.held[e] for p in decoder.inputs if (e := decoder.endpoint(p)) in self.held
         }
         self.spans = spec.io.spans_in(prompt)
@@ -81,7 +81,7 @@ class SequenceInputs:
         parts = self.generated[max(0, start - length) : max(0, end - length)]
         if start < length:
             parts.insert(0, {port: rows[:, start:end] for port, rows in self._prompt.items()})
-        extras = self._fixed | (parts[0] if parts else {})
+        extras = self.fixed | (parts[0] if parts else {})
         if len(parts) > 1:
             extras |= {p: np.concatenate([part[p] for part in parts], axis=1) for p in parts[0]}
         if self._positions is not None and self._io.positions:

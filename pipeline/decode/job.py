@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from greenroom.kernels.draw import Want
+from greenroom.pipeline.decode.aligner import Aligner
 from greenroom.pipeline.decode.inputs import SequenceInputs
 from greenroom.pipeline.decode.sampling.sampler import Sampler, TokenLogprob
 from greenroom.pipeline.decode.sequence import Sequence
@@ -25,6 +26,7 @@ class Update:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     finish_reason: FinishReason | None = None
+    token_ends: list[int] | None = None  # of the whole answer, on the last update of an aligned one
 
 
 @dataclass(eq=False)
@@ -34,6 +36,7 @@ class Job:
     inputs: SequenceInputs
     send: Callable[[Update | GreenroomError], None]
     flush_seconds: float | None = None  # for a caller who does not watch the tokens come
+    aligner: Aligner | None = None
     unsent: Update = field(default_factory=Update)
     flush_at: float = 0  # so the first token goes at once
     draft_wants: list[Want] = field(default_factory=list)  # of the rows of its latest draft

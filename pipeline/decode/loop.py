@@ -68,6 +68,7 @@ class DecodeLoop:
             sequence.limit = sequence.prompt_len + settings.max_tokens
         if settings.prompt_logprobs is not None and not generated:
             sequence.unscored = range(sequence.prompt_len - 1)
+        sequence.computes_answer = job.aligner is not None
         try:
             if self._source and not inputs.generated:
                 inputs.generated = [self._source(token, inputs.held) or {} for token in generated]
@@ -141,6 +142,13 @@ class DecodeLoop:
         except Exception:
             self._stop_speculating()
 
+    def _show_aligners(self, parts: list[Part], queries: Tensors) -> None:
+        end = 0
+        for part in parts:
+            first, end = end, end + part.end - part.start
+            if not part.is_void and (aligner := self.jobs[part.sequence.id].aligner):
+                aligner.observe(part.start, {n: rows[first:end] for n, rows in queries.items()})
+
     def _stop_speculating(self) -> None:
         logger.exception("speculation failed, and is now off")
         self.speculator = None
@@ -172,13 +180,17 @@ class DecodeLoop:
         if part.drafts:
             tokens, wants = [*tokens, *part.drafts], wants + job.draft_wants[: len(part.drafts)]
         held = sequence.pages, sequence.states
-        return Chunk(sequence.lane, tokens, start, part.end, *held, extras, wants)
+        return Chunk(
+            sequence.lane, tokens, start, part.end, *held, extras, wants, bool(job.aligner)
+        )
 
     def _land(self, flight: _Flight, *, is_retry: bool = False) -> None:
         try:
             if isinstance(flight.outcome, Exception):
                 raise flight.outcome
             picks = flight.outcome.picks()
+            if flight.outcome.queries:
+                self._show_aligners(flight.parts, flight.outcome.queries())
         except Exception as error:
             if is_retry:
                 self._fail(self.jobs[flight.parts[0].sequence.id], error)

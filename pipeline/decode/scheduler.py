@@ -204,6 +204,8 @@ class Scheduler:
             sequence.become_long()
         # The last token is always computed, for its logits, and so are those to be scored.
         usable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
+        if sequence.computes_answer:
+            usable = min(usable, sequence.prompt_len)
         most = sequence.whole_pages(usable // PAGE_TOKENS) if self.shares else 0
         hit = self._longest_hit(sequence, most)
         # Without pages, nothing would show where two prompts part, so only an equal one waits.

@@ -21,6 +21,7 @@ class Sequence:
     limit: int = 2**31  # the length at which it ends, if nothing ends it sooner
     waits_for_inputs: bool = False  # of its last token
     unscored: range = range(0)  # prompt positions whose logits are still wanted
+    computes_answer: bool = False  # its generated tokens' rows are needed, so no cache spares them
     cached_tokens: int | None = None  # found in the cache when it first started
 
     # What it has while it runs.

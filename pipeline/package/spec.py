@@ -12,6 +12,7 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, ModelError
+from greenroom.pipeline.package.alignment import Alignment
 from greenroom.pipeline.package.graph import Port
 from greenroom.pipeline.package.spans import Bidirectional
 
@@ -76,6 +77,12 @@ class DecoderIO:
     # The final rows, from which the logits come. A head for multi-token prediction takes such too.
     hidden: str | None = None
     hidden_input: str | None = None
+    alignment: Alignment | str = "it attends to no encoder"  # or why it has none
+
+    @property
+    def queries(self) -> list[str]:
+        """The tensors inside its graph that an alignment needs."""
+        return self.alignment.queries if isinstance(self.alignment, Alignment) else []
 
     @property
     def is_long(self) -> str | None:

@@ -57,9 +57,10 @@ class OrtDecoder(PipelineDecoderComponent):
         self._ports = graph.inputs
         positions = io.positions or (_ADDED_POSITIONS if feeds_positions else None)
         self._feeds = Feeds(spec, self._ports, positions)
-        edited = _keep_whole_caches(graph) or feeds_positions or is_halved
-        self._session = OrtSession(graph, threads=threads, edited=edited, cuda=cuda)
         self._outputs = graph.outputs
+        graph.model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, io.queries))
+        edited = _keep_whole_caches(graph) or feeds_positions or is_halved or bool(io.queries)
+        self._session = OrtSession(graph, threads=threads, edited=edited, cuda=cuda)
         attends_on_cpu = not cuda or any("Attention" in name for name in self._session.left_on_cpu)
         self._memory = HostMemory() if attends_on_cpu else CudaMemory()
         if cuda and attends_on_cpu:
@@ -73,6 +74,7 @@ class OrtDecoder(PipelineDecoderComponent):
 
         self.engine = self._session.engine
         self.use_kv = bool(io.kv or io.state)
+        self.gives_queries = self.use_kv and bool(io.queries)
         windows = [io.window] if io.window else graph.windows() if is_all_attention else []
         self._group = CacheGroup.seen_through(windows, io.sinks)
         self.limits, self.blocks = self._count_blocks(limits, graph)
@@ -80,16 +82,21 @@ class OrtDecoder(PipelineDecoderComponent):
         self._states: dict[int, Values] = {}
         self._running: dict[int, _Running] = {}
         self._logits: list[Array] = []
+        self._queries: dict[str, list[Array]] = {}  # those of this step's calls, if it wants any
 
     def step(self, chunks: Sequence[Chunk]) -> Outcome:
         banned, picks, self._logits = list(self._spec.placeholders.values()), [], []
+        wants_queries = any(chunk.wants_queries for chunk in chunks)
+        self._queries = {name: [] for name in self._spec.io.queries if wants_queries}
         for chunk in chunks:
             first = chunk.end - len(chunk.wants)
             for at, (want, logits) in enumerate(zip(chunk.wants, self._run(chunk), strict=True)):
                 history = chunk.tokens[: first + at + 1] if want.is_penalised else ()
                 picks.append(pick_on_host(logits, want, history, banned))
                 self._logits.append(logits)
-        return Outcome(False, lambda: np.array(picks).reshape(-1, PICK_WIDTH))
+        queries = {name: np.concatenate(parts) for name, parts in self._queries.items()}
+        rows = np.array(picks).reshape(-1, PICK_WIDTH)
+        return Outcome(False, lambda: rows, queries=(lambda: queries) if queries else None)
 
     def logits(self) -> Array:
         return np.array(self._logits, np.float32).reshape(-1, self._spec.vocab_size)
@@ -175,9 +182,9 @@ class OrtDecoder(PipelineDecoderComponent):
             raise ModelError(f"{name} came as {value.shape()}, not as rows of {width}")
         return self._memory.adopt(value, self._outputs[name].dtype, (rows, width))
 
-    def _to_host(self, logits: Matrix) -> Array:
-        rows = np.empty(logits.shape, logits.dtype)
-        self._memory.copy(rows, logits)
+    def _to_host(self, matrix: Matrix) -> Array:
+        rows = np.empty(matrix.shape, matrix.dtype)
+        self._memory.copy(rows, matrix)
         self._memory.wait()
         return rows.astype(np.float32, copy=False)
 
@@ -225,7 +232,10 @@ class OrtDecoder(PipelineDecoderComponent):
 
         fetched = io.outputs - set(io.kv.values()) if self._in_place else io.outputs
         self._memory.wait()
-        outputs = self._session.run_bound(binding, list(fetched))
+        outputs = self._session.run_bound(binding, [*fetched, *io.queries])
+        for name, parts in self._queries.items():
+            value, dtype = outputs[name], self._session.dtypes[name]
+            parts.append(self._to_host(self._memory.adopt(value, dtype, tuple(value.shape()[1:]))))
         if not chunk.start:
             running.cross = {port: outputs[name] for port, name in io.first_call.items()}
         if not self._in_place:

@@ -31,3 +31,4 @@ class Sampling(BaseModel):
     scores_adjusted: bool = False  # `logprobs` are of what the rules leave, as Whisper's are
     first_timestamp: int | None = None  # the token of time zero; None asks for no timestamps
     latest_opening: int | None = None  # the last timestamp that an answer may begin with
+    aligned_frames: int | None = None  # find where each token ends, among the first so many frames

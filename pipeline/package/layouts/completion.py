@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import is_file, read_mapping
+from greenroom.pipeline.package.alignment import find_alignment
 from greenroom.pipeline.package.graph import Graph, file_within
 from greenroom.pipeline.package.layouts.manifest import Tokens
 from greenroom.pipeline.package.layouts.tracing import (
@@ -19,6 +20,7 @@ from greenroom.pipeline.package.layouts.tracing import (
 from greenroom.pipeline.package.spec import MAX_CONTEXT, Component, PipelineSpec
 
 DEFAULT_CONTEXT = 4096
+_CONFIGS = ("config.json", "generation_config.json")  # the later overrides
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -61,6 +63,9 @@ def complete(spec: PipelineSpec, graphs: Mapping[str, Graph]) -> PipelineSpec:
             if token is not None:
                 placeholders[modality] = token
         components[component.name] = replace(component, fills=fills)
+    if held := [port for port in decoder.inputs if spec.decoder.endpoint(port) in spec.held_inputs]:
+        model, generation = (read_settings(spec.folder, name) for name in _CONFIGS)
+        io = replace(io, alignment=find_alignment(model | generation, decoder, held))
     return replace(
         spec,
         components=components,
@@ -94,7 +99,7 @@ def _grids(spec: PipelineSpec) -> str | None:
 
 
 def _end_tokens(spec: PipelineSpec) -> tuple[int, ...]:
-    for name in ("generation_config.json", "config.json"):
+    for name in reversed(_CONFIGS):
         if tokens := read_as(Tokens, spec.folder, name).eos_token_id:
             return tuple(token for token in tokens if 0 <= token < spec.vocab_size)
     token = _named_token(spec, "eos_token")

@@ -75,6 +75,23 @@ def test_cross_kv_and_shared_kv_give_the_logits_of_plain_onnx_runtime(tmp_path):
     np.testing.assert_allclose(cuda.logits(), expected, rtol=0, atol=3e-4)
 
 
+def test_tokens_are_aligned_in_captured_steps_that_run_ahead(tmp_path):
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("pydantic")
+    from greenroom.pipeline.decode.loop import DecodeLoop
+    from support.alignment import add_job, aligned_whisper, ends_of, plain_ends
+
+    spec = aligned_whisper(tmp_path)
+    lowered = lower_decoder(spec, with_embedding=True)
+    cuda = NativeDecoder(lowered, CudaTarget(exact=True), Limits(16, 32, 4, batch=2), capture=True)
+    loop = DecodeLoop(cuda, None, share_prefixes=False)
+    jobs = [add_job(loop, spec, number, count) for number, count in enumerate([7, 5])]
+    while loop.turn():
+        pass
+    assert cuda.why_eager is None
+    assert [ends_of(job) for job in jobs] == [plain_ends(spec, job) for job in jobs]
+
+
 def test_gemma3n_gives_the_logits_of_the_reference(tmp_path):
     pytest.importorskip("pydantic")
     from greenroom.pipeline.convert import convert

@@ -42,6 +42,7 @@ class DecoderPlan:
     last_keys_port: str | None = None  # where a chunk's extras have the last key of each row
     is_long_port: str | None = None  # and the values of IS_LONG
     hidden_port: str | None = None  # and of GIVEN_HIDDEN. Then only wanted rows give HIDDEN
+    queries: Sequence[str] = ()  # the outputs that an alignment needs, by their names in the graph
 
 
 def lower_decoder(
@@ -92,7 +93,10 @@ def lower_decoder(
         values[io.last_keys] = Probed(tuple(p.last_keys[None].astype(dtype) for p in tape.probes))
     graph, other = Graph(decoder.path), Graph(lender.path) if lender else None
     outputs = [io.logits, io.hidden] if with_hidden and io.hidden else [io.logits]
-    compiled = compile(graph, values, outputs, tape, quantising=quantising, lender=other)
+    compiled = compile(
+        graph, values, [*outputs, *io.queries], tape, quantising=quantising, lender=other
+    )
+    queries = {name: compiled.outputs[name].rows for name in io.queries}
     hidden = {HIDDEN: compiled.outputs[outputs[1]].rows} if outputs[1:] else {}
     logits = compiled.outputs[io.logits].rows
     if logits.width != spec.vocab_size or logits.buffer in tape.frames:
@@ -116,12 +120,12 @@ def lower_decoder(
     banned = tuple(spec.placeholders.values())
     body, head = _split_head(
         [*ops, plan.Sample(logits, banned, drawn), plan.Score(logits, drawn, picks)],
-        whole=None if io.hidden_input else hidden.get(HIDDEN),
+        whole=[*queries.values(), *(() if io.hidden_input else hidden.values())],
     )
 
     result = Plan(
         inputs=inputs | own_inputs,
-        outputs={LOGITS: reads(head[-1])[0], PICKS: picks} | hidden,
+        outputs={LOGITS: reads(head[-1])[0], PICKS: picks} | hidden | queries,
         frames={name: value.rows for name, value in frames.items()},
         prime=tuple(prime),
         embed=(plan.Feed(fed), *(redirect(op, moved) for op in embed)),
@@ -129,10 +133,10 @@ def lower_decoder(
         head=tuple(head),
     )
     axes_port, ports = io.positions if axes else None, (io.last_keys, io.is_long, io.hidden_input)
-    return DecoderPlan(result, bool(embed), context, axes_port, shapes, *ports)
+    return DecoderPlan(result, bool(embed), context, axes_port, shapes, *ports, io.queries)
 
 
-def _split_head(ops: Sequence[Op], whole: Rows | None) -> tuple[Sequence[Op], Sequence[Op]]:
+def _split_head(ops: Sequence[Op], whole: Sequence[Rows]) -> tuple[Sequence[Op], Sequence[Op]]:
     """After the last layer that keeps state, and after `whole`, only the wanted rows go on.
 
     Layers that attend to an earlier one's KV keep none, so the rest of a prompt skips them.
@@ -140,7 +144,7 @@ def _split_head(ops: Sequence[Op], whole: Rows | None) -> tuple[Sequence[Op], Se
     appended = {op.out for op in ops if isinstance(op, plan.AppendKV)}
 
     def needs_all(op: Op) -> bool:
-        if whole and op.out.buffer is whole.buffer:
+        if any(op.out.buffer is rows.buffer for rows in whole):
             return True
         return op.q in appended if isinstance(op, plan.Attend) else isinstance(op, plan.Recurrent)
 

@@ -1,6 +1,6 @@
 """The decoder seam on a plan. It works on any target."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +30,7 @@ from greenroom.pipeline.backends.seams import (
 )
 from greenroom.pipeline.backends.sizing import count_blocks
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.package.spec import Tensors
 
 NewPages = dict[CacheGroup, tuple[int, Sequence[int]]]
 
@@ -46,6 +47,7 @@ class NativeDecoder(PipelineDecoderComponent):
         self._lowered = lowered
         self.engine = Engine("native", target.device, target.description)
         self.embeds_tokens, self.runs_ahead = lowered.embeds_tokens, target.runs_ahead
+        self.gives_queries = bool(lowered.queries)
 
         limits = replace(limits, context=min(limits.context, lowered.context))
         sizes = {g: target.block_bytes(plan, g) for g in dict.fromkeys(plan.groups.values())}
@@ -84,13 +86,19 @@ class NativeDecoder(PipelineDecoderComponent):
         fetch, outputs = self.executor.fetch, self._plan.outputs
         count = self._wanted if self._lowered.hidden_port else rows
         hidden = fetch(outputs[HIDDEN], count) if HIDDEN in outputs else None
-        return Outcome(was_captured, fetch(outputs[PICKS], self._wanted), hidden)
+        queries = self._fetch_queries(rows) if any(c.wants_queries for c in chunks) else None
+        return Outcome(was_captured, fetch(outputs[PICKS], self._wanted), hidden, queries)
 
     def logits(self) -> Array:
         return self.executor.read(self._plan.outputs[LOGITS], self._wanted).copy()
 
     def release(self, lane: int) -> None:
         self._sent.pop(lane, None)
+
+    def _fetch_queries(self, rows: int) -> Callable[[], Tensors]:
+        outputs = self._plan.outputs
+        fetches = {name: self.executor.fetch(outputs[name], rows) for name in self._lowered.queries}
+        return lambda: {name: fetched() for name, fetched in fetches.items()}
 
     def _segment(self, chunk: Chunk) -> Segment:
         self._check(chunk)
