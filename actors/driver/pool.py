@@ -48,8 +48,11 @@ class Pool:
         self._follower = asyncio.create_task(self._follow())
 
         def has_failed() -> bool:
+            if isinstance(self._replicas, Sequence):
+                return bool(self._problems)
             # A set that changes may be in the middle of an update, with the right ones to come.
-            return bool(self._problems) and isinstance(self._replicas, Sequence)
+            lasting = {replica for replica, error in self._problems.items() if not error.retryable}
+            return bool(lasting) and lasting >= self._keepers.keys()
 
         await self._until(lambda: self._members or has_failed())
         with suppress(TimeoutError):

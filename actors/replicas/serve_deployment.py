@@ -1,7 +1,7 @@
 """An actor as the body of a Serve deployment."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 import ray
@@ -9,7 +9,7 @@ from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica as serve_replica
 
 from greenroom.actors.base import Actor
-from greenroom.pipeline.errors import GreenroomError
+from greenroom.pipeline.errors import GreenroomError, ReplicaLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 
@@ -26,6 +26,9 @@ class Component:
     ) -> None:
         listen_only_where_ray_does()
         self._actor: Any = actor_class(find_package, name, options)
+        await self._load()
+
+    async def _load(self) -> None:
         await self._actor.open(b"")
 
     async def check_health(self) -> None:
@@ -48,6 +51,21 @@ class Component:
                     yield item
         except GreenroomError as error:
             yield error
+
+
+class Companion(Component):
+    """Of one model among several. If its constructor raised, Serve would fail them all.
+
+    So it runs even if it cannot load, and tells the cause to any driver that opens it.
+    """
+
+    async def _load(self) -> None:
+        with suppress(Exception):
+            await super()._load()
+
+    async def check_health(self) -> None:
+        with suppress(ReplicaLostError):  # it has not loaded
+            await super().check_health()
 
 
 def listen_only_where_ray_does() -> None:

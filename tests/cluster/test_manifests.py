@@ -35,7 +35,8 @@ def test_the_rayservice_has_a_gpu_for_each_decoder(monkeypatch):
     spec = read("kuberay/rayservice.yaml")["spec"]
     [application] = ServeDeploySchema(**yaml.safe_load(spec["serveConfigV2"])).applications
     [workers] = spec["rayClusterConfig"]["workerGroupSpecs"]
-    assert ServiceConfig.resolve(**application.args).engine.decoders == workers["replicas"]
+    [model] = ServiceConfig.resolve(**application.args).models
+    assert model.engine.decoders == workers["replicas"]
 
 
 def test_no_config_that_listens_on_the_network_starts_without_a_key(monkeypatch):

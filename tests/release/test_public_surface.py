@@ -10,9 +10,9 @@ import greenroom
 from greenroom.cli.main import app
 from greenroom.pipeline.options import ComponentOptions, EngineOptions
 from greenroom.pipeline.request import RequestOptions
-from greenroom.serve.config import Hosting
-from greenroom.serve.http.routes import create_app
+from greenroom.serve.config import Hosting, ModelConfig
 from greenroom.serve.settings import HttpSettings
+from support.http_server import app_over
 
 ERRORS = {
     "GreenroomError": (Exception,),
@@ -59,7 +59,7 @@ COMMANDS = {
     "chat": ("model", f"{RUNS} {ANSWER} system video"),
     "transcribe": ("model file", f"{RUNS} language format output timestamps no_timestamps"),
     "serve": (
-        "model",
+        "models",
         f"""{RUNS} host port served_name api_key media_host allow_origin page no_page max_queue
         drain_seconds allow_anyone share_cache""",
     ),
@@ -77,9 +77,9 @@ CONFIG_KEYS = {
     EngineOptions: f"{ENGINE} components",
     ComponentOptions: """backend precision threads replicas max_replicas gpu_share memory_gib
         accelerator_type""",
-    Hosting: "model port drain_seconds gpus",
-    HttpSettings: """served_name api_key allow_anyone host media_hosts allowed_origins page
-        max_queue share_cache""",
+    Hosting: "port drain_seconds gpus",
+    ModelConfig: "model served_name max_queue engine",
+    HttpSettings: "api_key allow_anyone host media_hosts allowed_origins page share_cache",
 }
 ROUTES = {
     "GET": """/ /page/{name:path} /health /metrics /openapi.json /v1/models
@@ -125,7 +125,7 @@ def test_the_keys_of_a_config_file(section):
 
 def test_routes(tiny_llama):
     with greenroom.load(tiny_llama, in_process=True, device="cpu") as pipe:
-        routes = create_app(pipe._driver, HttpSettings(served_name="it"), metrics=bytes).routes
+        routes = app_over(pipe._driver, metrics=bytes).routes
     assert {(method, route.path) for route in routes for method in route.methods - {"HEAD"}} == {
         (method, path) for method, paths in ROUTES.items() for path in paths.split()
     }

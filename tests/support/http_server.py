@@ -18,6 +18,8 @@ from greenroom.actors.replicas.local import local_driver
 from greenroom.pipeline.convert import convert
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
+from greenroom.serve.config import ModelConfig
+from greenroom.serve.http.catalog import Catalog
 from greenroom.serve.http.routes import create_app
 from greenroom.serve.settings import HttpSettings
 from support.checkpoints import LLAMA_TEMPLATE, SPECIAL_TOKENS, TOKEN_IDS, write_llama
@@ -138,17 +140,24 @@ class Server:
             yield connection
 
 
+def app_over(driver, *, health=None, metrics=None, on_response=None, max_queue=512, **settings):
+    """The application of one open driver, which clients call NAME."""
+    config = ModelConfig(model=NAME, served_name=NAME, max_queue=max_queue, engine=driver._options)
+    settings = HttpSettings(**settings)
+    catalog = Catalog([config], settings)
+    catalog.only.serve(driver)
+    return create_app(catalog, settings, health=health, metrics=metrics, on_response=on_response)
+
+
 @contextmanager
-def serving(model, *, health=None, metrics=None, **settings):
+def serving(model, **settings):
     with socket.socket(proto=socket.IPPROTO_TCP) as listener:  # or asyncio leaves Nagle on
         listener.bind(("127.0.0.1", 0))
         server = Server(model, listener.getsockname()[1], settings.get("api_key"))
-        app = create_app(
+        app = app_over(
             model.driver,
-            HttpSettings(served_name=NAME, **settings),
-            health=health,
-            metrics=metrics,
             on_response=lambda route, status, _: server.responses.append((route, status)),
+            **settings,
         )
         config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=30)
         running = uvicorn.Server(config)

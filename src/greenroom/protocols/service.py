@@ -19,7 +19,7 @@ TRANSCRIPTIONS = "/v1/audio/transcriptions"
 
 
 class Service:
-    """Lives on the event loop of its open driver. Without a `name` it answers to any."""
+    """Lives on the event loop of its open driver. `name` is for requests that give none."""
 
     def __init__(
         self, driver: Driver, name: str | None, load_media: MediaLoader | None = None
@@ -56,7 +56,6 @@ class Service:
 
     def transcription(self, form: object, trace: Trace) -> Transcription:
         transcription = TranscriptionBody.read(form)
-        self._named(transcription.model)
         return Transcription(self._transcriber, transcription, trace)
 
     def model(self, name: str | None = None) -> Json:
@@ -72,7 +71,4 @@ class Service:
         }
 
     def _named(self, asked: str | None) -> str:
-        if asked and self._name and asked != self._name:
-            message = f"there is no model {asked[:200]!r}; this server has {self._name!r}"
-            raise ApiError(404, message, param="model", code="model_not_found")
-        return self._name or asked or self._driver.spec.folder.name
+        return asked or self._name or self._driver.spec.folder.name

@@ -3,8 +3,10 @@
 import asyncio
 import atexit
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,18 +17,23 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.kinds import actor_class
 from greenroom.actors.relay import send_warnings
-from greenroom.actors.replicas.serve_deployment import Component, listen_only_where_ray_does
+from greenroom.actors.replicas.serve_deployment import (
+    Companion,
+    Component,
+    listen_only_where_ray_does,
+)
 from greenroom.actors.replicas.serve_replica import Roster
 from greenroom.actors.replicas.serve_router import NamedReplicaRouter
 from greenroom.cluster.connection import connected
 from greenroom.cluster.package import SharedPackage
 from greenroom.cluster.placement import Node, Placement, place, with_counts, working_nodes
 from greenroom.pipe import open_package
-from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.errors import GreenroomError, InputError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
-from greenroom.serve.config import ServiceConfig
+from greenroom.serve.config import Hosting, ModelConfig, ServiceConfig
 from greenroom.serve.front import Front
+from greenroom.serve.lineup import Lineup
 from greenroom.serve.proxies import Proxies
 from greenroom.serve.settings import HttpSettings
 
@@ -41,50 +48,83 @@ _SEQUENCES_A_DECODER, _RUNS_AN_ENCODER = 32, 2
 def build_app(config: Mapping[str, Any] | str | os.PathLike[str]) -> serve.Application:
     """For `serve.run`, or as the `import_path` of a Serve config with `config` as its `args`.
 
-    `config` is a mapping or a YAML file. Its keys are `model` and the flags of `greenroom serve`.
+    `config` is a mapping or a YAML file. Its keys are `model` or `models`, and `serve`'s flags.
     Unless this process is connected to Ray, it joins `address` or starts a Ray on loopback.
     """
     given = config if isinstance(config, Mapping) else {"config": config}
     service = ServiceConfig.resolve(**given)
-    if service.engine.in_process:
+    if service.in_process:
         raise InputError("in_process runs without Ray, so it cannot be a Serve application")
     if "port" in service.hosting.model_fields_set:
         raise InputError("port: an application has none; set it in Serve's http_options")
-    spec = open_package(service.hosting.model, service.engine)
+    lineup = Lineup.of(service.models)
     if not ray.is_initialized():
         connection = ExitStack()
-        connection.enter_context(connected(service.engine.address))
+        connection.enter_context(connected(service.address))
         atexit.register(connection.close)
-    return application(service, spec)
+    return application(service, lineup)
 
 
-def application(config: ServiceConfig, spec: PipelineSpec) -> serve.Application:
-    hosting, options = config.hosting, config.engine
+@dataclass(frozen=True)
+class Deployed:
+    """What an ingress needs to drive one model."""
+
+    package: SharedPackage
+    options: EngineOptions
+    handles: Mapping[str, Any]  # by component
+
+
+def application(config: ServiceConfig, lineup: Lineup) -> serve.Application:
+    hosting = config.hosting
     nodes = [Node("planned", hosting.gpus)] if hosting.gpus else working_nodes()
-    placements = place(spec, options, nodes, "node")
-    package = SharedPackage.of(spec, partial(open_package, hosting.model, options))
-    shared = {
+    deployed = {
+        model.served_name: _deploy(model, lineup.specs[model.served_name], prefix, hosting, nodes)
+        for model, prefix in zip(config.models, _prefixes(config.models), strict=True)
+        if model.served_name in lineup.specs
+    }
+    patience = max(model.engine.stuck_seconds for model in config.models)
+    common = _common(hosting, patience)
+    ingress = _deployment(
+        serve.ingress()(Ingress), INGRESS, **common, ray_actor_options={"num_cpus": 0}
+    )
+    bound: serve.Application = ingress.bind(config.models, config.http, deployed, lineup.failures)
+    return bound
+
+
+def _prefixes(models: Sequence[ModelConfig]) -> list[str]:
+    """Of their deployments' names, which Serve also uses for files."""
+    if len(models) == 1:
+        return [""]
+    tame = [re.sub(r"[^A-Za-z0-9_.-]", "_", model.served_name)[-80:] for model in models]
+    return [f"{name}.{i}." if tame.count(name) > 1 else f"{name}." for i, name in enumerate(tame)]
+
+
+def _deploy(
+    model: ModelConfig, spec: PipelineSpec, prefix: str, hosting: Hosting, nodes: Sequence[Node]
+) -> Deployed:
+    placements = place(spec, model.engine, nodes, "node")
+    package = SharedPackage.of(spec, partial(open_package, model.model, model.engine))
+    common = _common(hosting, model.engine.stuck_seconds)
+    body = Companion if prefix else Component
+    handles = {
+        name: _deployment(body, prefix + name, **common, **_scale(spec, name, placed, len(nodes)))
+        .options(request_router_config={"request_router_class": NamedReplicaRouter})
+        .bind(actor_class(spec, name), package.find, name, placed.options)
+        for name, placed in placements.items()
+    }
+    return Deployed(package, with_counts(model.engine, placements), handles)
+
+
+def _common(hosting: Hosting, stuck_seconds: float) -> dict[str, Any]:
+    return {
         "max_ongoing_requests": _ONGOING_REQUESTS,
         "max_constructor_retry_count": 2,
         "health_check_period_s": 1,
-        "health_check_timeout_s": options.stuck_seconds,
+        "health_check_timeout_s": stuck_seconds,
         "graceful_shutdown_wait_loop_s": 0.2,
         "graceful_shutdown_timeout_s": hosting.drain_seconds,
         "logging_config": {"enable_access_log": False},
     }
-    components = {
-        name: _deployment(Component, name, **shared, **_scale(spec, name, placement, len(nodes)))
-        .options(request_router_config={"request_router_class": NamedReplicaRouter})
-        .bind(actor_class(spec, name), package.find, name, placement.options)
-        for name, placement in placements.items()
-    }
-    ingress = _deployment(
-        serve.ingress()(Ingress), INGRESS, **shared, ray_actor_options={"num_cpus": 0}
-    )
-    bound: serve.Application = ingress.bind(
-        package, with_counts(options, placements), config.http, components
-    )
-    return bound
 
 
 def _deployment(body: Any, name: str, **options: Any) -> Any:
@@ -113,16 +153,24 @@ def _scale(spec: PipelineSpec, name: str, placement: Placement, nodes: int) -> d
 class Ingress:
     async def __init__(  # type: ignore[misc]
         self,
-        package: SharedPackage,
-        options: EngineOptions,
+        models: Sequence[ModelConfig],
         settings: HttpSettings,
-        handles: Mapping[str, Any],
+        deployed: Mapping[str, Deployed],
+        failures: Mapping[str, GreenroomError],
     ) -> None:
         listen_only_where_ray_does()
         send_warnings()
-        spec = await asyncio.to_thread(package.find)
-        rosters = {name: Roster(handle) for name, handle in handles.items()}
-        self._front = Front(Driver(spec, rosters, options), settings)
+        rosters = {
+            name: {component: Roster(handle) for component, handle in model.handles.items()}
+            for name, model in deployed.items()
+        }
+
+        def new_driver(name: str) -> Driver:
+            if name in failures:
+                raise failures[name]
+            return Driver(deployed[name].package.find(), rosters[name], deployed[name].options)
+
+        self._front = Front(models, settings, new_driver)
         self._proxies = Proxies()
         self._limiting = asyncio.create_task(self._proxies.limit_stalls())
 
@@ -138,8 +186,8 @@ class Ingress:
         if self._front.opening.done():
             self._front.opening.result()
 
-    async def until_ready(self) -> None:
-        await asyncio.shield(self._front.opening)
+    async def until_ready(self) -> list[str]:
+        return await asyncio.shield(self._front.opening)
 
     async def drain(self, seconds: float) -> int:
         return await self._front.drain(seconds)

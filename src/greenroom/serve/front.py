@@ -2,35 +2,56 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from greenroom.actors.driver.driver import Driver
+from greenroom.actors.driver.driver import Driver, Pieces
 from greenroom.actors.driver.trace import Trace
+from greenroom.pipeline.errors import FaultError, GreenroomError, UnavailableError, one_line
 from greenroom.protocols.errors import ApiError
+from greenroom.serve.config import ModelConfig
+from greenroom.serve.http.catalog import Catalog, ServedModel
 from greenroom.serve.http.metrics import Metrics
-from greenroom.serve.http.replies import json_response, refusal
+from greenroom.serve.http.replies import refusal
 from greenroom.serve.http.routes import create_app
+from greenroom.serve.http.threads import let_tasks_choose_threads, use_threads
+from greenroom.serve.lineup import none_loads
 from greenroom.serve.settings import HttpSettings
 
 logger = logging.getLogger(__name__)
 
-_LOADING_PATIENCE_SECONDS = 5  # enough for an ingress that restarts beside running replicas
-
 
 class Front:
-    """Starts to open its driver at once, on the running event loop. It needs no Ray."""
+    """Starts to load its models at once, on the running event loop. It needs no Ray.
 
-    def __init__(self, driver: Driver, settings: HttpSettings) -> None:
-        self.driver = driver
-        self._metrics = Metrics()
+    `new_driver` is given a served name, and may block. `opening` ends when every model has loaded
+    or failed, with the names of those that have loaded, and fails if there are none.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[ModelConfig],
+        settings: HttpSettings,
+        new_driver: Callable[[str], Driver],
+    ) -> None:
+        let_tasks_choose_threads()
+        self._catalog = Catalog(models, settings)
+        self._metrics = Metrics(self._catalog.models)
+        self._app = create_app(
+            self._catalog,
+            settings,
+            health=self._health,
+            metrics=self._metrics.text,
+            on_response=self._note_response,
+        )
         self._is_draining = False
         self._exchanges: set[asyncio.Future[None]] = set()
-        driver.watch = self._metrics.watch
-        self.opening = asyncio.create_task(self._open(settings))
+        self._drivers: list[Driver] = []
+        self.opening = asyncio.create_task(self._open(new_driver))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -38,7 +59,8 @@ class Front:
                 await receive()
                 await send({"type": f"lifespan.{event}.complete"})
         elif scope["type"] == "http":
-            await (await self._app_for(scope))(scope, receive, send)
+            app = self._exchange if scope["method"] == "POST" else self._app
+            await app(scope, receive, send)
 
     async def drain(self, seconds: float) -> int:
         """Take no more work, and wait for what is under way. Returns how much was left."""
@@ -49,47 +71,70 @@ class Front:
 
     async def close(self) -> None:
         self.opening.cancel()
-        await self.driver.close()
+        await asyncio.gather(*(driver.close() for driver in self._drivers))
 
-    async def _open(self, settings: HttpSettings) -> ASGIApp:
-        await self.driver.open()
-        return create_app(
-            self.driver,
-            settings,
-            health=self._health,
-            metrics=partial(self._metrics.text, self.driver),
-            on_response=self._note_response,
-        )
+    async def _open(self, new_driver: Callable[[str], Driver]) -> list[str]:
+        models = self._catalog.models
+        await asyncio.gather(*(self._load(model, new_driver) for model in models))
+        failures = {model.name: model.failure for model in models if model.failure}
+        if len(failures) == len(models):
+            raise none_loads(failures)
+        return [name for model in models if not model.failure for name in model.names]
 
-    async def _app_for(self, scope: Scope) -> ASGIApp:
-        asks_health = scope["path"].endswith("/health")
-        if not self.opening.done() and not asks_health:
-            await asyncio.wait([self.opening], timeout=_LOADING_PATIENCE_SECONDS)
-        if not self.opening.done() or self.opening.exception():
-            if asks_health:
-                return json_response({"status": "loading"}, 503)
-            return refusal(ApiError(503, "the model is loading"))
-        if scope["method"] != "POST":
-            return self.opening.result()
-        if self._is_draining:
-            return refusal(ApiError(503, "the server is shutting down"))
-        return self._exchange
+    async def _load(self, model: ServedModel, new_driver: Callable[[str], Driver]) -> None:
+        use_threads(model.threads)
+        driver = None
+        try:
+            self._drivers.append(driver := await asyncio.to_thread(new_driver, model.name))
+            driver.watch = partial(self._watch, model.name)
+            await driver.open()
+            model.serve(driver)
+        except Exception as error:
+            if self._catalog.only:
+                raise
+            logger.warning("%s is not served: %s", model.name, error)
+            # A new error, since the traceback of this one holds whatever had been loaded.
+            cause = str(error) if isinstance(error, GreenroomError) else one_line(error)
+            model.fail(GreenroomError(cause))
+            if driver:
+                self._drivers.remove(driver)
+                await driver.close()
+
+    async def _watch(self, model: str, pieces: Pieces) -> Pieces:
+        try:
+            async with aclosing(self._metrics.watch(model, pieces)) as watched:
+                async for piece in watched:
+                    yield piece
+        except (UnavailableError, FaultError) as error:
+            raise error if self._catalog.only else type(error)(f"{model}: {error}") from None
 
     async def _exchange(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._is_draining:
+            return await refusal(ApiError(503, "the server is shutting down"))(scope, receive, send)
         self._exchanges.add(ended := asyncio.Future[None]())
         try:
-            await self.opening.result()(scope, receive, send)
+            await self._app(scope, receive, send)
         finally:
             self._exchanges.remove(ended)
             ended.set_result(None)
 
     async def _health(self) -> tuple[bool, Mapping[str, Any]]:
-        replicas = {name: len(pool.members) for name, pool in self.driver.pools.items()}
-        status = "ready" if all(replicas.values()) else "recovering"
-        status = "draining" if self._is_draining else status
-        return status == "ready", {"status": status, "replicas": replicas}
+        """A probe must not take a server away from its working models because another is down."""
+        models = self._catalog.models
+        states = {model.status for model in models}
+        if self._is_draining:
+            status = "draining"
+        elif "ready" in states and "loading" not in states:
+            status = "ready" if len(states) == 1 else "degraded"
+        else:
+            status = next(state for state in ("loading", "recovering", "failed") if state in states)
+        each = {one.name: {"status": one.status, "replicas": one.replicas} for one in models}
+        details = {"replicas": models[0].replicas} if self._catalog.only else {"models": each}
+        return status in ("ready", "degraded"), {"status": status, **details}
 
     def _note_response(self, route: str, status: int, trace: Trace) -> None:
+        if self._catalog.only:  # also of a request that was refused unread
+            trace.model = self._catalog.only.name
         self._metrics.count_response(route, status, trace)
         seconds = sum(trace.seconds.values())
         logger.info("request %s: %s gave %d in %.3f s", trace.id, route, status, seconds)

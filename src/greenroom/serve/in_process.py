@@ -1,27 +1,34 @@
 """The service under uvicorn alone, with its components in this process."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import uvicorn
 
+from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.event_loop import EventLoop
 from greenroom.actors.replicas.local import local_driver
-from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.serve.config import ServiceConfig
 from greenroom.serve.front import Front
 from greenroom.serve.http.pace import stall_limiter
+from greenroom.serve.lineup import Lineup
+from greenroom.serve.running import Running
 
 
 @contextmanager
-def running(
-    config: ServiceConfig, spec: PipelineSpec, port: int
-) -> Iterator[Callable[[float], int]]:
+def running(config: ServiceConfig, lineup: Lineup, port: int) -> Iterator[Running]:
     """On a thread of its own, where uvicorn leaves the signals to us."""
 
-    async def start() -> Front:
-        front = Front(local_driver(spec, config.engine), config.http)
+    engines = {model.served_name: model.engine for model in config.models}
+
+    def new_driver(name: str) -> Driver:
+        if name in lineup.failures:
+            raise lineup.failures[name]
+        return local_driver(lineup.specs[name], engines[name])
+
+    async def start() -> Running:
+        front = Front(config.models, config.http, new_driver)
         options = uvicorn.Config(
             front, config.http.host, port, log_level="critical", timeout_graceful_shutdown=1
         )
@@ -34,13 +41,12 @@ def running(
             await front.close()
 
         stack.callback(lambda: loop.run(stop()))
-        await front.opening
+        names = await front.opening
         while not server.started:
             await asyncio.sleep(0.01)
         stall_limiter()(server)
-        return front
+        return Running(names, lambda seconds: loop.run(front.drain(seconds)))
 
     with ExitStack() as stack:
         loop = stack.enter_context(closing(EventLoop()))
-        front = loop.run(start())
-        yield lambda seconds: loop.run(front.drain(seconds))
+        yield loop.run(start())

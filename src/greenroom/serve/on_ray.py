@@ -2,21 +2,22 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 
 from greenroom.cluster.connection import connected
 from greenroom.cluster.placement import taken_gpus
 from greenroom.pipeline import errors
 from greenroom.pipeline.errors import GreenroomError, InputError, UnavailableError
-from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.serve.app import INGRESS, application
 from greenroom.serve.config import ServiceConfig
+from greenroom.serve.lineup import Lineup
+from greenroom.serve.running import Running
 
 logger = logging.getLogger(__name__)
 
@@ -30,23 +31,20 @@ _ANSWER_SECONDS = 10  # for the ingress to say that it has drained
 
 
 @contextmanager
-def running(
-    config: ServiceConfig, spec: PipelineSpec, port: int
-) -> Iterator[Callable[[float], int]]:
+def running(config: ServiceConfig, lineup: Lineup, port: int) -> Iterator[Running]:
     def drain(seconds: float) -> int:
         try:
             return int(ingress.drain.remote(seconds).result(timeout_s=seconds + _ANSWER_SECONDS))
         except (RayError, RayServeException, TimeoutError):
             return 0  # an ingress that has died has nothing to finish
 
-    with connected(config.engine.address):
-        app = application(config, spec)
+    with connected(config.address):
+        app = application(config, lineup)
         with _own_serve(config.http.host, port):
             if taken := taken_gpus():
                 logger.warning("others hold %g of Ray's GPUs, so replicas may wait for room", taken)
             ingress = _deployed(app)
-            ingress.until_ready.remote().result()
-            yield drain
+            yield Running(_loaded(ingress), drain)
 
 
 @contextmanager
@@ -83,6 +81,13 @@ def _deployed(app: serve.Application) -> Any:
         if ours := re.findall(rf"{errors.__name__}\.(\w+): (.*)", report):
             raise getattr(errors, ours[-1][0])(ours[-1][1]) from error
         raise GreenroomError(f"the service did not start: {_last_line(report)}") from error
+
+
+def _loaded(ingress: Any) -> list[str]:
+    try:
+        return list(ingress.until_ready.remote().result())
+    except RayTaskError as error:
+        raise error.cause from None
 
 
 def _last_line(report: object) -> str:

@@ -5,42 +5,38 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from greenroom.pipe import open_package
 from greenroom.pipeline.errors import InputError, one_line
-from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.serve.config import ServiceConfig
+from greenroom.serve.lineup import Lineup
+from greenroom.serve.running import Running
 
 logger = logging.getLogger(__name__)
 
 _ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
-# Takes no more requests, waits so many seconds for those under way, and tells how many are left.
-Drain = Callable[[float], int]
-
 
 def run(config: ServiceConfig) -> None:
     host, port = config.http.host, config.hosting.port
-    if not config.engine.address or not port:  # else the port is on the cluster's head
+    if not config.address or not port:  # else the port is on the cluster's head
         port = _checked_port(host, port)  # a mistake should not have to wait for the model
-    spec = open_package(config.hosting.model, config.engine)
-    with _running(config, spec, port) as drain:
+    with _running(config, Lineup.of(config.models), port) as (names, drain):
         with _first_signal() as ending:
             where = f"http://{_authority(host, port)}"
-            print(f"Serving {config.http.served_name} at {where}", file=sys.stderr, flush=True)
+            print(f"Serving {', '.join(names)} at {where}", file=sys.stderr, flush=True)
             ending.wait()
         if left := drain(config.hosting.drain_seconds):
             logger.warning("%d requests had not ended, and are cut off (see --drain-seconds)", left)
 
 
-def _running(config: ServiceConfig, spec: PipelineSpec, port: int) -> AbstractContextManager[Drain]:
-    if config.engine.in_process:
+def _running(config: ServiceConfig, lineup: Lineup, port: int) -> AbstractContextManager[Running]:
+    if config.in_process:
         from greenroom.serve.in_process import running
     else:
         from greenroom.serve.on_ray import running
-    return running(config, spec, port)
+    return running(config, lineup, port)
 
 
 def _checked_port(host: str, port: int) -> int:

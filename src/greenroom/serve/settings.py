@@ -36,7 +36,6 @@ def _origin(text: str) -> str:
 class HttpSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
-    served_name: str = Field(min_length=1)
     api_key: SecretStr | None = None
     allow_anyone: bool = False
     host: str = Field(default="127.0.0.1", min_length=1)  # an empty one would mean every interface
@@ -44,7 +43,6 @@ class HttpSettings(BaseModel):
     allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
     share_cache: bool = False
     page: bool = True
-    max_queue: int = Field(default=512, ge=1, le=512)
 
     @field_validator("api_key")
     @classmethod

@@ -14,9 +14,7 @@ import pytest
 from greenroom import InputError
 from greenroom.protocols.endpoints import CHAT
 from greenroom.serve.http import fetcher
-from greenroom.serve.http.routes import create_app
-from greenroom.serve.settings import HttpSettings
-from support.http_server import HELLO, NAME, asking, image_part, png, serving
+from support.http_server import HELLO, app_over, asking, image_part, png, serving
 from support.pipelines import PICTURES, noise
 
 PICTURE = png(noise(0))
@@ -89,7 +87,7 @@ def test_a_server_that_is_meant_for_others_answers_to_its_name(vlm, setting):
 
 def status_for(model, peer, path, *, at="192.0.2.1", headers=None, **settings):
     """Of a request with `Host: localhost` from `peer` to our address `at`. No socket is used."""
-    app = create_app(model.driver, HttpSettings(served_name=NAME, **settings))
+    app = app_over(model.driver, **settings)
 
     async def get():
         transport = httpx2.ASGITransport(app, client=peer and (peer, 1))

@@ -11,9 +11,7 @@ from ray.exceptions import TaskCancelledError
 from greenroom.pipeline.prompt.media.pictures import Picture
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
 from greenroom.protocols.endpoints import CHAT, COMPLETIONS
-from greenroom.serve.http.routes import create_app
-from greenroom.serve.settings import HttpSettings
-from support.http_server import HELLO, asking, image_part, png
+from support.http_server import HELLO, app_over, asking, image_part, png
 from support.pipelines import eventually, noise
 
 ENDLESS = {"messages": HELLO, "ignore_eos": True}
@@ -92,8 +90,8 @@ def test_a_client_that_leaves_in_its_body_is_no_error(vlm, caplog):
 
 
 def test_nor_is_one_whose_leaving_ray_serve_raises(vlm):
-    statuses, settings = [], HttpSettings(served_name="it")
-    app = create_app(vlm.model.driver, settings, on_response=lambda _, s, __: statuses.append(s))
+    statuses = []
+    app = app_over(vlm.model.driver, on_response=lambda _, s, __: statuses.append(s))
     scope = {"type": "http", "method": "POST", "path": CHAT, "query_string": b"", "headers": []}
     receive = AsyncMock(side_effect=TaskCancelledError())
     vlm.model.run(app(scope | {"client": ("127.0.0.1", 1)}, receive, AsyncMock()))

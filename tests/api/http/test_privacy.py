@@ -4,10 +4,8 @@ import httpx2
 import pytest
 
 from greenroom.protocols.endpoints import CHAT, COMPLETIONS
-from greenroom.serve.http.routes import create_app
-from greenroom.serve.settings import HttpSettings
 from support import recordings
-from support.http_server import NAME, asking, image_part, png
+from support.http_server import NAME, app_over, asking, image_part, png
 from support.pipelines import noise, token_ids
 
 OTHERS = [
@@ -21,8 +19,7 @@ OTHERS = [
 @pytest.fixture(scope="module")
 def apps(vlm):
     """By whether they share."""
-    settings = {"served_name": NAME, "allow_anyone": True}
-    return [create_app(vlm.model.driver, HttpSettings(**settings, share_cache=s)) for s in (0, 1)]
+    return [app_over(vlm.model.driver, allow_anyone=True, share_cache=s) for s in (0, 1)]
 
 
 @pytest.fixture

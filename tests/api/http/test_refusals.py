@@ -243,10 +243,9 @@ def test_a_failure_reaches_the_client_and_no_prompt_the_log(
         {"media_hosts": ["*"]},
         {"media_hosts": ["example.com:99999"]},
         {"allowed_origins": ["example.com"]},
-        {"max_queue": 0},
         {"host": ""},
     ],
 )
 def test_a_setting_that_cannot_be_meant(setting):
     with pytest.raises(ValidationError, match=next(iter(setting))):
-        HttpSettings(served_name="it", **setting)
+        HttpSettings(**setting)

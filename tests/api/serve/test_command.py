@@ -70,15 +70,17 @@ def test_flags_go_over_the_file_and_that_over_the_environment(tmp_path, monkeypa
     monkeypatch.setenv("GREENROOM_API_KEY", "of-the-environment")
     (file := tmp_path / "c.yaml").write_text("model: a/b\nmax-queue: 7\nport: 1\ndecoders: 2\n")
     config = ServiceConfig.resolve(file, port=2, decoders=None)
-    assert (config.http.max_queue, config.hosting.port, config.engine.decoders) == (7, 2, 2)
+    [model] = config.models
+    assert (model.max_queue, config.hosting.port, model.engine.decoders) == (7, 2, 2)
     assert config.http.api_key.get_secret_value() == "of-the-environment"
-    assert config.http.served_name == "a/b"
+    assert model.served_name == "a/b"
 
 
 @pytest.mark.parametrize(
     ("given", "problem"),
     [
-        ({"model": None}, "model: Field required"),
+        ({"model": None}, "model: name one"),
+        ({"max_queue": 0}, "max_queue: Input should be greater"),
         ({"port": 70_000}, "port: Input should be less than 65536"),
         ({"decoders": 0}, "decoders: Input should be greater"),
         ({"host": "::"}, "host :: is on the network"),
@@ -94,8 +96,9 @@ def test_a_wrong_setting_is_named(given, problem):
 def test_the_config_for_several_gpus_is_serves_and_fits_four(tiny_vlm):
     schema = ServeDeploySchema(**yaml.safe_load((CONFIGS / "serve-gpus.yaml").read_text()))
     config = ServiceConfig.resolve(**schema.applications[0].args, api_key="k")
-    placed = place(read_package(tiny_vlm), config.engine, [Node("a", config.hosting.gpus)], "node")
+    engine = config.models[0].engine
+    placed = place(read_package(tiny_vlm), engine, [Node("a", config.hosting.gpus)], "node")
     decoder, encoder = placed["decoder"], placed["vision_encoder"]
-    most_decoders = config.engine.own("decoder").max_replicas
+    most_decoders = engine.own("decoder").max_replicas
     assert most_decoders * decoder.gpu_share + encoder.replicas * encoder.gpu_share == 4
     assert config.http.host == schema.http_options.host

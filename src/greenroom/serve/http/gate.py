@@ -16,11 +16,11 @@ from greenroom.protocols.errors import ApiError
 from greenroom.protocols.service import TRANSCRIPTIONS
 from greenroom.serve.http import pace
 from greenroom.serve.http.access import Access
+from greenroom.serve.http.queues import MAX_HELD_BYTES, Place, Queue
 from greenroom.serve.http.replies import CLIENT_LEFT, refusal
 from greenroom.serve.settings import HttpSettings
 
 MAX_BODY_BYTES = 64 << 20
-MAX_HELD_BYTES = 1 << 30  # in the bodies of all requests under way
 
 # Gets the route, the status and the trace of each request to /v1, at its end.
 Observer = Callable[[str, int, Trace], None]
@@ -31,14 +31,16 @@ _TAME_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
 class Gate:
-    """Leaves the request's `trace` in its state, where a reply may leave a later `status`."""
+    """Leaves the request's `trace` and `place` in its state, where a reply may leave a `status`."""
 
-    def __init__(self, app: ASGIApp, settings: HttpSettings, observer: Observer | None) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: HttpSettings, entrance: Queue, observer: Observer | None
+    ) -> None:
         self._app = app
         self._access = Access(settings)
         self._observer = observer
-        self._max_queue = settings.max_queue
-        self._requests = self._held_bytes = 0
+        self._entrance = entrance
+        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -66,7 +68,7 @@ class Gate:
             if not _PUBLIC.fullmatch(path):
                 self._access.check_key(headers)
             if scope["method"] == "POST":
-                with self._admitted(headers, receive) as limited:
+                with self._admitted(headers, receive) as (state["place"], limited):
                     await self._app(scope, limited, send_with_id)
             else:
                 await self._app(scope, receive, send_with_id)
@@ -83,12 +85,12 @@ class Gate:
                 self._observer(route, state.get("status", CLIENT_LEFT), trace)
 
     @contextmanager
-    def _admitted(self, headers: Headers, receive: Receive) -> Iterator[Receive]:
+    def _admitted(self, headers: Headers, receive: Receive) -> Iterator[tuple[Place, Receive]]:
         """A place in the queue, and a way to the body that keeps to the limits."""
-        size, is_whole, patience = 0, False, pace.Patience()
+        is_whole, patience = False, pace.Patience()
 
         async def limited() -> Message:
-            nonlocal size, is_whole
+            nonlocal is_whole
             if is_whole:
                 return await receive()
             try:
@@ -98,23 +100,21 @@ class Gate:
                 raise ApiError(408, f"the body stalled, or came at less than {least}") from None
             count, is_whole = len(message.get("body", b"")), not message.get("more_body")
             patience.earn(count)
-            size += count
+            place.body_bytes += count
             self._held_bytes += count
-            _check_size(size)
+            _check_size(place.body_bytes)
             if self._held_bytes > MAX_HELD_BYTES:
                 raise OverloadedError(f"the requests under way hold {MAX_HELD_BYTES >> 20} MiB")
             return message
 
         if (declared := headers.get("content-length", "")).isdecimal():
             _check_size(int(declared[:20]))
-        if self._requests >= self._max_queue:
-            raise OverloadedError(f"the queue is full: {self._max_queue} requests are under way")
-        self._requests += 1
+        place = Place(self._entrance)
         try:
-            yield limited
+            yield place, limited
         finally:
-            self._requests -= 1
-            self._held_bytes -= size
+            place.leave()
+            self._held_bytes -= place.body_bytes
 
 
 async def _next_message(receive: Receive) -> Message:

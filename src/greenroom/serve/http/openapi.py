@@ -28,9 +28,9 @@ _ERROR = {
 }
 
 
-def describe(app: FastAPI, settings: HttpSettings) -> None:
+def describe(app: FastAPI, settings: HttpSettings, models: list[str]) -> None:
     document = app.openapi()  # which keeps it, and serves it as it is left here
-    document["components"] = {"schemas": _schemas(settings.served_name)}
+    document["components"] = {"schemas": _schemas(models)}
     if settings.api_key:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     error = {"application/json": {"schema": _reference("Error")}}
@@ -50,12 +50,12 @@ def describe(app: FastAPI, settings: HttpSettings) -> None:
     document["paths"][TRANSCRIPTIONS]["post"]["responses"]["200"]["content"]["text/plain"] = {}
 
 
-def _schemas(served_name: str) -> Json:
+def _schemas(models: list[str]) -> Json:
     bodies = [body for _, body in _BODIES.values()]
     _, found = models_json_schema([(b, "validation") for b in bodies], ref_template=_REFERENCE)
     for body in bodies:
         properties = found["$defs"][body.__name__]["properties"]
-        properties["model"] = {"const": served_name}
+        properties["model"] = {"enum": models}
         properties |= {name: {"description": "Ignored."} for name in sorted(body.ignored)}
         properties |= {name: {"description": "Keeps the caches apart."} for name in CALLER_NAMES}
     return {**found["$defs"], "Error": _ERROR}

@@ -1,21 +1,18 @@
-"""The HTTP application over a driver. It needs no Ray, so any ASGI server can run it."""
+"""The HTTP application over a catalog of models. It needs no Ray, so any ASGI server can run it."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
 from greenroom.protocols.endpoints import ENDPOINTS
 from greenroom.protocols.errors import ApiError
-from greenroom.protocols.exchange import Exchange
 from greenroom.protocols.service import TRANSCRIPTIONS, Service
 from greenroom.serve.http.bodies import read_form, read_json
-from greenroom.serve.http.fetcher import Fetcher
+from greenroom.serve.http.catalog import Catalog
 from greenroom.serve.http.gate import Gate, Observer
 from greenroom.serve.http.openapi import describe
 from greenroom.serve.http.page_files import add_page
@@ -27,21 +24,17 @@ _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def create_app(
-    driver: Driver,
+    catalog: Catalog,
     settings: HttpSettings,
     *,
     health: Callable[[], Awaitable[tuple[bool, Mapping[str, Any]]]] | None = None,
     metrics: Callable[[], Awaitable[bytes]] | None = None,
     on_response: Observer | None = None,
 ) -> FastAPI:
-    """The driver is open, on the event loop that serves the app.
-
-    `health` gives whether the model is ready, and a report; `metrics` gives Prometheus' text.
-    """
+    """`health` gives whether the server is ready, and a report; `metrics`, Prometheus' text."""
     # FastAPI's pages about the API load their scripts from other hosts.
     app = FastAPI(title="greenroom", docs_url=None, redoc_url=None, redirect_slashes=False)
-    service = Service(driver, settings.served_name, Fetcher(settings.media_hosts).fetch)
-    _add_endpoints(app, service, settings)
+    _add_endpoints(app, catalog, settings)
     if settings.page:
         add_page(app)
 
@@ -63,7 +56,7 @@ def create_app(
         response.headers.update(error.headers or {})
         return response
 
-    app.add_middleware(Gate, settings=settings, observer=on_response)
+    app.add_middleware(Gate, settings=settings, entrance=catalog.entrance, observer=on_response)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -72,31 +65,32 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["retry-after", "server-timing", "x-request-id", "x-should-retry"],
         )
-    describe(app, settings)
+    describe(app, settings, list(catalog.by_name))
     return app
 
 
-def _add_endpoints(app: FastAPI, service: Service, settings: HttpSettings) -> None:
+def _add_endpoints(app: FastAPI, catalog: Catalog, settings: HttpSettings) -> None:
     """The service checks the bodies, as it does for batches, so FastAPI does not see them."""
 
-    def reply(begin: Callable[[object, Trace], Exchange], request: Request, body: object) -> Reply:
-        trace = request.state.trace
+    async def admit(request: Request, body: object) -> tuple[Service, Trace]:
+        service, trace = await catalog.service_for(request, body), request.state.trace
         if not settings.share_cache:
             trace.cache_salt = cache_salt(request, body)
-        return Reply(begin(body, trace), trace)
+        return service, trace
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [service.model()]})
+        return json_response({"object": "list", "data": await catalog.cards()})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        return json_response(service.model(name))
+        return json_response(await catalog.card(name))
 
     def add(url: str) -> None:
         @app.post(url)
         async def answer(request: Request) -> Response:
-            return reply(partial(service.begin, url), request, await read_json(request))
+            service, trace = await admit(request, body := await read_json(request))
+            return Reply(service.begin(url, body, trace), trace)
 
     for url in ENDPOINTS:
         add(url)
@@ -104,4 +98,5 @@ def _add_endpoints(app: FastAPI, service: Service, settings: HttpSettings) -> No
     @app.post(TRANSCRIPTIONS)
     async def create_transcription(request: Request) -> Response:
         form = await read_form(request, ["timestamp_granularities"])
-        return reply(service.transcription, request, form)
+        service, trace = await admit(request, form)
+        return Reply(service.transcription(form, trace), trace)

@@ -1,0 +1,36 @@
+"""The packages of a service's models. One that cannot be opened does not keep the others back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from greenroom.pipe import open_package
+from greenroom.pipeline.errors import GreenroomError, ModelError
+from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.serve.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """Each by its served name."""
+
+    specs: dict[str, PipelineSpec] = field(default_factory=dict)
+    failures: dict[str, GreenroomError] = field(default_factory=dict)
+
+    @staticmethod
+    def of(models: Sequence[ModelConfig]) -> "Lineup":
+        lineup = Lineup()
+        for model in models:
+            try:
+                lineup.specs[model.served_name] = open_package(model.model, model.engine)
+            except GreenroomError as error:
+                lineup.failures[model.served_name] = error
+        if not lineup.specs:
+            raise none_loads(lineup.failures)
+        return lineup
+
+
+def none_loads(failures: Mapping[str, GreenroomError]) -> GreenroomError:
+    if len(failures) == 1:
+        return next(iter(failures.values()))
+    causes = "; ".join(f"{name}: {error}" for name, error in failures.items())
+    return ModelError(f"no model loads. {causes}")
