@@ -36,6 +36,10 @@ class ComponentOptions(BaseModel):
     memory_gib: float | None = Field(default=None, gt=0, le=1 << 20)  # for weights and KV
     accelerator_type: str | None = Field(default=None, min_length=1)
 
+    @property
+    def memory_bytes(self) -> int | None:
+        return max(1, int(self.memory_gib * 2**30)) if self.memory_gib else None
+
 
 class EngineOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)

@@ -9,6 +9,7 @@ import pytest
 from generation import Generator
 from greenroom.kernels import quantize
 from greenroom.kernels.cuda import probe
+from greenroom.pipeline.backends.native.run import loader, on_cpu
 from greenroom.pipeline.errors import InputError, ModelError
 from toy_on_cuda import TOY, greedy, requests
 
@@ -59,10 +60,10 @@ def test_weights_are_quantised_once(standin, open_toy, tmp_path, monkeypatch):
         cuda.prefill(*requests(5))
         return cuda.decoder.logits()
 
-    monkeypatch.setattr(select, "Limits", partial(select.Limits, batch=1))
-    monkeypatch.setattr(select, "home", lambda: tmp_path / "decoder.onnx")  # no folder fits in it
+    monkeypatch.setattr(loader, "Limits", partial(loader.Limits, batch=1))
+    monkeypatch.setattr(on_cpu, "home", lambda: tmp_path / "decoder.onnx")  # no folder fits in it
     without_cache = logits()
-    monkeypatch.setattr(select, "home", lambda: tmp_path / "home")
+    monkeypatch.setattr(on_cpu, "home", lambda: tmp_path / "home")
     np.testing.assert_equal(logits(), without_cache)
     monkeypatch.setattr(quantize, "quantize", lambda *_: pytest.fail("it quantised again"))
     np.testing.assert_equal(logits(), without_cache)
@@ -70,7 +71,7 @@ def test_weights_are_quantised_once(standin, open_toy, tmp_path, monkeypatch):
 
 def test_a_larger_card_takes_longer_chunks_unless_told_otherwise(standin, open_toy, monkeypatch):
     standin.properties |= {"multiProcessorCount": 132, "totalGlobalMem": 80 << 30}
-    monkeypatch.setattr(select, "cuda_decoder", lambda _, limits, **options: limits)
+    monkeypatch.setattr(loader, "cuda_decoder", lambda _, limits, **options: limits)
     assert open_toy().component.chunk == 2048
     assert open_toy(prefill_chunk=100).component.chunk == 100
     assert open_toy(device="cpu").component.limits.chunk == 256
@@ -78,7 +79,7 @@ def test_a_larger_card_takes_longer_chunks_unless_told_otherwise(standin, open_t
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_kv_in_8_bits_is_chosen_by_an_option(standin, open_toy, monkeypatch, device):
-    monkeypatch.setattr(select, "Limits", partial(select.Limits, batch=2))
+    monkeypatch.setattr(loader, "Limits", partial(loader.Limits, batch=2))
     decoder = open_toy(device=device, kv_precision="int8", prefill_chunk=24).component
     assert (decoder.engine.backend, decoder.engine.fallbacks) == ("native", ())
     assert {keys.dtype.name for keys, _ in decoder.executor.pools.values()} == {"int8"}

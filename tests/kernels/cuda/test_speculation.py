@@ -7,7 +7,7 @@ import pytest
 
 pytest.importorskip("pydantic", reason="options and manifests need pydantic")
 
-from greenroom.pipeline.backends import select
+from greenroom.pipeline.backends.native.run import loader
 from greenroom.pipeline.backends.seams import Limits
 from greenroom.pipeline.convert import convert
 from greenroom.pipeline.decode.speculation.mtp import Mtp
@@ -25,7 +25,7 @@ REQUESTS = (([5, 9, 2], 14, {}), ([8], 14, {"temperature": 8, "seed": 1, "presen
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     """The check at load runs a step of every size."""
-    monkeypatch.setattr(select, "Limits", partial(Limits, batch=2))
+    monkeypatch.setattr(loader, "Limits", partial(Limits, batch=2))
 
 
 def answers(harness):

@@ -29,6 +29,7 @@ from greenroom.pipeline.backends.seams import Chunk, DeclinedError
 from greenroom.pipeline.backends.track import Track, longest_track
 
 _PROMPTS = (2 * PAGE_TOKENS + 2, 9, 2)  # their lengths; attention splits the first one's keys
+_FEWEST_TOKENS = 2  # for a stage that has no head, and so knows no vocabulary
 
 
 def check(decoder: NativeDecoder, lowered: DecoderPlan) -> None:
@@ -113,6 +114,15 @@ def _fewest_of_each_bucket(most: int) -> list[int]:
     return sorted({bucket_of(rows): rows for rows in range(most, 0, -1)}.values())
 
 
+def _varied_wants(vocabulary: int, random: np.random.Generator) -> list[Want]:
+    bias = random.uniform(-1, 1, vocabulary).astype(np.float32)
+    return [
+        Want(),
+        Want(Draw(1, top_k=20, top_p=0.9), Penalties(1.3, 0.5, 0.2, 4), bias, alternatives=3),
+        Want(Draw(1, min_p=0.1), allowed=mask_of(bias >= np.median(bias))),
+    ]
+
+
 class _Trial:
     """Random inputs for a few sequences, each of which chooses its tokens in another way."""
 
@@ -131,9 +141,9 @@ class _Trial:
         self.capacity = replace(decoder.executor.capacity, context=self.length, blocks=blocks)
 
         banned = [token for op in plan.ops if isinstance(op, Sample) for token in op.banned]
-        allowed = np.delete(np.arange(plan.vocabulary), banned)
+        allowed = np.delete(np.arange(plan.vocabulary or _FEWEST_TOKENS), banned)
         self._tokens = random.choice(allowed, (count, self.length)).tolist()
-        supplied = {} if decoder.embeds_tokens else {name: name for name in decoder.routed}
+        supplied = {} if decoder.embeds_tokens else {n: n for n in decoder.segmenter.routed}
         supplied |= {lowered.hidden_port: GIVEN_HIDDEN} if lowered.hidden_port else {}
         self._extras = {
             port: random.uniform(-1, 1, (count, 1, self.length, plan.inputs[name].width))
@@ -143,26 +153,21 @@ class _Trial:
             name: random.uniform(-1, 1, (count, *shape)).astype(np.float32)
             for name, shape in lowered.frame_shapes.items()
         }
-        bias = random.uniform(-1, 1, plan.vocabulary).astype(np.float32)
-        self._wants = [
-            Want(),
-            Want(Draw(1, top_k=20, top_p=0.9), Penalties(1.3, 0.5, 0.2, 4), bias, alternatives=3),
-            Want(Draw(1, min_p=0.1), allowed=mask_of(bias >= np.median(bias))),
-        ]
+        self._wants = _varied_wants(plan.vocabulary, random) if plan.head else []
 
     def chunk(self, lane: int, start: int, end: int) -> Chunk:
         extras = {name: rows[lane, :, start:end] for name, rows in self._extras.items()}
         extras |= {name: frames[lane] for name, frames in self._frames.items()}
-        want = self._wants[lane]
-        want = want._replace(draw=want.draw._replace(key=draw_key(lane, end)))
-        return self.tracks[lane].chunk(self._tokens[lane], start, end, extras, [want])
+        key = draw_key(lane, end)
+        wants = [w._replace(draw=w.draw._replace(key=key)) for w in self._wants[lane : lane + 1]]
+        return self.tracks[lane].chunk(self._tokens[lane], start, end, extras, wants)
 
     def filling(self, extent: Extent) -> list[Chunk]:
         """The start of the first sequence, over and over, as far as the extent's rows and wants."""
         chunks = []
         for done in range(0, extent.rows, self.length):
             count = min(self.length, extent.rows - done)
-            wants = [Want()] * min(count, extent.wanted - done)
+            wants = self._wants[:1] * min(count, extent.wanted - done)
             chunks.append(replace(self.chunk(0, 0, count), wants=wants))
         return chunks
 
@@ -173,11 +178,11 @@ class _Trial:
         with _declining(what):
             replayed = self._results(chunks, eagerly=False) if is_captured else None
             eager = self._results(chunks, eagerly=True)
-        if np.isnan(decoder.logits()).any():  # from a layer that is not followed
+        if np.isnan(decoder.outputs()).any():  # from a layer that is not followed
             raise DeclinedError(f"at load, {what} gave logits that are not numbers")
         if replayed and replayed != eager:
             decoder.stop_capturing(f"at load, a replay of {what} differed from an eager one")
 
     def _results(self, chunks: Sequence[Chunk], *, eagerly: bool) -> tuple[bytes, bytes]:
         picks = self._decoder.step(chunks, eagerly=eagerly).picks()
-        return picks.tobytes(), self._decoder.logits().tobytes()
+        return picks.tobytes(), self._decoder.outputs().tobytes()

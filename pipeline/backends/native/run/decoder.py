@@ -7,20 +7,16 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.capture import CapturedStep
-from greenroom.kernels.draw import MAX_ALTERNATIVES
 from greenroom.kernels.executor import Target
-from greenroom.kernels.plan import RECURRENT, CacheGroup, pages_for
-from greenroom.kernels.step import FED_BACK, Segment
+from greenroom.kernels.step import Extent, Segment
 from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.backends.native.compile.decoder import (
-    AXES,
-    GIVEN_HIDDEN,
     HIDDEN,
-    IS_LONG,
     LOGITS,
     PICKS,
     DecoderPlan,
 )
+from greenroom.pipeline.backends.native.run.segments import NewPages, Segmenter
 from greenroom.pipeline.backends.seams import (
     Chunk,
     Engine,
@@ -32,12 +28,8 @@ from greenroom.pipeline.backends.sizing import count_blocks
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import Tensors
 
-NewPages = dict[CacheGroup, tuple[int, Sequence[int]]]
-
 
 class NativeDecoder(PipelineDecoderComponent):
-    """The kernels trust what they are told, so this is the last place to stop a wild access."""
-
     mtp: "NativeDecoder | None"
 
     def __init__(
@@ -58,11 +50,9 @@ class NativeDecoder(PipelineDecoderComponent):
         self.budget_taken = other_bytes + sum(n * sizes[g] for g, n in self.blocks.items())
         self.executor = target.load(plan, replace(capacity, blocks=self.blocks))
 
-        self.routed = [name for name in plan.inputs if name not in (AXES, IS_LONG, GIVEN_HIDDEN)]
+        self.segmenter = Segmenter(lowered, self.limits, self.blocks)
         self._run = CapturedStep(self.executor, capture=capture)
-        self._vocabulary = plan.vocabulary
-        self._sent: dict[int, dict[CacheGroup, int]] = {}  # the pages that each lane's tables have
-        self._wanted = 0
+        self._extent = Extent(0)  # of the last step
 
     @property
     def why_eager(self) -> str | None:  # type: ignore[override]
@@ -72,103 +62,46 @@ class NativeDecoder(PipelineDecoderComponent):
         self._run.fall_back(reason)
 
     def step(self, chunks: Sequence[Chunk], *, eagerly: bool = False) -> Outcome:
-        capacity, self._wanted = self.executor.capacity, sum(len(c.wants) for c in chunks)
-        rows = sum(chunk.end - chunk.start for chunk in chunks)
-        if rows > capacity.rows or self._wanted > capacity.wanted or len(chunks) > capacity.lanes:
-            raise ValueError("the step is larger than the decoder's limits")
+        are_new = [self.segmenter.is_new(chunk.lane) for chunk in chunks]
+        segments = self.segmenter(chunks)
         try:
-            extent = self.executor.begin(list(map(self._segment, chunks)))
-            was_captured = self._run(extent, eagerly=eagerly)
-        except Exception:
-            for chunk in chunks:  # what they were to be sent may not have arrived
-                self.release(chunk.lane)
+            for chunk, segment, is_new in zip(chunks, segments, are_new, strict=True):
+                if is_new and self._plan.prime:
+                    self._prime(chunk, segment.new_pages)
+            outcome = self.run(segments, eagerly=eagerly)
+        except Exception:  # what they were to be sent may not have arrived
+            self.segmenter.release(*(chunk.lane for chunk in chunks))
             raise
+        wants_queries = any(chunk.wants_queries for chunk in chunks)
+        return outcome._replace(queries=self._fetch_queries()) if wants_queries else outcome
+
+    def run(self, segments: Sequence[Segment], *, eagerly: bool = False) -> Outcome:
+        """A plan without a head picks nothing. Its results are its `outputs`."""
+        extent = self._extent = self.executor.begin(segments)
+        was_captured = self._run(extent, eagerly=eagerly)
         fetch, outputs = self.executor.fetch, self._plan.outputs
-        count = self._wanted if self._lowered.hidden_port else rows
+        count = extent.wanted if self._lowered.hidden_port else extent.rows
         hidden = fetch(outputs[HIDDEN], count) if HIDDEN in outputs else None
-        queries = self._fetch_queries(rows) if any(c.wants_queries for c in chunks) else None
-        return Outcome(was_captured, fetch(outputs[PICKS], self._wanted), hidden, queries)
+        picks = fetch(outputs[PICKS], extent.wanted) if PICKS in outputs else lambda: np.empty(0)
+        return Outcome(was_captured, picks, hidden)
 
     def logits(self) -> Array:
-        return self.executor.read(self._plan.outputs[LOGITS], self._wanted).copy()
+        return self.executor.read(self._plan.outputs[LOGITS], self._extent.wanted).copy()
+
+    def outputs(self) -> Array:
+        """The last step's logits or, without a head, all that its rows hand on, side by side."""
+        if LOGITS in self._plan.outputs:
+            return self.logits()
+        read, count = self.executor.read, self._extent.rows
+        return np.hstack([read(rows, count) for rows in self._plan.outputs.values()])
 
     def release(self, lane: int) -> None:
-        self._sent.pop(lane, None)
+        self.segmenter.release(lane)
 
-    def _fetch_queries(self, rows: int) -> Callable[[], Tensors]:
-        outputs = self._plan.outputs
+    def _fetch_queries(self) -> Callable[[], Tensors]:
+        outputs, rows = self._plan.outputs, self._extent.rows
         fetches = {name: self.executor.fetch(outputs[name], rows) for name in self._lowered.queries}
         return lambda: {name: fetched() for name, fetched in fetches.items()}
-
-    def _segment(self, chunk: Chunk) -> Segment:
-        self._check(chunk)
-        lane, start, count = chunk.lane, chunk.start, chunk.end - chunk.start
-        is_new = lane not in self._sent
-        new_pages = self._new_pages(chunk, self._sent.setdefault(lane, {}))
-        if is_new and self._plan.prime:
-            self._prime(chunk, new_pages)
-
-        tokens = chunk.tokens[start : chunk.end]
-        is_supplied = not self.embeds_tokens or self.routed[0] in chunk.extras
-        inputs = {n: chunk.extras[n].reshape(count, -1) for n in self.routed if is_supplied}
-        if port := self._lowered.axes_port:
-            inputs[AXES] = chunk.extras.get(port, np.arange(start, chunk.end)).reshape(-1, count).T
-        if port := self._lowered.is_long_port:
-            inputs[IS_LONG] = chunk.extras.get(port, np.zeros(count)).reshape(count, 1)
-        if port := self._lowered.hidden_port:
-            inputs[GIVEN_HIDDEN] = chunk.extras[port].reshape(count, -1)
-        return Segment(
-            lane,
-            start,
-            count,
-            tokens if len(tokens) == count else [*tokens, FED_BACK],
-            inputs,
-            is_supplied,
-            keys=self._keys(chunk),
-            states=chunk.states,
-            wants=chunk.wants,
-            new_pages=new_pages,
-            prefix=chunk.tokens[:start] if is_new else (),
-        )
-
-    def _keys(self, chunk: Chunk) -> list[tuple[int, int]] | None:
-        if (port := self._lowered.last_keys_port) not in chunk.extras:
-            return None
-        lasts = chunk.extras[port].ravel().tolist()
-        if not all(own <= last < chunk.end for own, last in enumerate(lasts, chunk.start)):
-            raise ValueError("a chunk ends inside a span")
-        return [(0, last) for last in lasts]
-
-    def _check(self, chunk: Chunk) -> None:
-        start, end, limits = chunk.start, chunk.end, self.limits
-        if not (0 <= start < end <= limits.context and 0 <= chunk.lane < limits.batch):
-            raise ValueError(f"positions {start} to {end} of lane {chunk.lane} are past the limits")
-        for want in chunk.wants:
-            is_known = max(want.scored, want.rivals_from) < self._vocabulary
-            if (
-                not is_known
-                or want.alternatives > MAX_ALTERNATIVES
-                or len(chunk.wants) > end - start
-            ):
-                raise ValueError("a chunk wants what its logits cannot give")
-        if blocks := self.blocks.get(RECURRENT):
-            is_whole = end in chunk.states and (start in chunk.states) == (start > 0)
-            if not is_whole or not all(0 <= block < blocks for block in chunk.states.values()):
-                raise ValueError("a chunk's state is not in the pool")
-
-    def _new_pages(self, chunk: Chunk, sent: dict[CacheGroup, int]) -> NewPages:
-        new_pages: NewPages = {}
-        for group in self.executor.tables:
-            first, end = sent.get(group, 0), pages_for(group.length or chunk.end)
-            if first < end:
-                table, hidden = chunk.pages[group], group.hidden_pages(chunk.start)
-                pages = [
-                    0 if n in hidden else page for n, page in enumerate(table[first:end], first)
-                ]
-                if len(table) < end or not 0 <= min(pages) <= max(pages) < self.blocks[group]:
-                    raise ValueError("a chunk's pages are not in the pool")
-                new_pages[group], sent[group] = (first, pages), end
-        return new_pages
 
     def _prime(self, chunk: Chunk, new_pages: NewPages) -> None:
         """Fill a sequence's cross KV from its request's frames."""

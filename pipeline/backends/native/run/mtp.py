@@ -6,7 +6,7 @@ from greenroom.kernels.executor import Target
 from greenroom.kernels.plan import FULL, Gather, Plan, pages_for
 from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
-from greenroom.pipeline.backends.seams import DeclinedError, Limits
+from greenroom.pipeline.backends.seams import Limits
 
 _KV_SHARE = 32  # of a budget, the head's pages get one part in so many
 
@@ -17,7 +17,7 @@ def load_with_head(
     """Any head comes first, since the decoder's pages take all the memory that is left."""
     if not head:
         return NativeDecoder(lowered, target, limits, capture=capture)
-    mtp = NativeDecoder(head, target, _limits_of(head, lowered, target, limits), capture=capture)
+    mtp = NativeDecoder(head, target, _limits_of(head, target, limits), capture=capture)
     if limits.memory:
         ours, theirs = _weight_sizes(head.plan), _weight_sizes(lowered.plan)
         shared = sum(size for name, size in ours.items() if name and name in theirs)
@@ -27,11 +27,7 @@ def load_with_head(
     return decoder
 
 
-def _limits_of(head: DecoderPlan, decoder: DecoderPlan, target: Target, limits: Limits) -> Limits:
-    if set(head.plan.groups.values()) != {FULL}:
-        raise DeclinedError("it has other layers than full attention")
-    if (head.embeds_tokens, head.axes_port) != (decoder.embeds_tokens, decoder.axes_port):
-        raise DeclinedError("it does not take tokens and positions as the decoder does")
+def _limits_of(head: DecoderPlan, target: Target, limits: Limits) -> Limits:
     if limits.pages or not limits.memory:
         return limits
     fitting = limits.memory // _KV_SHARE // target.block_bytes(head.plan, FULL)

@@ -1,0 +1,30 @@
+"""The CPU target for a package, and where its packed weights are kept."""
+
+from pathlib import Path
+
+from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
+from greenroom.kernels.cpu.target import CpuTarget
+from greenroom.pipeline.backends.seams import DeclinedError
+from greenroom.pipeline.files import home
+from greenroom.pipeline.package.fingerprint import weights_fingerprint
+from greenroom.pipeline.package.spec import PipelineSpec
+
+
+def cpu_target(
+    spec: PipelineSpec, *, threads: int, exact: bool, in_words: bool = False, byte_kv: bool = False
+) -> CpuTarget:
+    library = best_library()
+    if library is None:
+        raise DeclinedError(NOT_COMPILED)
+    return CpuTarget(
+        library,
+        threads=threads,
+        exact=exact,
+        in_words=in_words,
+        byte_kv=byte_kv,
+        packed_folder=packed_folder(spec),
+    )
+
+
+def packed_folder(spec: PipelineSpec) -> Path:
+    return home() / "packed" / weights_fingerprint(spec)
