@@ -1,8 +1,9 @@
 """Encoding media a part at a time, once for all who want it, and remembering the results."""
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ class Encodings:
         self.hits = self.misses = 0
         self._max_bytes = max_bytes
         self._cache: OrderedDict[bytes, list[Parcel]] = OrderedDict()
+        self._holders: Counter[bytes] = Counter()
         self._flights: dict[bytes, _Flight] = {}
         self._turns = asyncio.Semaphore(_PICTURES_AN_ENCODER * encoders)
 
@@ -64,9 +66,19 @@ class Encodings:
                 if self._flights.get(media.digest) is flight:
                     del self._flights[media.digest]
 
+    @contextmanager
+    def holding(self, digest: bytes) -> Iterator[None]:
+        """Meanwhile these features stay once they are made, whatever the cache has room for."""
+        self._holders += Counter([digest])
+        try:
+            yield
+        finally:
+            self._holders -= Counter([digest])
+            self._evict()
+
     def forget(self, media: Iterable[Media]) -> None:
         for one in media:
-            self.cached_bytes -= sum(part.size for part in self._cache.pop(one.digest, []))
+            self._drop(one.digest)
 
     def clear(self) -> None:
         self._cache.clear()
@@ -91,10 +103,21 @@ class Encodings:
         self._remember(media.digest, [part.result() for part in parts])
 
     def _remember(self, digest: bytes, parts: list[Parcel]) -> None:
-        if (size := sum(part.size for part in parts)) > self._max_bytes:
-            return  # a long video would push out all the rest, and then itself
+        self._drop(digest)
         self._cache[digest] = parts
-        self.cached_bytes += size
-        while self.cached_bytes > self._max_bytes:
-            _, evicted = self._cache.popitem(last=False)
-            self.cached_bytes -= sum(part.size for part in evicted)
+        self.cached_bytes += _size(parts)
+        self._evict()
+
+    def _evict(self) -> None:
+        """What is too large goes first: a long video would push out the rest, and then itself."""
+        loose = [digest for digest in self._cache if digest not in self._holders]
+        for digest in sorted(loose, key=lambda each: _size(self._cache[each]) <= self._max_bytes):
+            if self.cached_bytes > self._max_bytes:
+                self._drop(digest)
+
+    def _drop(self, digest: bytes) -> None:
+        self.cached_bytes -= _size(self._cache.pop(digest, []))
+
+
+def _size(parts: list[Parcel]) -> int:
+    return sum(part.size for part in parts)

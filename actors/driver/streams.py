@@ -1,10 +1,12 @@
-"""Reading several async generators as one."""
+"""Several things under way at once, read as one stream."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from typing import TypeVar
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def merge(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[T]:
@@ -28,3 +30,22 @@ async def _interleave(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[T]
             task.cancel()
         await asyncio.gather(*pending, return_exceptions=True)
         await asyncio.gather(*(stream.aclose() for stream in streams))
+
+
+async def in_order(
+    work: Callable[[T], Coroutine[Any, Any, R]], items: Iterable[T], width: Callable[[], int]
+) -> AsyncGenerator[R]:
+    """The result for each item, with up to `width()` under way. Items are drawn on a thread."""
+    source = iter(items)
+    tasks: deque[asyncio.Task[R]] = deque()
+    try:
+        while (item := await asyncio.to_thread(lambda: next(source, None))) is not None:
+            tasks.append(asyncio.create_task(work(item)))
+            while tasks and (tasks[0].done() or len(tasks) >= width()):
+                yield await tasks.popleft()
+        while tasks:
+            yield await tasks.popleft()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

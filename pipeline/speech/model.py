@@ -1,6 +1,5 @@
 """A package as a speech model: what to ask it about a window, and how to read its answer."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -166,6 +165,5 @@ class SpeechModel:
             features = self.features.of(window.loudness.levelled(window.samples))
             yield {name: features.astype(port.dtype, copy=False)}
 
-        digest = hashlib.sha256(b"window:" + window.samples.tobytes()).digest()
-        media = Media(self._encoder, digest, start=0, parts=1, feeds=feeds)
+        media = Media(self._encoder, window.digest, start=0, parts=1, feeds=feeds)
         return Request(Prompt(input_ids, [media]), [sampling], stop=[], keep_special_tokens=False)

@@ -1,10 +1,11 @@
 """From a model's answer about a window to segments, and to the place where it left off."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from greenroom.pipeline.speech.transcript import Segment
+from greenroom.pipeline.speech.voice import Stretch, Voice
 from greenroom.pipeline.speech.windows import Window
 
 # All in seconds.
@@ -12,12 +13,14 @@ _OVERSHOOT = 1.0  # a span that ends further past the window is a guess
 _SHORTEST_WORD = 0.25
 _OVERLOOKED_SPEECH = 1.5  # less could be the end of the last span, timed too early
 _LEAST_PROGRESS = 0.5
+_TIMING_ERROR = 0.5  # by which a timestamp commonly misses its pause
+_SLACK = 0.3  # a segment may reach this far beyond its speech
 
 
 @dataclass(frozen=True)
 class Reading:
     segments: list[Segment]
-    seconds: float  # how much of the window they account for
+    unheard: Sequence[Window] = ()  # the parts of the window that come after them
 
 
 @dataclass(frozen=True)
@@ -32,17 +35,16 @@ class Segmenter:
         spans, rest = self._split(tokens, latest_end=window.seconds + _OVERSHOOT)
         if not spans:
             whole = self._segment(window, rest)
-            return Reading([whole] if whole.text else [], window.seconds)
+            return Reading([whole] if whole.text else [])
 
         segments = [self._segment(window, span) for span in spans]
-        end = self._time(spans[-1][-1])
-        if has_ended and len(rest) == 1:
+        if is_complete := has_ended and len(rest) == 1:
             segments[-1] = replace(segments[-1], tokens=spans[-1] + rest)
-            has_more = window.loudness.loud_seconds(since=end) >= _OVERLOOKED_SPEECH
-        else:
-            has_more = window.loudness.audible_seconds(since=end) >= _SHORTEST_WORD
-        resume_at = min(max(end, _LEAST_PROGRESS), window.seconds)
-        return Reading(segments, resume_at if has_more else window.seconds)
+        end = _in_pause(window.voice, self._time(spans[-1][-1]))
+        _, unheard = window.split(max(end, _LEAST_PROGRESS))
+        speech = sum(stretch.seconds for stretch in unheard.voice.stretches)
+        has_more = speech >= (_OVERLOOKED_SPEECH if is_complete else _SHORTEST_WORD)
+        return Reading(segments, [unheard.without_lead()] if has_more else [])
 
     def closed_spans(self, tokens: list[int]) -> list[int]:
         """The tokens up to the last end of a span."""
@@ -69,8 +71,24 @@ class Segmenter:
         first = self.first_timestamp
         start = self._time(tokens[0]) if tokens[0] >= first else 0
         end = self._time(tokens[-1]) if tokens[-1] >= first else window.seconds
-        start, end = (round(window.start + min(time, window.seconds), 3) for time in (start, end))
+        span = _around_speech(window.voice, Stretch(start, end))
+        start, end = (round(window.start + min(time, window.seconds), 3) for time in span)
         return Segment(start, end, self.text(tokens), tokens)
 
     def _time(self, timestamp: int) -> float:
         return (timestamp - self.first_timestamp) * self.seconds_per_timestamp
+
+
+def _in_pause(voice: Voice, time: float) -> float:
+    """The nearest moment of a pause, if one is near. Inside a word, a cut would double it."""
+    moments = (min(max(time, pause.start), pause.end) for pause in voice.pauses)
+    nearest = min(moments, key=lambda moment: abs(moment - time), default=time)
+    return nearest if abs(nearest - time) <= _TIMING_ERROR else time
+
+
+def _around_speech(voice: Voice, span: Stretch) -> Stretch:
+    """A model counts the music or the pause before its words as part of them."""
+    own = [s for s in voice.stretches if s.overlap(span) > min(_TIMING_ERROR, s.seconds / 2)]
+    if not own:
+        return span
+    return Stretch(max(span.start, own[0].start - _SLACK), min(span.end, own[-1].end + _SLACK))

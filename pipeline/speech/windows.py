@@ -1,19 +1,28 @@
-"""Cutting a recording of any length into windows, while holding little more than one."""
+"""Cutting a recording of any length into windows of speech, each of which can be heard alone."""
 
+import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.speech.silence import Loudness
+from greenroom.pipeline.speech.loudness import Loudness
+from greenroom.pipeline.speech.voice import FRAME_SECONDS, Detector, Stretch, Voice
 
 # All in seconds.
 _SKIPPED_LEAD = 1.0  # a model's first timestamp can be no later than this
-_LONG_SILENCE = 2.0  # models make up words for one, or stop listening at it
-_MARGIN = 0.2  # of silence, kept around speech
+_LONG_PAUSE = 4.0  # models make up words for one, or stop listening at it
+_MARGIN = 0.4  # kept around speech, whose soft edges the detector may miss
+_LAG = 0.1  # with which it notices a pause
+_WORD_GAP = 0.15  # a shorter pause may lie inside a word
+_SENTENCE_GAP = 0.6
 _SHORTEST_HALF = 2.0
+
+# Fuller windows are fewer, so a pause counts as this much longer for each second that it is later.
+_LATENESS_BONUS = 0.05
+_DETECTED_FRAMES = 1000  # at a time
 
 
 @dataclass(frozen=True)
@@ -21,80 +30,134 @@ class Window:
     start: float
     samples: Array
     rate: int
+    voice: Voice
     is_whole: bool = False  # it is all of the recording, untrimmed
+
+    @staticmethod
+    def of(start: float, samples: Array, rate: int, *, is_whole: bool = False) -> "Window":
+        return Window(start, samples, rate, Voice(Detector(rate).chances(samples)), is_whole)
 
     @property
     def seconds(self) -> float:
         return len(self.samples) / self.rate
 
+    @property
+    def end(self) -> float:
+        return self.start + self.seconds
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(b"window:" + self.samples.tobytes()).digest()
+
     @cached_property
     def loudness(self) -> Loudness:
         return Loudness(self.samples, self.rate)
 
+    def split(self, seconds: float) -> tuple["Window", "Window"]:
+        """At the nearest frame of the detector."""
+        frames = round(seconds / FRAME_SECONDS)
+        at = min(_samples_in(frames, self.rate), len(self.samples))
+        before, after = map(Voice, np.split(self.voice.chances, [frames]))
+        return (
+            Window(self.start, self.samples[:at], self.rate, before),
+            Window(self.start + at / self.rate, self.samples[at:], self.rate, after),
+        )
+
+    def best_cut(self, latest: float) -> float:
+        """In a pause of the second half, so that no word is cut. A long and late one is best."""
+
+        def merit(pause: Stretch) -> float:
+            return min(pause.seconds, _SENTENCE_GAP) + _LATENESS_BONUS * pause.start
+
+        head, _ = self.split(latest)
+        late = [p for p in head.voice.pauses if p.start > latest / 2 and p.seconds >= _WORD_GAP]
+        if not late:
+            return head.loudness.quietest(latest / 2, latest)
+        start, end = max(late, key=merit)
+        return head.loudness.quietest(start - _LAG, min(end, start + _MARGIN + _LAG))
+
+    def halves(self) -> list["Window"]:
+        """Those with speech in them. None at all if it is too short to be divided."""
+        if self.seconds < 2 * _SHORTEST_HALF:
+            return []
+        halves = self.split(self.best_cut(self.seconds * 2 / 3))
+        return [half.without_lead() for half in halves if half.voice.stretches]
+
+    @property
+    def lead(self) -> float:
+        """What can be left out before its first speech. Without any, some may begin at its end."""
+        onset = self.voice.stretches[0].start if self.voice.stretches else self.seconds
+        return onset - _MARGIN if onset >= _SKIPPED_LEAD else 0
+
+    def without_lead(self) -> "Window":
+        return self.split(self.lead)[1]
+
 
 class Windows:
-    """A window begins near a sound and ends in a pause, so that no word is cut in two.
+    """A window begins near speech and ends in a pause. About two of them are held at a time.
 
+    A long stretch without speech comes as windows too, which only mark the progress.
     With `keep_whole`, a recording that fits into one window is left as it is.
     """
 
     def __init__(
         self, blocks: Iterator[Array], rate: int, capacity: int, *, keep_whole: bool = False
     ) -> None:
-        self._blocks = blocks
-        self._rate = rate
-        self._capacity = self._limit = capacity
+        self._pieces = _regrouped(blocks, _samples_in(_DETECTED_FRAMES, rate))
+        self._detector = Detector(rate)
+        self._capacity = capacity
         self._keep_whole = keep_whole
-        self._ahead: Array = np.empty(0, np.float32)
-        self._behind = 0
+        nothing = np.empty(0, np.float32)
+        self._ahead = Window(0, nothing, rate, Voice(nothing))
 
     @property
-    def position(self) -> float:
-        return self._behind / self._rate
+    def seconds_read(self) -> float:
+        return self._ahead.end
 
-    def peek(self) -> Window | None:
-        """The next window with a sound in it, if there is one."""
-        margin = self._count(_MARGIN)
-        while (samples := self._read_ahead()).size:
-            loudness, is_last = Loudness(samples, self._rate), len(samples) == len(self._ahead)
-            if is_last and loudness.first_sound == len(samples):
-                self._drop(len(samples))
-            elif is_last and self._keep_whole and not self._behind:
-                return Window(0.0, samples, self._rate, is_whole=True)
-            elif loudness.first_sound >= self._count(_SKIPPED_LEAD):
-                self._drop(loudness.first_sound - margin)
-            else:
-                if silence := loudness.first_silence(self._count(_LONG_SILENCE)):
-                    samples = samples[: silence + margin]
-                elif not is_last:
-                    samples = samples[: loudness.best_pause(len(samples) // 2)]
-                return Window(self.position, samples, self._rate)
-        return None
+    def __iter__(self) -> Iterator[Window]:
+        while True:
+            is_last, ahead = self._read_ahead(), self._ahead
+            if is_last and not ahead.voice.stretches:
+                return
+            if is_last and self._keep_whole and not ahead.start:
+                yield replace(ahead, is_whole=True)
+                return
+            window, self._ahead = ahead.split(ahead.lead or self._end_of_next(is_last))
+            if window.voice.stretches or not ahead.voice.stretches:
+                yield window
 
-    def advance(self, seconds: float) -> None:
-        """What lies beyond, of the last window too, comes again in the next."""
-        self._drop(self._count(seconds))
-        self._limit = min(2 * self._limit, self._capacity)
+    def _end_of_next(self, is_last: bool) -> float:
+        ahead = self._ahead
+        latest = self._capacity / ahead.rate // FRAME_SECONDS * FRAME_SECONDS
+        for pause in ahead.voice.pauses:
+            if pause.seconds >= _LONG_PAUSE and pause.start < latest:
+                return min(pause.start + _MARGIN, latest)
+        return ahead.seconds + FRAME_SECONDS if is_last else ahead.best_cut(latest)
 
-    def halve(self, window: Window) -> bool:
-        """Offer only the first part of this window next. False if it is too short for that."""
-        if window.seconds < 2 * _SHORTEST_HALF:
-            return False
-        self._limit = len(window.samples) // 2
-        return True
+    def _read_ahead(self) -> bool:
+        """Until there is more than a window's worth. Returns whether the recording ended first."""
+        while len(self._ahead.samples) <= self._capacity:
+            if (piece := next(self._pieces, None)) is None:
+                return True
+            samples = np.concatenate([self._ahead.samples, piece])
+            chances = np.concatenate([self._ahead.voice.chances, self._detector.chances(piece)])
+            self._ahead = replace(self._ahead, samples=samples, voice=Voice(chances))
+        return False
 
-    def _count(self, seconds: float) -> int:
-        return round(seconds * self._rate)
 
-    def _drop(self, count: int) -> None:
-        self._ahead = self._ahead[count:]
-        self._behind += count
+def _samples_in(frames: int, rate: int) -> int:
+    return round(frames * FRAME_SECONDS * rate)
 
-    def _read_ahead(self) -> Array:
-        """It reads past the limit, to learn whether the recording ends there."""
-        blocks, count = [self._ahead], len(self._ahead)
-        while count <= self._limit and (block := next(self._blocks, None)) is not None:
-            blocks.append(block)
-            count += len(block)
-        self._ahead = np.concatenate(blocks)
-        return self._ahead[: self._limit]
+
+def _regrouped(blocks: Iterator[Array], size: int) -> Iterator[Array]:
+    """The same samples in pieces of one size, and then the rest."""
+    held: list[Array] = []
+    count = 0
+    for block in blocks:
+        held.append(block)
+        if (count := count + len(block)) >= size:
+            *pieces, rest = np.split(np.concatenate(held), range(size, count + 1, size))
+            yield from pieces
+            held, count = [rest], len(rest)
+    if count:
+        yield np.concatenate(held)

@@ -109,7 +109,7 @@ def test_a_packages_defaults_make_transformers_prompt(tmp_path, case):
     }
     model = SpeechModel(tiny_with(tmp_path / "package", files))
     brief = model.brief(case["language"])
-    window = Window(0, clip(), RATE, is_whole=not model.config.return_timestamps)
+    window = Window.of(0, clip(), RATE, is_whole=not model.config.return_timestamps)
     request = model.transcription(window, replace(brief, language=brief.language or "es"), 0)
     controls = range(model.config.decoder_start_token_id, model.config.first_timestamp)
     assert request.prompt.input_ids == [token for token in case["sequence"] if token in controls]

@@ -16,7 +16,7 @@ from support.pipelines import PICTURES
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ["src", "cluster", "actors", "pipeline", "kernels"]
-READ_AT_RUN_TIME = ["**/*.py", "**/page/**/*.*", "cuda/csrc/*", "py.typed"]
+READ_AT_RUN_TIME = ["**/*.py", "**/page/**/*.*", "cuda/csrc/*", "speech/silero/*", "py.typed"]
 
 
 @pytest.fixture(scope="module")

@@ -32,3 +32,14 @@ def write(path, samples, codec="pcm_s16le", rate=RATE, layout="mono"):
         stream = container.add_stream(codec, rate=rate, layout=layout)
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return path
+
+
+def music(seconds, seed=0):
+    """Plucked major chords, in random keys."""
+    times = np.arange(round(0.4 * RATE)) / RATE
+    steps = np.random.default_rng(seed).integers(-7, 12, int(seconds / 0.4) + 1)
+    partials = [(ratio * k, 1 / k) for ratio in (1, 5 / 4, 3 / 2) for k in range(1, 7)]
+    phases = 2 * np.pi * 220 * 2 ** (steps[:, np.newaxis] / 12) * times
+    chords = sum(level * np.sin(ratio * phases) for ratio, level in partials)
+    plucked = 0.08 * chords * np.exp(-3 * times) * np.minimum(1, 100 * times)
+    return np.float32(plucked.ravel()[: round(seconds * RATE)])

@@ -67,7 +67,7 @@ def test_segments_have_transformers_figures(whisper, case):
 def test_a_segment_tells_where_its_window_began_and_how_warm_it_was(whisper, tmp_path):
     late = write(tmp_path / "late.wav", np.concatenate([silence(40), clip()]))
     for segment in verbose(whisper, late, language="English", temperature=0.1).segments:
-        assert (segment.seek, segment.temperature) == (pytest.approx(3980, abs=5), 0.1)
+        assert (segment.seek, segment.temperature) == (pytest.approx(3960, abs=5), 0.1)
 
 
 def test_a_recording_past_the_limit_is_refused(whisper, tmp_path, monkeypatch):

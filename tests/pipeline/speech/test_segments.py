@@ -7,6 +7,7 @@ from greenroom.pipeline.speech import subtitles
 from greenroom.pipeline.speech.drafts import without_loop
 from greenroom.pipeline.speech.segments import Segmenter
 from greenroom.pipeline.speech.transcript import Segment
+from greenroom.pipeline.speech.voice import FRAME_SECONDS, Voice
 from greenroom.pipeline.speech.windows import Window
 from support.recordings import RATE, noise
 
@@ -19,11 +20,15 @@ def tokens_of(answer):
     return [TIME_ZERO + int(word) if word.isdigit() else ord(word) for word in answer.split()]
 
 
-def read(answer, spoken_until):
-    samples = noise(10)
-    samples[spoken_until * RATE :] /= 100
-    tokens = tokens_of(answer)
-    return SEGMENTER.read(Window(100, samples, RATE), tokens, has_ended=tokens[-1] == END)
+def read(answer, spoken=((0, 10),)):
+    times = np.arange(0, 10, FRAME_SECONDS)
+    chances = sum((start <= times) & (times < end) for start, end in spoken)
+    window, tokens = Window(100, noise(10), RATE, Voice(chances)), tokens_of(answer)
+    return SEGMENTER.read(window, tokens, has_ended=tokens[-1] == END)
+
+
+def resumes_at(reading):
+    return reading.unheard[0].start - 100 if reading.unheard else 10
 
 
 @pytest.mark.parametrize(
@@ -45,14 +50,26 @@ def read(answer, spoken_until):
     ],
 )
 def test_segments_and_where_to_resume(answer, spoken_until, segments, seconds):
-    reading = read(answer, spoken_until)
+    reading = read(answer, [(0, spoken_until)])
     assert [(s.start - 100, s.end - 100, s.text) for s in reading.segments] == segments
-    assert reading.seconds == seconds
+    assert resumes_at(reading) == pytest.approx(seconds, abs=FRAME_SECONDS)
+
+
+def test_a_timestamp_that_just_misses_a_pause_doubles_no_word():
+    assert 4.35 < resumes_at(read("0 a 4 4 .", [(0, 4.4), (4.8, 10)])) < 4.8
+    assert 3.2 < resumes_at(read("0 a 4 4 .", [(0, 3.2), (3.7, 10)])) < 3.75
+    assert not read("0 a 9 9 .", [(0, 9.4)]).unheard
+
+
+def test_a_segment_does_not_cover_the_pauses_around_its_speech():
+    segments = read("0 a 4 4 b 10 .", [(2, 4.3), (7, 9)]).segments
+    times = [(segment.start - 100, segment.end - 100) for segment in segments]
+    np.testing.assert_allclose(times, [(2, 4), (7, 9)], atol=0.35)
 
 
 def test_the_segments_of_a_finished_answer_hold_all_its_tokens():
     answer = "0 a 4 5 b 9 ."
-    tokens = np.concatenate([segment.tokens for segment in read(answer, 10).segments])
+    tokens = np.concatenate([segment.tokens for segment in read(answer).segments])
     assert tokens.tolist() == tokens_of(answer)
 
 

@@ -1,10 +1,14 @@
-"""Where a recording is cut. Bursts of noise stand for words."""
+"""Where a recording is cut, with the real voice detector."""
 
 import numpy as np
 import pytest
 
-from greenroom.pipeline.speech.windows import Windows
-from support.recordings import RATE, clip, noise, silence
+from greenroom.pipeline.speech.voice import FRAME_SECONDS, Voice
+from greenroom.pipeline.speech.windows import Window, Windows
+from support.recordings import RATE, clip, music, noise, silence
+
+CLIP = len(clip()) / RATE
+SOUNDING = np.flatnonzero(np.abs(clip()) > 0.02)[[0, -1]] / RATE  # its first and last moment
 
 
 def windows_of(*parts, **options):
@@ -14,78 +18,80 @@ def windows_of(*parts, **options):
 
 
 def spans(windows):
-    found = []
-    while window := windows.peek():
-        found.append((window.start, window.start + window.seconds))
-        windows.advance(window.seconds)
-    return np.round(found, 2).tolist()
+    return [(window.start, window.end) for window in windows if window.voice.stretches]
 
 
-@pytest.mark.parametrize("pause", [silence(0.6), noise(0.6, level=0.01)], ids=["silent", "noisy"])
-def test_windows_cover_everything_and_meet_in_pauses(pause):
-    starts, ends = zip(*spans(windows_of(*[noise(6.4), pause] * 15)), strict=True)
-    assert (*starts, 105) == (0, *ends)
-    assert all(6.4 < cut % 7 < 7 for cut in starts[1:])
-    assert max(np.subtract(ends, starts)) <= 30
+@pytest.mark.parametrize("background", [0, 0.01], ids=["silent", "noisy"])
+def test_windows_hold_every_sample_once_and_meet_in_pauses(background):
+    speech = np.tile(clip(), 14)
+    samples = speech + noise(len(speech) / RATE, background)
+    windows = list(windows_of(samples))
+    np.testing.assert_array_equal(np.concatenate([each.samples for each in windows]), samples)
+    assert [20 < each.seconds <= 30 for each in windows[:-1]] == [True, True]
+    for cut in (round(each.start * RATE) for each in windows[1:]):
+        assert np.abs(speech[cut - 800 : cut + 800]).max() < 0.02
 
 
-def test_long_silences_are_left_out_but_still_counted():
-    windows = windows_of(silence(70), noise(3), silence(1.5), noise(1), silence(5), noise(2))
-    assert spans(windows) == [[69.8, 75.7], [80.3, 82.5]]
-    assert windows.position == 82.5
+def test_speech_without_a_pause_is_cut_where_it_is_quietest():
+    samples = noise(30)
+    samples[22 * RATE : round(22.2 * RATE)] /= 3
+    window = Window(0, samples, RATE, Voice(np.ones(round(30 / FRAME_SECONDS))))
+    assert 22 < window.best_cut(30) < 22.2
 
 
-@pytest.mark.parametrize("quiet", [silence(0.01), silence(95), silence(5) + 0.2, noise(5, 1e-4)])
-def test_silence_has_no_window(quiet):
-    windows = windows_of(quiet, keep_whole=True)
-    assert windows.peek() is None
-    assert windows.position == len(quiet) / RATE
+@pytest.mark.parametrize("filler", [silence, music, noise])
+@pytest.mark.parametrize("level", [1, 0.003], ids=["ordinary", "faint"])
+def test_long_stretches_without_speech_are_left_out_but_still_counted(filler, level):
+    speech = clip() * np.float32(level)
+    windows = windows_of(filler(41), speech, filler(6), speech, filler(9))
+    spoken = [start + SOUNDING for start in (41, 47 + CLIP)]
+    margins = (np.subtract(spans(windows), spoken)) * [-1, 1]
+    assert ((margins > 0) & (margins < [0.5, 2.5])).all()  # music blurs an end
+    assert windows.seconds_read == pytest.approx(56 + 2 * CLIP)
 
 
-def test_speech_is_cut_alike_at_any_level(generators):
-    for random in generators(5):
-        pause = silence(random.uniform(3, 40))
-        recording = np.concatenate([pause, clip(), pause, clip()])
-        faint = recording * np.float32(10 ** -random.uniform(0, 3))
-        np.testing.assert_allclose(spans(windows_of(faint)), spans(windows_of(recording)), atol=0.2)
+@pytest.mark.parametrize(
+    "sound", [silence(0.01), silence(65), silence(5) + 0.2, noise(5, 1e-4), noise(9), music(20)]
+)
+def test_a_recording_without_speech_has_no_window(sound):
+    windows = windows_of(sound, keep_whole=True)
+    assert not spans(windows)
+    assert windows.seconds_read == pytest.approx(len(sound) / RATE)
+
+
+def test_speech_is_found_at_another_sample_rate():
+    samples = np.concatenate([silence(5), clip(), silence(5)])[::2]
+    [window] = Windows(iter([samples]), RATE // 2, 15 * RATE)
+    np.testing.assert_allclose((window.start, window.end), 5 + SOUNDING, atol=1)
 
 
 def test_an_ordinary_voice_and_its_echo_are_not_levelled():
     room = noise(1) * 1000 ** -np.linspace(0, 1, RATE)
     echoing = np.fft.irfft(np.fft.rfft(clip(), 9 * RATE) * np.fft.rfft(room, 9 * RATE))
     for samples in (clip(), echoing / 5 + noise(9, 1e-4)):
-        window = windows_of(samples, keep_whole=True).peek()
+        [window] = windows_of(samples, keep_whole=True)
         np.testing.assert_array_equal(window.loudness.levelled(window.samples), samples)
 
 
 def test_only_a_recording_that_fits_is_kept_whole():
-    window = windows_of(silence(5), noise(5), silence(20), keep_whole=True).peek()
+    [window] = windows_of(silence(5), clip(), silence(25 - CLIP), keep_whole=True)
     assert (window.start, window.seconds, window.is_whole) == (0, 30, True)
-    assert not windows_of(silence(5), noise(5), silence(20.01), keep_whole=True).peek().is_whole
+    [window] = windows_of(silence(5), clip(), silence(25.01 - CLIP), keep_whole=True)
+    assert not window.is_whole
 
 
-def test_what_was_not_accounted_for_comes_again():
-    samples = noise(20)
-    windows = windows_of(samples)
-    windows.peek()
-    windows.advance(12)
-    np.testing.assert_array_equal(windows.peek().samples, samples[12 * RATE :])
+def test_halving_ends_and_loses_no_speech():
+    def parts(window):
+        return [part for half in window.halves() for part in parts(half)] or [window]
+
+    window = Window.of(0, np.tile(clip(), 5), RATE)
+    assert all(part.seconds < 4 for part in parts(window))
+    assert sum(part.voice.certain_seconds for part in parts(window)) == pytest.approx(
+        window.voice.certain_seconds
+    )
 
 
-def test_halving_ends_and_later_windows_grow_back():
-    windows = windows_of(noise(200), keep_whole=True)
-    while windows.halve(window := windows.peek()):
-        assert windows.peek().seconds <= window.seconds / 2
-    assert 1 <= window.seconds < 4
-    assert max(end - start for start, end in spans(windows)) > 15
-
-
-def test_it_reads_only_a_window_ahead():
-    seconds = iter([noise(1)] * 600)
-    Windows(seconds, RATE, 30 * RATE).peek()
-    assert len(list(seconds)) == 600 - 31
-
-
-def test_noise_is_steady_even_between_silences_but_not_with_a_word_in_it():
-    assert windows_of(silence(0.51), noise(9), silence(1)).peek().loudness.is_steady
-    assert not windows_of(noise(20, 0.01), noise(0.3), noise(9, 0.01)).peek().loudness.is_steady
+def test_it_reads_only_a_little_ahead():
+    clips = iter([clip()] * 100)
+    next(iter(Windows(clips, RATE, 30 * RATE)))
+    assert (100 - len(list(clips))) * CLIP < 40
