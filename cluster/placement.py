@@ -4,11 +4,11 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any, Literal
 
 import ray
 
+from greenroom.cluster.sharing import wants_gpus
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import EngineOptions, usable_cores
 from greenroom.pipeline.package.spec import PipelineSpec
@@ -66,8 +66,7 @@ def place(
     gpus = sum(node.gpus for node in nodes)
     if options.device == "cuda" and not gpus:
         raise InputError("--device cuda needs a GPU, and Ray has none")
-    uses_gpus = options.device == "cuda" or (options.device == "auto" and find_spec("cupy"))
-    usable = gpus if uses_gpus else 0
+    usable = gpus if wants_gpus(options) else 0
     if gpus and not usable and options.device == "auto":
         logger.warning("Ray's GPUs stay idle, as CuPy is not installed here; try --device cuda")
     encoders = [c.name for c in spec.order if not c.every_step]

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import ray
+from ray.serve._private.common import ReplicaID
 from ray.serve.exceptions import RayServeException
 
 from greenroom.actors import wire
@@ -25,8 +26,11 @@ class Roster:
         self._router = handle._router._asyncio_router
         self._handle = handle.options(method_name="answer", stream=True)
         self._known: dict[Any, ServeReplica] = {}
+        self._given_up = _GivenUp(self._handle, ReplicaID("none", handle.deployment_id))
 
     def __iter__(self) -> Iterator["ServeReplica"]:
+        if not self._router._deployment_available:
+            return iter([self._given_up])
         running = self._router.request_router.curr_replicas if self._router.request_router else {}
         self._known = {
             key: self._known.get(key) or ServeReplica(self._handle, key) for key in running
@@ -91,6 +95,14 @@ class ServeReplica:
         except BaseException:
             response.cancel()
             raise
+
+
+class _GivenUp(ServeReplica):
+    """Stands for a deployment that Serve no longer tries to start, so that nobody waits for it."""
+
+    async def open(self) -> wire.Message:
+        problem = f"every replica of {self._handle.deployment_name} died while it loaded"
+        raise GreenroomError(f"{problem}, as one does that runs out of memory")
 
 
 async def _next_value(items: Any) -> Any:

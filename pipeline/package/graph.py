@@ -164,6 +164,15 @@ class Graph:
                 raise ModelError(f"{path} is truncated: it has {size:,} bytes of {needed:,}")
         return list(sizes)
 
+    def weight_bytes(self, *, most_bits: int | None = None) -> int:
+        """As they are stored, or with at most so many bits for each number."""
+        total = 0
+        for tensor in _tensors(self.model):
+            bits = 8 * self._dtype(tensor.data_type, tensor.name).itemsize
+            is_packed = tensor.data_type == onnx.TensorProto.UINT8
+            total += math.prod(tensor.dims) * (bits if is_packed else min(bits, most_bits or bits))
+        return total // 8
+
     @property
     def has_links(self) -> bool:
         """Whether it has weight files, and it or one of them really lies elsewhere."""

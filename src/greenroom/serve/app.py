@@ -77,11 +77,11 @@ class Deployed:
 def application(config: ServiceConfig, lineup: Lineup) -> serve.Application:
     hosting = config.hosting
     nodes = [Node("planned", hosting.gpus)] if hosting.gpus else working_nodes()
-    deployed = {
-        model.served_name: _deploy(model, lineup.specs[model.served_name], prefix, hosting, nodes)
-        for model, prefix in zip(config.models, _prefixes(config.models), strict=True)
-        if model.served_name in lineup.specs
-    }
+    engines, deployed = lineup.placed(config.models, sum(node.gpus for node in nodes)), {}
+    for model, prefix in zip(config.models, _prefixes(config.models), strict=True):
+        if spec := lineup.specs.get(name := model.served_name):
+            placed = model.model_copy(update={"engine": engines[name]})
+            deployed[name] = _deploy(placed, spec, prefix, hosting, nodes)
     patience = max(model.engine.stuck_seconds for model in config.models)
     common = _common(hosting, patience)
     ingress = _deployment(

@@ -20,7 +20,7 @@ from greenroom.serve.running import Running
 def running(config: ServiceConfig, lineup: Lineup, port: int) -> Iterator[Running]:
     """On a thread of its own, where uvicorn leaves the signals to us."""
 
-    engines = {model.served_name: model.engine for model in config.models}
+    engines = lineup.placed(config.models, gpus=1)  # a process uses no more
 
     def new_driver(name: str) -> Driver:
         if name in lineup.failures:

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from greenroom.cluster.sharing import share_gpus
 from greenroom.pipe import open_package
 from greenroom.pipeline.errors import GreenroomError, ModelError
+from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.serve.config import ModelConfig
 
@@ -27,6 +29,11 @@ class Lineup:
         if not lineup.specs:
             raise none_loads(lineup.failures)
         return lineup
+
+    def placed(self, models: Sequence[ModelConfig], gpus: int) -> dict[str, EngineOptions]:
+        """The options of those that have a package, once they have divided so many GPUs."""
+        asked = {model.served_name: model.engine for model in models}
+        return share_gpus({name: (spec, asked[name]) for name, spec in self.specs.items()}, gpus)
 
 
 def none_loads(failures: Mapping[str, GreenroomError]) -> GreenroomError:

@@ -43,7 +43,7 @@ def running(config: ServiceConfig, lineup: Lineup, port: int) -> Iterator[Runnin
         with _own_serve(config.http.host, port):
             if taken := taken_gpus():
                 logger.warning("others hold %g of Ray's GPUs, so replicas may wait for room", taken)
-            ingress = _deployed(app)
+            ingress = _deployed(app, is_shared=len(config.models) > 1)
             yield Running(_loaded(ingress), drain)
 
 
@@ -70,12 +70,15 @@ def _own_serve(host: str, port: int) -> Iterator[None]:
         serve.shutdown()  # type: ignore[no-untyped-call]
 
 
-def _deployed(app: serve.Application) -> Any:
+def _deployed(app: serve.Application, *, is_shared: bool) -> Any:
     """Serve reports a replica that cannot load as the text of its traceback."""
     try:
         return serve.run(app, name=INGRESS, logging_config=_QUIET)
     except RuntimeError as error:
         status = serve.status().applications.get(INGRESS)
+        if is_shared and status and (ingress := status.deployments.get(INGRESS)):
+            if ingress.status != "DEPLOY_FAILED":  # a model's replicas crashed; the others go on
+                return serve.get_app_handle(INGRESS)
         reports = [one.message for one in status.deployments.values()] if status else []
         report = next((text for text in reports if "Traceback" in text), str(error))
         if ours := re.findall(rf"{errors.__name__}\.(\w+): (.*)", report):
