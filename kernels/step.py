@@ -36,6 +36,7 @@ class Segment:
     # For each table that has grown: where its new pages start, and which they are.
     new_pages: Mapping[CacheGroup, tuple[int, Sequence[int]]] = field(default_factory=dict)
     prefix: Sequence[int] = ()  # the tokens before `start`, if no step of this lane has fed them
+    adapter: int = 0  # counted from 1
 
 
 class Extent(NamedTuple):
@@ -51,7 +52,9 @@ def _struct(**fields: type) -> np.dtype[np.void]:
 
 _INT, _FLOAT = np.int32, np.float32
 _ROW = _struct(position=_INT, token=_INT, segment=_INT, first_key=_INT, last_key=_INT, state=_INT)
-_SEGMENT = _struct(first_row=_INT, count=_INT, lane=_INT, state=_INT, is_supplied=_INT)
+_SEGMENT = _struct(
+    first_row=_INT, count=_INT, lane=_INT, state=_INT, is_supplied=_INT, adapter=_INT
+)
 _WANT = _struct(
     row=_INT,
     temperature=_FLOAT,
@@ -92,9 +95,8 @@ def fill(records: Array, segments: Sequence[Segment]) -> Extent:
     spans, wants = [], []
     for number, segment in enumerate(segments):
         start, count, states = segment.start, segment.count, segment.states
-        spans.append(
-            (len(rows), count, segment.lane, states.get(start, NO_BLOCK), segment.is_supplied)
-        )
+        state = states.get(start, NO_BLOCK)
+        spans.append((len(rows), count, segment.lane, state, segment.is_supplied, segment.adapter))
         positions = range(start, start + count)
         tokens, keys = segment.tokens or [0] * count, segment.keys or [(0, p) for p in positions]
         rows += [

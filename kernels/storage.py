@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.kernels.plan import Buffer, CacheGroup, Gather, Plan, pages_for, reads
+from greenroom.kernels import low_rank
+from greenroom.kernels.plan import Buffer, CacheGroup, Gather, LowRank, Plan, pages_for, reads
 from greenroom.kernels.step import record_dtype
 
 
@@ -54,6 +55,7 @@ def footprint(plan: Plan, capacity: Capacity) -> int:
     sizes: dict[object, int] = {"records": capacity.rows * record_dtype(plan).itemsize}
     sizes |= {op: sum(weight.nbytes for weight in op.weights) for op in plan.products}
     sizes |= {op.table: op.table.nbytes for op in plan.ops if isinstance(op, Gather)}
+    sizes |= {op: low_rank.packed_bytes(op) for op in plan.ops if isinstance(op, LowRank)}
 
     storage: dict[Buffer, Any] = dict.fromkeys(rows.buffer for rows in plan.inputs.values())
     assign_storage(plan, capacity, storage, partial(np.broadcast_to, np.float32(0)))

@@ -36,11 +36,18 @@ Linear = _struct(
     residual=View,
     norm=Norm,
     panels=c_void_p,
-    bias=c_void_p,
+    bias=View,
     staged=c_void_p,
     format=c_int32,
     gated=c_int32,
     activation=c_int32,
+)
+LowRank = _struct(
+    "low_rank_args",
+    **dict.fromkeys(("x", "out", "bias", "low"), View),
+    packed=c_void_p,
+    parts=c_int32,
+    format=c_int32,
 )
 AppendKV = _struct(
     "append_args",

@@ -9,6 +9,7 @@ from typing import Any, assert_never
 import numpy as np
 from numpy.typing import DTypeLike
 
+from greenroom.kernels import low_rank
 from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
@@ -111,6 +112,7 @@ class CpuExecutor(Executor):
         self._target = target
         self._kv = kv_formats(plan, target.kv_dtype)
         self._panels = panels
+        self._factors = {op: low_rank.pack(op) for op in plan.ops if isinstance(op, ops.LowRank)}
         self._borrowed: list[object] = []  # all that C holds a bare pointer to
         self._encoded: dict[Op, list[ctypes.Structure]] = {}
         self._programs: dict[Op, Replay] = {}
@@ -188,12 +190,14 @@ class CpuExecutor(Executor):
                     residual=view(op.residual),
                     norm=norm(op.norm),
                     panels=self._address(self._panels[op]),
-                    bias=self._float_address(op.bias),
+                    bias=view(op.addend or op.bias),
                     staged=self._address(self._staged),
                     format=abi.FORMATS.index(self._target.packer.format(op)),
                     gated=op.gated,
                     activation=ACTIVATIONS.index(op.activation),
                 )
+            case ops.LowRank():
+                return ["low_rank_down", "low_rank_up"], self._low_rank(op)
             case ops.AppendKV():
                 operands = (
                     *map(view, (op.q, op.k, op.v, op.cos, op.sin)),
@@ -263,6 +267,18 @@ class CpuExecutor(Executor):
         """Only what is used costs memory. A step that needs more does not share its stretches."""
         parts = memory.untouched_zeros((16 << 20,), np.uint8)
         return self._address(parts), parts.nbytes
+
+    def _low_rank(self, op: ops.LowRank) -> ctypes.Structure:
+        width = low_rank.low_width(op)
+        if (width,) not in self._scratch:
+            self._scratch[width,] = [self._address(self._zeros((self.capacity.rows, width)))]
+        return abi.LowRank(
+            *map(self._view, (op.x, op.out, op.bias)),
+            abi.View(*self._scratch[width,], width, width),
+            self._factors[op].ctypes.data,
+            len(op.widths),
+            abi.FORMATS.index(op.format),
+        )
 
     def _sample(self, op: ops.Sample) -> ctypes.Structure:
         return abi.Sample(

@@ -8,6 +8,7 @@ from typing import Any, assert_never
 
 import numpy as np
 
+from greenroom.kernels import low_rank
 from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK
@@ -77,14 +78,18 @@ class Binder:
         if isinstance(op, ops.DeltaRule):
             return self._delta_rule(op, bucket)
         if isinstance(op, ops.Linear):
-            args = self._product([op], op.x, op.out, op.bias)
+            args = self._product([op], op.x, op.out, op.addend or op.bias)
             return self._products.linear(op, bucket.rows, args, aligned=self._is_aligned(op.x))
         if isinstance(op, ops.Experts):
             return self._experts(op, bucket.rows)
+        if isinstance(op, ops.LowRank):
+            return self._low_rank(op, bucket.rows)
         return [self._bind_one(op, bucket.rows)]
 
     def _bind_one(self, op: Op, rows: int) -> Bound:
-        assert not isinstance(op, ops.Attend | ops.DeltaRule | ops.Linear | ops.Experts)
+        assert not isinstance(
+            op, ops.Attend | ops.DeltaRule | ops.Linear | ops.Experts | ops.LowRank
+        )
         view, out = self._view, self._view(op.out)
         match op:
             case ops.Convolve():
@@ -158,7 +163,7 @@ class Binder:
         products: Sequence[ops.Linear],
         x: Rows,
         out: Rows,
-        bias: Constant | None,
+        bias: Rows | Constant | None,
         **swiglu: float,
     ) -> Array:
         op = products[0]
@@ -174,6 +179,17 @@ class Binder:
             activation=tiling.function_number(op.activation),
             **swiglu,
         )
+
+    def _low_rank(self, op: ops.LowRank, rows: int) -> list[Bound]:
+        width = low_rank.low_width(op)
+        low = self._zeros("low", self._capacity.rows * width)
+        args = abi.LowRank(
+            **{name: self._view(getattr(op, name)) for name in ("x", "out", "bias")},
+            low=abi.View(data=low, stride=width, width=width),
+            packed=self._weights.factors(op),
+            parts=len(op.widths),
+        )
+        return [(tiles, (args,)) for tiles in tiling.low_rank(op, rows)]
 
     def _is_aligned(self, x: Rows) -> bool:
         matrix = self._rows(x)

@@ -6,12 +6,13 @@ from itertools import chain
 
 import numpy as np
 
+from greenroom.kernels import low_rank
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.cuda import abi
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
 from greenroom.kernels.cuda.packing import Line, line_of, pack_columns, pack_entries
-from greenroom.kernels.plan import Constant, Linear, Weight, format_of
+from greenroom.kernels.plan import Constant, Linear, LowRank, Weight, format_of
 
 
 class Weights:
@@ -32,6 +33,13 @@ class Weights:
         line, count = Line(format_of(table), table.shape[1]), table.shape[0]
         pack = partial(pack_entries, table.array)
         return _matrix(self._get("table", [table], (count, line.nbytes), [pack]), count, line)
+
+    def factors(self, op: LowRank) -> int:
+        if op not in self._own:
+            matrix = self._device.empty((1, low_rank.packed_bytes(op)), np.uint8)
+            self._device.fill(matrix, lambda: low_rank.pack(op)[None])
+            self._own[op] = matrix
+        return self._own[op].address
 
     def floats(self, constant: Constant | None) -> int:
         """Its address as float32, or null."""

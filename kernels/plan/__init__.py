@@ -6,6 +6,7 @@ truth values are rows too: float32 holds them exactly below 2**24.
 Each operation checks its shapes when it is built, so a target can trust them.
 """
 
+from greenroom.kernels.plan.adapters import Factors, LowRank
 from greenroom.kernels.plan.attention import (
     MAX_HEAD_SIZE,
     AppendKV,
@@ -60,10 +61,12 @@ __all__ = [
     "CumSum",
     "DeltaRule",
     "Experts",
+    "Factors",
     "Feed",
     "Gates",
     "Gather",
     "Linear",
+    "LowRank",
     "Map",
     "Mix",
     "Norm",

@@ -31,6 +31,7 @@ class Linear:
     residual: Rows | None = None
     gated: bool = False
     activation: str | None = None
+    addend: Rows | None = None  # in place of the bias, one for each row
 
     def __post_init__(self) -> None:
         shapes = [weight.shape for weight in self.weights]
@@ -44,6 +45,8 @@ class Linear:
         require(not self.norm or self.norm.size == self.x.width, "the norm does not span the row")
         require(not self.bias or self.bias.shape == (sum(widths),), "bad bias")
         require(not self.residual or self.residual.width == self.out.width, "bad residual")
+        if self.addend:
+            require(not self.bias and self.addend.width == sum(widths), "bad addend")
 
     @property
     def format(self) -> str:

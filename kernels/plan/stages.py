@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
+from greenroom.kernels.plan.adapters import LowRank
 from greenroom.kernels.plan.attention import AppendKV, Attend, Cache, Rotate
 from greenroom.kernels.plan.groups import RECURRENT, CacheGroup
 from greenroom.kernels.plan.operands import Buffer, Rows
@@ -24,7 +25,7 @@ from greenroom.kernels.plan.rowwise import (
 from greenroom.kernels.plan.sampling import Feed, Sample, Score, Take
 
 _Light = Normalize | NormScale | Rotate | Select | Map | Gather | TopK | Softmax | Mix
-RowByRow = Linear | Experts | _Light
+RowByRow = Linear | Experts | LowRank | _Light
 Op = RowByRow | Recurrent | CumSum | AppendKV | Attend | Feed | Take | Sample | Score
 Ops = tuple[Op, ...]
 
@@ -106,6 +107,11 @@ class Plan:
 
     def members(self, group: CacheGroup) -> list[Cache | Recurrent]:
         return [member for member, own in self.groups.items() if own == group]
+
+    @cached_property
+    def adapters(self) -> int | None:
+        """The highest that a segment may name. None if no operation looks at that."""
+        return min((len(op.factors) for op in self.ops if isinstance(op, LowRank)), default=None)
 
     @property
     def vocabulary(self) -> int:

@@ -100,10 +100,14 @@ def top_k(x: Array, count: int) -> Array:
     return np.concatenate([x[columns], columns])
 
 
-def product(op: ops.Linear, x: Array, swiglu: ops.Swiglu | None = None) -> Array:
+def product(
+    op: ops.Linear, x: Array, swiglu: ops.Swiglu | None = None, addend: Array | None = None
+) -> Array:
     y: Array = np.hstack([x @ floats(weight) for weight in op.weights])
     if op.bias:
         y += floats(op.bias)
+    if addend is not None:
+        y += addend
     activate = FUNCTIONS[op.activation or "copy"]
     if not op.gated:
         return activate(y)
@@ -113,6 +117,18 @@ def product(op: ops.Linear, x: Array, swiglu: ops.Swiglu | None = None) -> Array
     gate, up = np.minimum(gate, swiglu.limit), up.clip(-swiglu.limit, swiglu.limit)
     result: Array = gate * _sigmoid(swiglu.alpha * gate) * (up + swiglu.beta)
     return result
+
+
+def low_rank(op: ops.LowRank, x: Array, adapters: Array) -> Array:
+    """For several rows, each with its adapter."""
+    y = np.zeros((len(x), op.out.width), np.float32)
+    parts = np.split(y, np.cumsum(op.widths)[:-1], axis=1)
+    for adapter in filter(None, np.unique(adapters)):
+        for part, factors in zip(parts, op.factors[adapter - 1], strict=True):
+            if factors:
+                down, up = factors.load()
+                part[adapters == adapter] = factors.scale * (x[adapters == adapter] @ down @ up)
+    return y + floats(op.bias) if op.bias else y
 
 
 def experts(op: ops.Experts, x: Array, choices: Array) -> Array:

@@ -96,6 +96,8 @@ def _kind(value: object) -> object:
     """All that it is made of, but for the numbers in its weights."""
     if isinstance(value, Constant | Quantized):
         return value.shape, value.bits if isinstance(value, Quantized) else value.array.dtype
+    if isinstance(value, ops.Factors):
+        return value.rank
     if is_dataclass(value):
         return type(value), *(_kind(getattr(value, field.name)) for field in fields(value))
     return tuple(map(_kind, value)) if isinstance(value, tuple) else value

@@ -56,6 +56,9 @@ class ReferenceExecutor(Executor):
             if isinstance(op, ops.Linear):  # all rows at once, to widen the weights once
                 out[:count] = self._linear(op, count)
                 continue
+            if isinstance(op, ops.LowRank):
+                out[:count] = self._low_rank(op, count)
+                continue
             for row in np.flatnonzero(self._rows["position"][:count] != PADDING):
                 out[row] = self._compute(op, int(row))
 
@@ -66,10 +69,16 @@ class ReferenceExecutor(Executor):
         return np.zeros(shape, dtype)
 
     def _linear(self, op: ops.Linear, rows: int) -> Array:
-        y = formulas.product(op, formulas.normalize(self.view(op.x)[:rows], op.norm))
+        x = formulas.normalize(self.view(op.x)[:rows], op.norm)
+        y = formulas.product(op, x, addend=self.view(op.addend)[:rows] if op.addend else None)
         if op.residual:
             y += self.view(op.residual)[:rows]
         return y
+
+    def _low_rank(self, op: ops.LowRank, rows: int) -> Array:
+        origins = self._wants["row"][:rows] if op in self.head else np.arange(rows)
+        adapters = self._segments["adapter"][self._rows["segment"][origins]]
+        return formulas.low_rank(op, self.view(op.x)[:rows], adapters)
 
     def _compute(self, op: Op, row: int) -> Any:
         def get(operand: Rows | Constant) -> Any:

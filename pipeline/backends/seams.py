@@ -62,6 +62,7 @@ class Chunk:
     extras: Tensors = field(default_factory=dict)
     wants: Sequence[Want] = ()  # of its last rows
     wants_queries: bool = False
+    adapter: int = 0  # which of the spec's, counted from 1
 
 
 class Outcome(NamedTuple):

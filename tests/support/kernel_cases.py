@@ -86,6 +86,38 @@ def linear(rows, depth, widths, dtype, *features):
     return make.case(op, rounds=dtype != F32)
 
 
+def low_rank(lengths, depth, widths, ranks, *features):
+    """`ranks` has one for each adapter and weight, or 0. Sequences take adapters by turns."""
+    sizes = f"{sum(lengths)}x{depth}x{'+'.join(map(str, widths))}"
+    make = _Maker("-".join(["low_rank", sizes, *features]), lengths)
+
+    def factors(rank, width):
+        """`up` is small enough to be lost in float16 unless it is lifted."""
+        down, up = make.constant(depth, rank), make.constant(rank, width, scale=1e-7)
+        return ops.Factors(rank, 1e7 / (depth * rank) ** 0.5, lambda: (down.array, up.array))
+
+    adapters = tuple(
+        tuple(
+            factors(rank, width) if rank else None for rank, width in zip(own, widths, strict=True)
+        )
+        for own in ranks
+    )
+    x, is_gated, is_narrow = make.rows(depth), "gated" in features, "float16" in features
+    bias = make.constant(sum(widths)) if "bias" in features else None
+    number_format = "float16" if is_narrow else "float32"
+    low = ops.LowRank(x, tuple(widths), adapters, Rows.new(sum(widths)), bias, number_format)
+    product = ops.Linear(
+        x,
+        tuple(make.weight(depth, width, BF16 if is_narrow else F32) for width in widths),
+        Rows.new(widths[0] if is_gated else sum(widths)),
+        gated=is_gated,
+        activation="silu" if is_gated else None,
+        addend=low.out,
+    )
+    case = make.case(low, product, rounds=is_narrow)
+    return replace(case, fields=lambda span: {"adapter": span.sequence % (len(ranks) + 1)})
+
+
 def normalize(rows, size, groups, centered=False, residual=False):
     name = f"normalize-{rows}x{groups}x{size}{'-centered' * centered}{'-residual' * residual}"
     make = _Maker(name, [rows])
@@ -484,5 +516,16 @@ MIXTURE = [
     experts(1, 8, 8, 512, 64, "int4"),
     experts(2, 4, 2, 2048, 32, BF16, "silu"),
 ]
+LOW_RANK = [
+    low_rank([1, 1], 1, [1], [[1]]),
+    low_rank([1] * 11, 67, [45, 3, 300], [[16, 0, 5], [0, 0, 0], [33, 8, 1]], "bias"),
+    low_rank([3, 70, 14, 1, 2], 130, [37, 37], [[4, 20], [0, 16]], "gated"),
+]
+# These have no exact twin: a target rounds the factors, and the reference does not.
+NARROW_LOW_RANK = [
+    low_rank([2, 1, 3], 150, [21, 21], [[16, 3], [0, 40]], "gated", "bias", "float16"),
+    low_rank([5, 70], 33, [270], [[7]], "float16"),
+]
 SAMPLE = [sample(1), sample(37), sample(5003, banned=(0, 17, 5002)), sample(70_001, length=13)]
 CASES = [*LINEAR, *ATTENTION, *PACKED, *ROWWISE, *COLUMNS, *RECURRENT, *MIXTURE, *SAMPLE]
+CASES += LOW_RANK

@@ -50,7 +50,7 @@ typedef struct {
 } row_record;
 
 typedef struct {
-    int32_t first_row, count, lane, state, is_supplied;
+    int32_t first_row, count, lane, state, is_supplied, adapter;
 } segment_record;
 
 typedef struct {

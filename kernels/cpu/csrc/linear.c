@@ -13,7 +13,7 @@ typedef struct {
     rows_view x, out, residual;  // residual.data may be null
     row_norm norm;
     const char *panels;  // when gated, each has PANEL / 2 gate columns, then their up columns
-    const float *bias;   // may be null; when gated, the gate's and then the up's
+    rows_view bias;      // its data may be null; when gated, the gate's and then the up's
     char *staged;        // room for the rows and the width, both rounded up to whole tiles
     int32_t format, gated, activation;
 } linear_args;
@@ -42,11 +42,11 @@ INLINE void finish_columns(const linear_args *op, const tile *products, int firs
         _Pragma("GCC unroll 2") for (int i = 0; i < columns; i += LANES) {
             const int column = first_column + i, left = columns - i;
             vec y = load(&products->at[r][i]);
-            if (own.bias) y += load_some(own.bias + column, left);
+            if (own.bias.data) y += load_some(row_of(own.bias, first_row + r) + column, left);
             if (own.activation) y = activate(own.activation, y);
             if (own.gated) {
                 vec up = load(&products->at[r][PANEL / 2 + i % (PANEL / 2)]);
-                y *= own.bias ? up + load_some(own.bias + own.out.width + column, left) : up;
+                y *= own.bias.data ? up + load_some(row_of(own.bias, first_row + r) + own.out.width + column, left) : up;
             }
             if (own.residual.data) y += load_some(row_of(own.residual, first_row + r) + column, left);
             store_some(row_of(own.out, first_row + r) + column, y, left);

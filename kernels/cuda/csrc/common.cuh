@@ -42,7 +42,7 @@ struct Row {
 };
 
 struct Segment {
-    int first_row, count, lane, state, is_supplied;
+    int first_row, count, lane, state, is_supplied, adapter;
 };
 
 struct Want {

@@ -21,6 +21,8 @@ LINEAR = [
 ]
 CASES = [
     *LINEAR,
+    *cases.LOW_RANK[1:],
+    cases.NARROW_LOW_RANK[0],
     cases.normalize(40, 21, 3),
     cases.elementwise("silu", 40, 37),
     cases.attention(2, 3, 24, length=300, pairs=12, features=["norms"]),

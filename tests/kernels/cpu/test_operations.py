@@ -27,6 +27,11 @@ def test_16_bit_arithmetic_stays_near_the_reference(library, case):
     runs.check(target, case, runs.SIXTEEN_BIT, captured=True)
 
 
+@pytest.mark.parametrize("case", cases.NARROW_LOW_RANK, ids=str)
+def test_factors_in_float16_keep_small_numbers(library, case):
+    runs.check(CpuTarget(library, threads=3, exact=True), case, 1e-3)
+
+
 def test_products_in_words_stay_nearer_than_in_bfloat16(library):
     target = CpuTarget(library, threads=2, exact=False, in_words=True)
     linear = [case for case in cases.CASES if case.name.startswith("linear")]

@@ -62,6 +62,11 @@ def test_on_tensor_cores_with_16_bit_kv(case):
     runs.check(target(), replace(case, rounds=True), TF32)
 
 
+@pytest.mark.parametrize("case", cases.NARROW_LOW_RANK, ids=str)
+def test_adapters_in_float16_beside_tensor_cores(case):
+    runs.check(target(), case, 2 * TF32, captured=True)
+
+
 @pytest.mark.parametrize("size", [33, 128])
 def test_on_tensor_cores_with_8_bit_kv(size):
     case = cases.attention(1, 2, size, pairs=16, features=["norms"])

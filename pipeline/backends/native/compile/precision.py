@@ -10,7 +10,18 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
-from greenroom.kernels.plan import Constant, Experts, Linear, Op, Ops, Plan, Softmax, TopK, Weight
+from greenroom.kernels.plan import (
+    Constant,
+    Experts,
+    Linear,
+    LowRank,
+    Op,
+    Ops,
+    Plan,
+    Softmax,
+    TopK,
+    Weight,
+)
 from greenroom.kernels.quantize import quantized, rounded
 
 if TYPE_CHECKING:  # `make gpu-check` runs where pydantic may be absent
@@ -28,6 +39,8 @@ def at_precision(plan: Plan, precision: "Precision") -> Plan:
     spared = delicate_products(plan.ops)
 
     def convert(op: Op) -> Op:
+        if isinstance(op, LowRank):
+            return op if precision == "f32" else replace(op, format="float16")
         if precision not in BITS or op in spared:
             return _narrowed(op)
         bits = 8 if op in last else BITS[precision]

@@ -129,6 +129,7 @@ class _Trial:
     def __init__(self, decoder: NativeDecoder, lowered: DecoderPlan) -> None:
         plan, random = lowered.plan, np.random.default_rng(0)
         self._decoder = decoder
+        self._adapters = plan.adapters or 0
         in_fullest_step = math.ceil(decoder.limits.rows / decoder.limits.batch)
         self.length = min(max(_PROMPTS[0] + 1, in_fullest_step), longest_track(decoder))
         each = {
@@ -160,7 +161,8 @@ class _Trial:
         extras |= {name: frames[lane] for name, frames in self._frames.items()}
         key = draw_key(lane, end)
         wants = [w._replace(draw=w.draw._replace(key=key)) for w in self._wants[lane : lane + 1]]
-        return self.tracks[lane].chunk(self._tokens[lane], start, end, extras, wants)
+        chunk = self.tracks[lane].chunk(self._tokens[lane], start, end, extras, wants)
+        return replace(chunk, adapter=(lane + 1) % (self._adapters + 1))
 
     def filling(self, extent: Extent) -> list[Chunk]:
         """The start of the first sequence, over and over, as far as the extent's rows and wants."""
