@@ -37,10 +37,10 @@ def session(service):
     return aiohttp.ClientSession(service.url, connector=unlimited, timeout=aiohttp.ClientTimeout())
 
 
-async def stream(client, tokens, length, hang_up_after=None):
+async def stream(client, tokens, length, hang_up_after=None, **more):
     """The status: 499 if we left, and 500 if the answer broke off or fell short."""
     body = {"prompt": tokens, "max_tokens": length, "ignore_eos": True, "temperature": 0}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    body |= {"stream": True, "stream_options": {"include_usage": True}, **more}
     try:
         async with asyncio.timeout(hang_up_after):
             async with client.post("/v1/completions", json=body) as response:

@@ -32,6 +32,12 @@ class Service:
             client.request("POST", path, json.dumps(body), {"content-type": "application/json"})
             yield
 
+    def health(self):
+        """Empty until the server answers."""
+        with suppress(httpx2.TransportError, ValueError):
+            return self.http.get("/health").json()
+        return {}
+
     def samples(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return [

@@ -85,6 +85,8 @@ def _models(values: Values) -> tuple[ModelConfig, ...]:
     entries = _entries(values.pop("models"))
     if len(entries) > 1 and (own := [key for key in _OF_ONE_MODEL if values.get(key)]):
         raise InputError(f"{own[0]} belongs to one model: set it in that one's entry of `models`")
+    for_all = {key: value for key, value in values.items() if key not in ModelConfig.model_fields}
+    EngineOptions.resolve(None, **for_all)  # so that no entry is blamed for these
     models = []
     for number, entry in enumerate(entries):
         try:
@@ -93,8 +95,7 @@ def _models(values: Values) -> tuple[ModelConfig, ...]:
                 raise InputError(f"{misplaced[0]} is the whole server's: set it beside `models`")
             models.append(_model(values | entry))
         except InputError as error:
-            inherited = str(error).partition(":")[0].partition(".")[0] in values.keys() - entry
-            raise error if inherited else InputError(f"models.{number}: {error}") from None
+            raise InputError(f"models.{number}: {error}") from None
     names = Counter(name for model in models for name in model.names)
     if twice := [name for name, count in names.items() if count > 1]:
         raise InputError(f"two models are called {twice[0]!r}: give each its own served_name")

@@ -41,10 +41,10 @@ def running(config: ServiceConfig, lineup: Lineup, port: int) -> Iterator[Runnin
             await front.close()
 
         stack.callback(lambda: loop.run(stop()))
-        names = await front.opening
         while not server.started:
             await asyncio.sleep(0.01)
         stall_limiter()(server)
+        names = await front.opening
         return Running(names, lambda seconds: loop.run(front.drain(seconds)))
 
     with ExitStack() as stack:

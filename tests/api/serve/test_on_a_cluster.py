@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-import httpx2
 import openai
 import psutil
 import pytest
@@ -20,7 +19,7 @@ import yaml
 from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 from ray.exceptions import RayActorError
 
-from support import plain_ort
+from support import plain_ort, toy_graphs
 from support.clusters import free_port, live_actors, local_cluster
 from support.http_server import image_part, png
 from support.pipelines import eventually, noise, token_ids
@@ -95,7 +94,7 @@ def patched(component, patch):
                 inside(actor, undo)
 
 
-def answers_held():
+def answers_held(deployment="decoder"):
     """Each answer pauses at `HELD_AT` tokens, so that no test races a tiny model."""
 
     def patch(monkeypatch, _):
@@ -109,7 +108,7 @@ def answers_held():
         monkeypatch.setattr(loop, "FLUSH_SECONDS", 0)
         monkeypatch.setattr(scheduler.Scheduler, "_next_part", next_part)
 
-    return patched("decoder", patch)
+    return patched(deployment, patch)
 
 
 def ask(service, content="Hello", **parameters):
@@ -315,26 +314,30 @@ def test_sigterm_lets_answers_end_and_takes_no_more(service):
     eventually(lambda: not live_actors("Serve"))
 
 
-def test_serve_deploys_the_config_for_one_machine_and_scales_it(cluster, tiny_llama):
+def test_serve_deploys_several_models_and_scales_one(cluster, tiny_llama, tmp_path):
     config = yaml.safe_load((CONFIGS / "serve-one-machine.yaml").read_text())
     config["http_options"]["port"] = port = free_port()
     [app] = config["applications"]
     scaling = {"decoder": {"max_replicas": 2}}
-    app["args"] |= {"model": str(tiny_llama), "served_name": "tiny", "components": scaling}
+    declined = {"model": str(toy_graphs.forgetful(tmp_path / "p")), "backend": "native"}
+    models = {"tiny": {"model": str(tiny_llama), "components": scaling}, "org/other": declined}
+    app["args"] |= {"model": None, "models": models}
     eager = {"max_replicas": 2, "target_ongoing_requests": 2, "upscale_delay_s": 0}
     eager |= {"min_replicas": 1, "look_back_period_s": 2}
-    app["deployments"] = [{"name": "decoder", "autoscaling_config": eager}]
+    app["deployments"] = [{"name": "tiny.decoder", "autoscaling_config": eager}]
     ServeSubmissionClient(cluster.job_url).deploy_applications(config)
 
     def decoders():
-        with suppress(httpx2.TransportError):
-            if (health := service.http.get("/health")).status_code == 200:
-                return health.json()["replicas"]["decoder"]
-        return 0
+        health = service.health()
+        return (
+            health.get("status") == "degraded" and health["models"]["tiny"]["replicas"]["decoder"]
+        )
 
     service = Service(f"http://127.0.0.1:{port}")
     eventually(lambda: decoders() == 1, PATIENCE)
-    with answers_held():
+    with pytest.raises(openai.InternalServerError, match="org/other failed to load: native decl"):
+        service.openai.completions.create(model="org/other", prompt="a")
+    with answers_held("tiny.decoder"):
         streams = [Stream(service) for _ in range(6)]
         eventually(lambda: decoders() == 2, PATIENCE)
     assert len({stream.read() for stream in streams}) == 1
