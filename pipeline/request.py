@@ -13,6 +13,7 @@ from greenroom.pipeline.errors import InputError, one_line
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt import messages
 from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
+from greenroom.pipeline.prompt.media.documents import PageChoice
 from greenroom.pipeline.prompt.media.pictures import ImageSource
 from greenroom.pipeline.prompt.media.sounds import AudioSource
 from greenroom.pipeline.prompt.media.video.source import VideoSource
@@ -32,6 +33,7 @@ class RequestOptions(TypedDict, total=False):
     """The keywords of `generate` and its kin. None means the default."""
 
     images: Sequence[ImageSource] | None
+    pages: PageChoice | None
     videos: Sequence[VideoSource] | None
     audio: Sequence[AudioSource] | None
     tools: messages.Tools | None
@@ -180,7 +182,7 @@ def _build_prompt(
     images, videos, audio = (_listed(given, name) for name in ("images", "videos", "audio"))
     tools = given.get("tools")
     if "input_ids" in given:
-        if conversation is not None or images or videos or audio or tools:
+        if conversation is not None or images or videos or audio or tools or "pages" in given:
             raise InputError(
                 "input_ids stand alone: give no prompt, images, videos, audio or tools with them"
             )
@@ -197,6 +199,7 @@ def _build_prompt(
             resolution,
             videos=videos,
             audio=audio,
+            pages=given.get("pages"),
             tools=tools,
             max_tokens=max_tokens,
             lead=lead,

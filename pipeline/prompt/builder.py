@@ -15,6 +15,7 @@ from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors, owner
 from greenroom.pipeline.prompt import tensors
+from greenroom.pipeline.prompt.media.documents import PageChoice
 from greenroom.pipeline.prompt.media.intake import Attachment, Intake
 from greenroom.pipeline.prompt.media.pictures import ImageSource
 from greenroom.pipeline.prompt.media.positions import grid_positions
@@ -117,6 +118,7 @@ class PromptBuilder:
         *,
         videos: Sequence[VideoSource] = (),
         audio: Sequence[AudioSource] = (),
+        pages: PageChoice | None = None,
         tools: Tools | None = None,
         max_tokens: int | None = None,
         lead: str = "",
@@ -129,7 +131,7 @@ class PromptBuilder:
         if template is None and (tools or not isinstance(prompt, str)):
             raise InputError("this model has no chat template, so it takes no messages or tools")
         loose = {"image": images, "video": videos, "audio": audio}
-        messages, sources = normalize(prompt, loose, tools)
+        messages, sources = normalize(prompt, loose, tools, pages)
         intakes = {modality: self._intake(modality, tokenizer) for modality in sources}
         markers = {modality: intake.markup.marker for modality, intake in intakes.items()}
         encode = partial(tokenizer.encode_guarded, with_bos=template is None)

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.prompt.media.documents import PageChoice, pictures_of
 
 Message = dict[str, Any]
 Conversation = str | Sequence[Mapping[str, Any]]
@@ -18,7 +19,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def normalize(
-    prompt: Conversation, loose: Mapping[str, Sequence[Any]], tools: Tools | None
+    prompt: Conversation,
+    loose: Mapping[str, Sequence[Any]],
+    tools: Tools | None,
+    pages: PageChoice | None = None,
 ) -> tuple[list[Message], dict[str, list[Any]]]:
     """The messages, and in order the media of each modality that they have.
 
@@ -34,6 +38,7 @@ def normalize(
 
     for modality in reversed(PLURALS):  # each goes in at the front
         _fill(messages, modality, loose.get(modality, ()))
+    _unfold_documents(messages, pages)
     media = {}
     for modality, plural in PLURALS.items():
         if sources := [part.pop(modality) for part in _parts(messages, modality)]:
@@ -59,6 +64,20 @@ def _fill(messages: list[Message], modality: str, sources: Sequence[Any]) -> Non
         raise InputError(f"the messages have {have} for {len(sources)} {PLURALS[modality]}")
     for slot, source in zip(slots, sources, strict=True):
         slot[modality] = source
+
+
+def _unfold_documents(messages: list[Message], pages: PageChoice | None) -> None:
+    """A part that holds a document becomes a part for each of its pages."""
+    sources = [part["image"] for part in _parts(messages, "image")]
+    pictures = iter(pictures_of(sources, pages, MAX_MEDIA))
+
+    def unfolded(part: Message) -> list[Message]:
+        is_image = part["type"] == "image"
+        return [part | {"image": each} for each in next(pictures)] if is_image else [part]
+
+    for message in messages:
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = [each for part in parts for each in unfolded(part)]
 
 
 def _parts(messages: list[Message], modality: str) -> list[Message]:

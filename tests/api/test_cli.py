@@ -17,7 +17,7 @@ from greenroom.kernels.cpu.target import CpuExecutor
 from greenroom.pipe import Pipeline
 from support import plain_ort
 from support.checkpoints import TOKEN_IDS, write_llama
-from support.pipelines import PICTURES
+from support.pipelines import PICTURES, write_document
 from support.toy_decoder import Toy
 from support.videos import lossless
 
@@ -241,6 +241,19 @@ def test_run_and_chat_take_videos(cli, tiny_watcher, tmp_path):
     assert first == cli("run", tiny_watcher, "what?", "--video", path, *flags)[1]
     assert later.startswith(first)
     assert ["cached tokens" in line for line in err.splitlines()] == [False, True]
+
+
+def test_run_and_chat_take_a_documents_pages(cli, tiny_vlm, tmp_path):
+    path = write_document(tmp_path / "my scan.pdf", ["red", "lime", "blue"])
+    flags = ["--detail", "low", "--max-tokens", 4, *LOCAL]
+    chosen = ["--image", path, "--pages", "2-", *flags]
+    result = json.loads(cli("run", tiny_vlm, "what?", "--json", *chosen)[1])
+    assert result["input_ids"].count(TOKEN_IDS["<global-img>"]) == 2
+    typed = f"/image {path} 4\n/image '{path}' 2, 3\nwhat?\n"
+    _, said, err = cli("chat", tiny_vlm, *flags, typed=typed)
+    assert "my scan.pdf has no page 4: it has 3" in err
+    assert said == cli("chat", tiny_vlm, *chosen, typed="what?\n")[1]
+    assert said == cli("run", tiny_vlm, "what?", *chosen)[1]
 
 
 def test_chat_refuses_a_picture_at_once_and_goes_on(cli, tiny_llama):

@@ -36,9 +36,8 @@ ENGINE = """backend device precision capture route_steps in_process threads addr
 ANSWER = """detail max_pixels fps max_tokens temperature top_k top_p min_p repetition_penalty
     presence_penalty frequency_penalty seed stop ignore_eos keep_special_tokens
     skip_special_tokens include_stop_str_in_output"""
-REQUEST = (
-    f"{ANSWER} audio input_ids tensors logprobs logit_bias stop_tokens json_schema regex grammar"
-)
+REQUEST = f"""{ANSWER} audio input_ids tensors logprobs logit_bias stop_tokens json_schema regex
+    grammar pages"""
 
 # The parameters that may be given by position, in order; then the keywords.
 FUNCTIONS = {
@@ -56,7 +55,7 @@ METHODS = {
 RUNS = f"{ENGINE} no_capture no_cache config"
 COMMANDS = {
     "run": ("model prompt", f"{RUNS} {REQUEST} image video json n"),
-    "chat": ("model", f"{RUNS} {ANSWER} system video"),
+    "chat": ("model", f"{RUNS} {ANSWER} system image pages video"),
     "transcribe": ("model file", f"{RUNS} language format output timestamps no_timestamps"),
     "serve": (
         "models",

@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from PIL import Image
 
 PICTURES = Path(__file__).parents[2] / "docs" / "pictures"
 
@@ -50,3 +51,10 @@ def noise(seed, height=48, width=64):
 
 def token_ids(seed, count):
     return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def write_document(path, colours):
+    """A PDF or a TIFF, with a page of each colour."""
+    first, *others = (Image.new("RGB", (24, 32), colour) for colour in colours)
+    first.save(path, save_all=True, append_images=others)
+    return path

@@ -1,9 +1,10 @@
 """`greenroom chat`. The whole conversation is sent each turn; the caches make the old part free."""
 
 import io
+import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -12,24 +13,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from greenroom.cli.display import print_problem, print_summary, show
-from greenroom.cli.flags import ANSWER, ENGINE, Model, with_groups
+from greenroom.cli.flags import ANSWER, ENGINE, Images, Model, Pages, with_groups
+from greenroom.cli.media import read_pictures, read_video
 from greenroom.pipeline.errors import InputError
 
 if TYPE_CHECKING:
     from greenroom.pipe import Pipeline
 
 HELP = """\
-/image FILE  add a picture to your next message
+/image FILE  add a picture or a PDF to your next message; FILE 1-3,7 chooses pages
 /video FILE  add a video
 /undo        take back the files not yet sent, or else the last turn
 /reset       start again
 /exit        leave (or Ctrl-D); Ctrl-C stops an answer"""
+_WITH_PAGES = re.compile(r"(.*?\S)(?:\s+(?:--pages[ =])?(\d[\d\s,\u2013-]*))?")
 
 
 @with_groups(answer=ANSWER, engine=ENGINE)
 def chat(
     model: Model,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    image: Images = None,
+    pages: Pages = None,
     video: Annotated[
         list[Path] | None, typer.Option(help="A video, for the first message. May be repeated.")
     ] = None,
@@ -37,7 +42,7 @@ def chat(
     answer: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Hold a conversation, with pictures and videos."""
+    """Hold a conversation, with pictures, documents and videos."""
     from greenroom.pipe import Pipeline, check_request, open_package
     from greenroom.pipeline.options import EngineOptions
 
@@ -47,12 +52,13 @@ def chat(
     options = EngineOptions.resolve(**engine)
     spec = open_package(model, options)
     check = partial(check_request, spec, options, "Hello")
-    videos = [_video(path) for path in video or ()]
-    check(answer | {"videos": videos})
+    pictures = read_pictures(image or [], pages)
+    videos = [read_video(path) for path in video or ()]
+    check(answer | {"images": pictures, "videos": videos})
     with Pipeline(spec, options) as pipe:
         conversation = Conversation(pipe, system, answer, check)
-        for each in videos:
-            conversation.add("video", each)
+        conversation.add("image", pictures)
+        conversation.add("video", videos)
         had_mistakes = _converse(conversation)
     raise typer.Exit(2 if had_mistakes and not sys.stdin.isatty() else 0)
 
@@ -81,20 +87,14 @@ def _converse(conversation: "Conversation") -> bool:
             print("\n[stopped; Ctrl-D leaves]", file=sys.stderr)
 
 
-def _picture(path: Path) -> object:
-    """Its bytes, not its path: the conversation should not change when the file does."""
-    from greenroom.pipeline.prompt.media.pictures import Picture
-
-    picture = Picture.of(path, 1)
-    picture.decode(with_profile=False)
-    return picture.content
-
-
-def _video(path: Path) -> object:
-    """Opened once, so that no turn has to read it again."""
-    from greenroom.pipeline.prompt.media.video.source import open_video
-
-    return open_video(path, 1)
+def _file_and_pages(text: str) -> tuple[Path, str | None]:
+    pages = None
+    with suppress(ValueError, OSError, RuntimeError):
+        if not Path(text).expanduser().exists() and (match := _WITH_PAGES.fullmatch(text)):
+            text, pages = match.groups()
+        if not Path(text).expanduser().exists():  # a dropped file arrives quoted or escaped
+            [text] = shlex.split(text)
+    return Path(text), pages
 
 
 class Conversation:
@@ -128,18 +128,18 @@ class Conversation:
         elif line:
             self._ask(line)
 
-    def add(self, modality: str, content: object) -> None:
-        self._attached.append({"type": modality, modality: content})
+    def add(self, modality: str, contents: Sequence[object]) -> None:
+        self._attached += ({"type": modality, modality: content} for content in contents)
 
     def _attach(self, modality: str, name: str) -> None:
         if not name:
             raise InputError(f"/{modality} needs a file")
-        with suppress(ValueError, OSError):  # a dropped file arrives quoted or escaped
-            if not Path(name).expanduser().exists():
-                [name] = shlex.split(name)
-        content = (_picture if modality == "image" else _video)(Path(name))
-        self._check(self._options | {f"{modality}s": [content]})
-        self.add(modality, content)
+        path, pages = _file_and_pages(name)
+        if modality == "video" and pages:
+            raise InputError("a video has no pages")
+        contents = read_pictures([path], pages) if modality == "image" else [read_video(path)]
+        self._check(self._options | {f"{modality}s": contents})
+        self.add(modality, contents)
 
     def _ask(self, text: str) -> None:
         question = {"role": "user", "content": [*self._attached, {"type": "text", "text": text}]}

@@ -12,6 +12,9 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
 _VARIANT = "Which of an export's quantised files, such as q4. Default: the most exact."
 Variant = Annotated[str | None, typer.Option(help=_VARIANT)]
+_IMAGE = "A picture, or a PDF or a TIFF for its pages. May be repeated."
+Images = Annotated[list[Path] | None, typer.Option(help=_IMAGE)]
+Pages = Annotated[str | None, typer.Option(help="Of each PDF or TIFF: 1-3,7. Default: all.")]
 
 # name: (type, help). A bool has both --name and --no-name, unless only one of them makes sense.
 Group = dict[str, tuple[Any, str]]

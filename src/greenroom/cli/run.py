@@ -11,7 +11,8 @@ from zipfile import ZipFile
 import typer
 
 from greenroom.cli.display import print_summary, printable, show
-from greenroom.cli.flags import ANSWER, ENGINE, Model, option, with_groups
+from greenroom.cli.flags import ANSWER, ENGINE, Images, Model, Pages, option, with_groups
+from greenroom.cli.media import read_pictures, read_video
 from greenroom.pipeline.errors import InputError, one_line
 
 MAX_TENSOR_BYTES = 4 << 30
@@ -24,7 +25,8 @@ def run(
     prompt: Annotated[
         str | None, typer.Argument(help="- reads standard input.", show_default=False)
     ] = None,
-    image: Annotated[list[Path] | None, typer.Option(help="A picture. May be repeated.")] = None,
+    image: Images = None,
+    pages: Pages = None,
     video: Annotated[list[Path] | None, typer.Option(help="A video. May be repeated.")] = None,
     audio: Annotated[list[Path] | None, typer.Option(help="A sound. May be repeated.")] = None,
     input_ids: Annotated[str | None, typer.Option(help="Token ids for a prompt: 3,7")] = None,
@@ -45,12 +47,11 @@ def run(
     from greenroom.pipe import Pipeline, check_request, open_package
     from greenroom.pipeline.files import read_mapping, read_text
     from greenroom.pipeline.options import EngineOptions
-    from greenroom.pipeline.prompt.media.video.source import open_video
 
     prompt = _read_prompt() if prompt == "-" else prompt
     answer |= {
-        "images": image,
-        "videos": [open_video(path, 1) for path in video or ()],  # read once, and checked below
+        "images": read_pictures(image or [], pages),
+        "videos": [read_video(path) for path in video or ()],
         "audio": audio,
         "input_ids": _integers(input_ids, "--input-ids"),
         "tensors": read_tensors(tensors) if tensors else None,

@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 import pytest
 
-from greenroom.batch.read.pages import draw_page
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.media import isolation
+from greenroom.pipeline.prompt.media.pages import draw_page
 from greenroom.pipeline.prompt.media.pictures import Picture
 from greenroom.pipeline.prompt.media.sounds import Sound
 from support.batches import read_jsonl, write_pages

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from pyarrow.fs import FileType
 
-from greenroom.batch.read.pages import count_pages, has_pages
 from greenroom.batch.rows import Row
 from greenroom.batch.storage import Location
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.prompt.media.documents import has_pages
+from greenroom.pipeline.prompt.media.pages import count_pages
 
 logger = logging.getLogger(__name__)
 

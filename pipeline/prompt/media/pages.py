@@ -8,6 +8,7 @@ import pypdfium2 as pdfium
 from PIL import Image, TiffImagePlugin
 
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.prompt.media.documents import is_pdf
 from greenroom.pipeline.prompt.media.isolation import isolated
 from greenroom.pipeline.prompt.media.viewing import as_shown
 
@@ -16,14 +17,8 @@ DOTS_PER_INCH = 200
 MAX_PAGE_SIDE = 4096  # pixels; a poster is drawn smaller
 
 _POINTS_PER_INCH = 72
-_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 Image.preinit()  # once, and not in the process of every page
-
-
-def has_pages(file: IO[bytes]) -> bool:
-    start = _start(file)
-    return start.startswith(_TIFF_MARKS) or _is_pdf(start)
 
 
 def count_pages(file: IO[bytes], name: str) -> int:
@@ -54,19 +49,9 @@ def _drawn(file: IO[bytes], name: str, page: object) -> Iterator[bytes]:
     yield png.getvalue()
 
 
-def _start(file: IO[bytes]) -> bytes:
-    start = file.read(1024)
-    file.seek(0)
-    return start
-
-
-def _is_pdf(start: bytes) -> bool:
-    return start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-")
-
-
 def _opened(file: IO[bytes], name: str) -> Any:
     """It is never closed: its process ends with it."""
-    if not _is_pdf(_start(file)):
+    if not is_pdf(file):
         return TiffImagePlugin.TiffImageFile(file)
     try:
         return pdfium.PdfDocument(file)
