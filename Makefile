@@ -57,9 +57,10 @@ gpu-check:
 # Rewrites the expected tokens in tests/reference/, from transformers in an environment of its own.
 references:
 	test -d .reference || $(PYTHON) -m venv .reference
-	.reference/bin/pip install --quiet torch torchvision timm transformers av num2words ml-dtypes
+	.reference/bin/pip install --quiet torch torchvision timm transformers peft av num2words ml-dtypes
 	.reference/bin/python tests/reference/make_cases.py
 	.reference/bin/python tests/reference/make_families.py
+	.reference/bin/python tests/reference/make_adapters.py
 	.reference/bin/python tests/reference/make_mtp.py
 	.reference/bin/python tests/reference/media.py
 	.reference/bin/python tests/reference/video.py

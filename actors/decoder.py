@@ -134,6 +134,8 @@ class DecoderActor(Actor):
             ]
         media, spans = order["content_hashes"], inputs.spans
         sequence = Sequence(order["id"], prompt + generated, len(prompt), media, spans)
+        if (name := order["adapter"]) is not None:
+            sequence.adapter = 1 + [adapter.name for adapter in spec.adapters].index(name)
         if spec.io.switch:
             sequence.longest_short = spec.io.switch.after
         job = Job(sequence, sampler, inputs, send, order["flush_seconds"])

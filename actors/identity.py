@@ -9,4 +9,5 @@ def fingerprint(spec: PipelineSpec, options: EngineOptions) -> str:
     precisions = [options.for_component(name).precision for name in spec.components]
     if options.kv_precision != "auto":
         precisions.append(options.kv_precision)
-    return short_hash(weights_fingerprint(spec), precisions)
+    adapters = ((adapter.name, adapter.digest) for adapter in spec.adapters)
+    return short_hash(weights_fingerprint(spec), precisions, *adapters)

@@ -1,25 +1,19 @@
 """A model's package on whichever node needs it."""
 
-import os
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-import ray
-from filelock import FileLock
-from ray.exceptions import RayError
-
-from greenroom.pipeline.errors import ModelError, UnavailableError, one_line
-from greenroom.pipeline.files import home, writing_to
+from greenroom.cluster.copies import NodeGoneError, SharedFolder
+from greenroom.pipeline.errors import ModelError, UnavailableError
 from greenroom.pipeline.package import checksums
-from greenroom.pipeline.package.fingerprint import file_identity, short_hash, weights_fingerprint
-from greenroom.pipeline.package.graph import file_within
+from greenroom.pipeline.package.adapter import Adapter, adapter_files
+from greenroom.pipeline.package.fingerprint import adapter_digest, weights_fingerprint
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.package.spec import PipelineSpec
 
-_CHUNK_BYTES = 32 << 20
 _SETTINGS = (".json", ".jinja", ".yaml", ".yml")
 
 
@@ -31,10 +25,9 @@ class SharedPackage:
     """
 
     spec: PipelineSpec  # as it is on its own node
-    node_id: str
     weights: str  # their fingerprint
-    sizes: dict[str, int]  # by path within the package
-    edition: str  # changes with any file
+    files: SharedFolder
+    adapters: tuple[SharedFolder, ...]
     pull: Callable[[], PipelineSpec] | None  # for when that node has gone
     draft: "SharedPackage | None"
 
@@ -47,16 +40,21 @@ class SharedPackage:
         paths = {*spec.files, *filter(Path.is_file, settings), *filter(None, [spec.tokenizer])}
         return SharedPackage(
             replace(spec, draft=None),
-            ray.get_runtime_context().get_node_id(),
             weights_fingerprint(spec),
-            {os.path.relpath(path, spec.folder): path.stat().st_size for path in paths},
-            short_hash(*map(file_identity, sorted(paths))),
+            SharedFolder.of(spec.folder, paths),
+            tuple(SharedFolder.of(a.folder, adapter_files(a.folder)) for a in spec.adapters),
             pull,
             SharedPackage.of(spec.draft) if spec.draft else None,
         )
 
     def find(self) -> PipelineSpec:
-        spec = self._find_own()
+        try:
+            adapters = tuple(map(_find_adapter, self.spec.adapters, self.adapters))
+            spec = replace(self._find_own(), adapters=adapters)
+        except NodeGoneError:
+            if not self.pull:
+                raise
+            spec = self.pull()
         with suppress(UnavailableError):  # it can do without, and a pull brings its own
             return replace(spec, draft=self.draft.find()) if self.draft else spec
         return spec
@@ -66,14 +64,7 @@ class SharedPackage:
             if weights_fingerprint(self.spec) == self.weights:
                 checksums.check(self.spec.folder)
                 return self.spec
-        folder = home() / "packages" / "copies" / self.edition
-        if not (copy := self._read_copy(folder)):
-            if all(node["NodeID"] != self.node_id or not node["Alive"] for node in ray.nodes()):  # type: ignore[no-untyped-call]
-                if self.pull:
-                    return self.pull()
-                raise UnavailableError(f"the node that had {self.spec.folder} has gone")
-            self._copy_to(folder)
-        return copy or read_package(folder, self.spec.variant)
+        return self.files.copy(self._read_copy)
 
     def _read_copy(self, folder: Path) -> PipelineSpec | None:
         """Nothing if it is missing or damaged."""
@@ -83,41 +74,13 @@ class SharedPackage:
                 return spec
         return None
 
-    def _copy_to(self, folder: Path) -> None:
-        """Once for each machine, however many of its processes ask."""
-        partial = folder.with_suffix(".partial")
-        with writing_to(folder.parent):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):
-                if not self._read_copy(folder):
-                    try:
-                        self._fetch_into(partial)
-                        shutil.rmtree(folder, ignore_errors=True)
-                        partial.replace(folder)
-                    finally:
-                        shutil.rmtree(partial, ignore_errors=True)
 
-    def _fetch_into(self, folder: Path) -> None:
-        read = ray.remote(_read).options(
-            num_cpus=0, label_selector={"ray.io/node-id": self.node_id}
-        )
-        try:
-            for name, size in self.sizes.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with (folder / name).open("wb") as file:
-                    for start in range(0, size, _CHUNK_BYTES):
-                        file.write(ray.get(read.remote(self.spec.folder, name, start)))
-                    os.fsync(file.fileno())
-        except RayError as error:
-            cause = one_line(getattr(error, "cause", error))
-            raise UnavailableError(
-                f"cannot copy {self.spec.folder} to this node: {cause}"
-            ) from None
-        if weights_fingerprint(read_package(folder, self.spec.variant)) != self.weights:
-            raise UnavailableError(f"{self.spec.folder} has changed since it was loaded")
+def _find_adapter(adapter: Adapter, files: SharedFolder) -> Adapter:
+    return _same_in(adapter, adapter.folder) or files.copy(partial(_same_in, adapter))
 
 
-def _read(folder: Path, name: str, start: int) -> bytes:
-    with file_within(folder, name).open("rb") as file:
-        file.seek(start)
-        return file.read(_CHUNK_BYTES)
+def _same_in(adapter: Adapter, folder: Path) -> Adapter | None:
+    with suppress(ModelError):
+        if adapter_digest(folder) == adapter.digest:
+            return replace(adapter, folder=folder)
+    return None

@@ -4,10 +4,10 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import psutil
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from greenroom.pipeline.errors import InputError, one_line
 from greenroom.pipeline.files import read_mapping
@@ -20,6 +20,14 @@ KvPrecision = Literal["auto", "int8"]
 Speculation = Literal["auto", "off", "lookup", "mtp"]
 
 MAX_REPLICAS = 1024
+
+
+def _as_text(source: object) -> object:
+    return os.fspath(source) if isinstance(source, os.PathLike) else source
+
+
+AdapterName = Annotated[str, Field(min_length=1, max_length=256)]
+Source = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]  # a Hub name or a folder
 
 
 class ComponentOptions(BaseModel):
@@ -60,11 +68,26 @@ class EngineOptions(BaseModel):
     prefill_chunk: int | None = Field(default=None, ge=1, le=8192)
     cache: bool = True
     speculate: Speculation = "auto"
-    draft: str | None = Field(default=None, min_length=1)  # a model's name or folder
+    draft: Source | None = None
+    adapters: dict[AdapterName, Source] = {}
     decoders: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)
     encoders: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)
     stuck_seconds: float = Field(default=300, ge=1, le=1e6)  # in one step; then it is replaced
     components: dict[str, ComponentOptions] = {}
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _read_flags(cls, adapters: object) -> object:
+        """The command line has a list of NAME=PATH."""
+        if not isinstance(adapters, list):
+            return {} if adapters is None else adapters
+        named: dict[str, str] = {}
+        for name, is_pair, source in (str(flag).partition("=") for flag in adapters):
+            if not is_pair:
+                raise ValueError(f"{name!r} is not NAME=PATH")
+            if named.setdefault(name, source) != source:
+                raise ValueError(f"two are named {name!r}")
+        return named
 
     @classmethod
     def resolve(cls, config: str | os.PathLike[str] | None, **given: Any) -> "EngineOptions":
@@ -72,8 +95,6 @@ class EngineOptions(BaseModel):
         stored = read_mapping(Path(config), InputError) if config else {}
         values = {str(key).replace("-", "_"): value for key, value in stored.items()}
         values.update((key, value) for key, value in given.items() if value is not None)
-        if isinstance(values.get("draft"), os.PathLike):
-            values["draft"] = os.fspath(values["draft"])
         try:
             options = cls.model_validate(values)
         except ValidationError as error:

@@ -32,6 +32,7 @@ Conversation = messages.Conversation
 class RequestOptions(TypedDict, total=False):
     """The keywords of `generate` and its kin. None means the default."""
 
+    adapter: str | None
     images: Sequence[ImageSource] | None
     pages: PageChoice | None
     videos: Sequence[VideoSource] | None
@@ -115,6 +116,8 @@ def build_request(
     given = {name: value for name, value in options.items() if value is not None}
     if unknown := sorted(given.keys() - {"n", "prompt_logprobs", *RequestOptions.__annotations__}):
         raise InputError(f"{unknown[0]}: unknown option")
+    adapter = spec.adapter(given.get("adapter"))
+    builder = builder.for_adapter(adapter)
     try:
         output, resolution = _Output.model_validate(given), Resolution.model_validate(given)
         settings = {"seed": secrets.randbits(63), **spec.generation}
@@ -142,8 +145,9 @@ def build_request(
         output.skip_special_tokens is False and "tools" not in given
     )
     lead = FINAL if is_final else ""
+    prompt = _build_prompt(builder, conversation, given, resolution, sampling.max_tokens, lead)
     return Request(
-        _build_prompt(builder, conversation, given, resolution, sampling.max_tokens, lead),
+        replace(prompt, adapter=adapter),
         choices,
         output.stop,
         output.keep_special_tokens,

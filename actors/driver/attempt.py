@@ -113,6 +113,7 @@ class Attempt:
             "tokens": self.prompt.input_ids,
             "generated": answer.tokens,
             "content_hashes": hashes,
+            "adapter": self.prompt.adapter and self.prompt.adapter.name,
             "positions": self.prompt.positions,
             "sampling": answer.sampling.model_dump(),
             "flush_seconds": self.flush_seconds,

@@ -68,7 +68,8 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
         limits = replace(limits, chunk=options.prefill_chunk or DEFAULT_CHUNK)
         return OrtDecoder(spec, limits, threads=options.thread_count, cuda=cuda)
 
-    return _choose(spec.decoder, options, native, ort, must_be_native=options.backend == "native")
+    must_be_native = options.backend == "native" or bool(spec.adapters)
+    return _choose(spec.decoder, options, native, ort, must_be_native=must_be_native)
 
 
 def open_session(

@@ -39,9 +39,9 @@ class _Place(NamedTuple):
 
 
 class Shards:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Collection[str] = ()) -> None:
         self._folder = folder
-        paths = [folder / name for name in weight_files(folder)]
+        paths = [folder / name for name in files or weight_files(folder)]
         self._places = {name: place for path in paths for name, place in _read_header(path)}
         self._mapped: dict[Path, mmap.mmap] = {}
         self.size = sum(path.stat().st_size for path in paths)

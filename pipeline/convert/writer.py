@@ -17,6 +17,7 @@ from greenroom.pipeline.convert.weight_file import WeightFile
 from greenroom.pipeline.package.fingerprint import short_hash
 
 WEIGHT_FILE = "weights.data"
+PRODUCER = "greenroom"
 _INLINE_BYTES = 1024
 
 Shape = Sequence[int | str]
@@ -189,7 +190,7 @@ class GraphWriter:
             opset_imports=opsets,
             functions=functions,
             ir_version=version,
-            producer_name="greenroom",
+            producer_name=PRODUCER,
         )
         (self.package.folder / filename).write_bytes(model.SerializeToString())
         return filename

@@ -180,9 +180,8 @@ class DecodeLoop:
         if part.drafts:
             tokens, wants = [*tokens, *part.drafts], wants + job.draft_wants[: len(part.drafts)]
         held = sequence.pages, sequence.states
-        return Chunk(
-            sequence.lane, tokens, start, part.end, *held, extras, wants, bool(job.aligner)
-        )
+        asked = wants, bool(job.aligner), sequence.adapter
+        return Chunk(sequence.lane, tokens, start, part.end, *held, extras, *asked)
 
     def _land(self, flight: _Flight, *, is_retry: bool = False) -> None:
         try:

@@ -16,6 +16,7 @@ class Sequence:
     prompt_len: int
     media: list[tuple[int, bytes]] = field(default_factory=list)  # first position, content hash
     spans: list[range] = field(default_factory=list)  # of tokens that see each other
+    adapter: int = 0  # as a chunk has it. Its hash is among the `media`, at position 0
     longest_short: int = 2**31  # past this length, every position is computed in another way
     is_long: bool = False  # which way its blocks and keys are of
     limit: int = 2**31  # the length at which it ends, if nothing ends it sooner

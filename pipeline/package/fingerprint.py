@@ -4,7 +4,9 @@ import hashlib
 from contextlib import suppress
 from pathlib import Path
 
+from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import home
+from greenroom.pipeline.package.adapter import adapter_files
 from greenroom.pipeline.package.spec import PipelineSpec
 
 _REMEMBER_FROM_BYTES = 1 << 20
@@ -22,6 +24,13 @@ def file_identity(path: Path) -> str:
 
 def weights_fingerprint(spec: PipelineSpec) -> str:
     return short_hash(*map(content_hash, spec.files))
+
+
+def adapter_digest(folder: Path) -> str:
+    try:
+        return short_hash(*((path.name, content_hash(path)) for path in adapter_files(folder)))
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename}: {one_line(error)}") from None
 
 
 def content_hash(path: Path, *, afresh: bool = False) -> str:

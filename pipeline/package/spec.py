@@ -12,6 +12,7 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, ModelError
+from greenroom.pipeline.package.adapter import UNNAMED, Adapter
 from greenroom.pipeline.package.alignment import Alignment
 from greenroom.pipeline.package.graph import Port
 from greenroom.pipeline.package.spans import Bidirectional
@@ -126,6 +127,7 @@ class PipelineSpec:
     stated_generation: Mapping[str, Any] = field(default_factory=dict)  # as its files put them
     draft: "PipelineSpec | None" = None  # a smaller model, which guesses this one's tokens
     mtp: "PipelineSpec | None" = None  # this one, with its multi-token-prediction head as decoder
+    adapters: tuple[Adapter, ...] = ()
 
     def __post_init__(self) -> None:
         for destination, source in self.edges.items():
@@ -146,6 +148,17 @@ class PipelineSpec:
     @property
     def decoder(self) -> Component:
         return self.components[self.decoder_name]
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return [adapter.name for adapter in self.adapters if adapter.name != UNNAMED]
+
+    def adapter(self, name: object) -> Adapter | None:
+        """The one for a request that names this, or names None."""
+        if name is not None and name not in self.adapter_names:
+            known = ", ".join(self.adapter_names) or "none; `adapters` or --adapter loads some"
+            raise InputError(f"there is no adapter {name!r:.120}; there are: {known}")
+        return next((each for each in self.adapters if each.name == (name or UNNAMED)), None)
 
     @cached_property
     def vocab_size(self) -> int:

@@ -4,6 +4,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -13,6 +14,7 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, ModelError
+from greenroom.pipeline.package.adapter import Adapter
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors, owner
 from greenroom.pipeline.prompt import tensors
 from greenroom.pipeline.prompt.media.documents import PageChoice
@@ -57,6 +59,7 @@ class Prompt:
     positions: Array | None = None  # int64 [axes, tokens]; None means plain counting
     warnings: Sequence[str] = ()  # of what the model does not see as it was given
     salt: bytes = b""
+    adapter: Adapter | None = None
     # A video's features reach the embedding as a picture's do, so its placeholder stands for that.
     stand_ins: Mapping[int, int] = field(default_factory=dict)
 
@@ -76,6 +79,8 @@ class Prompt:
         hashes = [(media.start, media.digest) for media in self.media]
         if self.salt:
             hashes.append((0, self.salt))
+        if self.adapter:
+            hashes.append((0, f"adapter {self.adapter.digest}".encode()))
         return [*hashes, (0, tensors.digest(self.tensors))] if self.tensors else hashes
 
 
@@ -87,6 +92,16 @@ class PromptBuilder:
         self.templates = ChatTemplates(spec.folder)
         self.room = Room(spec.context, spec.context)  # until the engine's own limits are known
         self._intakes: dict[str, Intake] = {}  # made on first use: text needs no processor
+        self._adapted: dict[Adapter, PromptBuilder] = {}
+        for adapter in spec.adapters:
+            self._adapted[adapter] = builder = copy(self)
+            builder.templates = ChatTemplates(adapter.folder, self.templates)
+
+    def for_adapter(self, adapter: Adapter | None) -> "PromptBuilder":
+        """An adapter is asked in the chat template that it was saved with."""
+        builder = self._adapted[adapter] if adapter else self
+        builder.room = self.room
+        return builder
 
     @cached_property
     def framing(self) -> frozenset[int]:

@@ -92,10 +92,10 @@ class Contents:
 
 
 def refuse_adapter(name: object, files: Collection[str]) -> None:
-    """transformers would apply it, so the base model's answer would be a wrong one."""
+    """Beside a model's own weights, it may or may not have been merged into them."""
     weights = sorted(file for file in files if fnmatch(file, "adapter_model[.-]*"))
     if weights and "adapter_config.json" in files:
         raise ModelError(
-            f"{name} has an adapter (adapter_config.json, {weights[0]}), which greenroom cannot "
-            "apply; merge it into its base model first, as peft's merge_and_unload does"
+            f"{name} has an adapter (adapter_config.json, {weights[0]}) beside a model; "
+            "move the adapter to a folder of its own, and give that with `--adapter`"
         )

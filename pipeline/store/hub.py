@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
@@ -11,6 +11,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from greenroom.pipeline.convert import CONFIG_FILES, COPIED_FILES, read_recipe
 from greenroom.pipeline.convert.shards import INDEX, SINGLE_FILE, weight_files
 from greenroom.pipeline.errors import GreenroomError, ModelError, UnavailableError, one_line
+from greenroom.pipeline.package import adapter
 
 
 def listing(name: str, revision: str | None) -> list[str]:
@@ -40,6 +41,20 @@ def fetch_checkpoint(name: str, revision: str | None, *, progress: bool) -> Path
     snapshot = _fetch(name, revision, [*COPIED_FILES, SINGLE_FILE, INDEX], progress=progress)
     if missing := [file for file in weight_files(snapshot) if not (snapshot / file).is_file()]:
         fetch(name, revision, missing, progress=progress)
+    return snapshot
+
+
+def has_adapter(name: str, revision: str | None) -> bool:
+    """Whether Hugging Face's cache has one by this name. This asks no server."""
+    with suppress(errors.HFValidationError):
+        return isinstance(try_to_load_from_cache(name, adapter.CONFIG_FILE, revision=revision), str)
+    return False
+
+
+def fetch_adapter(name: str, revision: str | None, *, progress: bool) -> Path:
+    snapshot = _fetch(name, revision, list(adapter.FILES), progress=progress)
+    if not (snapshot / adapter.CONFIG_FILE).is_file():
+        raise ModelError(f"{name} has no {adapter.CONFIG_FILE}, so it is not an adapter")
     return snapshot
 
 

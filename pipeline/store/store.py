@@ -16,6 +16,7 @@ from urllib.parse import quote
 
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.files import home, is_file, write_atomically
+from greenroom.pipeline.package import adapter
 from greenroom.pipeline.package.fingerprint import file_identity, short_hash, weights_fingerprint
 from greenroom.pipeline.package.layouts.variants import refuse_variant, variants
 from greenroom.pipeline.package.reader import has_graphs, is_described, is_export, not_a_package
@@ -35,9 +36,9 @@ def locate(
     refresh: bool = False,
     progress: bool = False,
 ) -> Path:
-    """The package's folder. A model that was pulled before needs no network, unless `refresh`.
+    """The package's folder, or an adapter's. One that was pulled before needs no network.
 
-    `refresh` also converts a damaged package again.
+    `refresh` asks anyway, and also converts a damaged package again.
     """
     convert = functools.partial(convert_once, mend=refresh, progress=progress)
     # os.path, unlike pathlib, raises nothing for an overlong name or an unknown ~user.
@@ -60,6 +61,31 @@ def locate(
     return package
 
 
+def locate_adapter(source: str) -> Path:
+    """Unlike `locate`, it downloads and converts no model that is given by mistake."""
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111
+    if is_file(folder / adapter.CONFIG_FILE):
+        return folder
+    if os.path.exists(folder):  # noqa: PTH110
+        raise ModelError(
+            f"{source} is not an adapter: give a folder that has {adapter.CONFIG_FILE}"
+        )
+    if not _HUB_NAME.fullmatch(source):
+        raise ModelError(f"there is no folder {source!r}, and that is not a Hugging Face name")
+    ref = home() / "packages" / source.replace("/", "--") / "refs" / "main"
+    if not ((known := _follow(ref)) and is_adapter(known)):
+        from greenroom.pipeline.store import hub
+
+        known = hub.fetch_adapter(source, None, progress=False)
+        write_atomically(ref, os.fsencode(known))
+    return known
+
+
+def is_adapter(folder: Path) -> bool:
+    files = (*folder.glob("*"), *folder.glob("onnx/*"))
+    return adapter.holds_adapter([path.name for path in files])
+
+
 def is_stored(package: Path) -> bool:
     return package.is_relative_to(home() / "packages")
 
@@ -78,7 +104,7 @@ def _variant_tag(variant: str | None) -> str:
 def _follow(ref: Path) -> Path | None:
     with suppress(OSError):
         package = ref.parents[1] / os.fsdecode(ref.read_bytes())
-        if is_described(package) or is_export(package):
+        if is_described(package) or is_export(package) or is_adapter(package):
             return package
     return None
 
@@ -90,6 +116,8 @@ def _cached_checkpoint(name: str, commit: str) -> Path | None:
 
 
 def _from_folder(folder: Path, variant: str | None, convert: _Convert) -> Path:
+    if is_adapter(folder):
+        return folder
     if variant and (inner := Contents.of_folder(folder).chosen_folder(variant)):
         return _from_folder(folder / inner, None, convert)
     refuse_adapter(folder, [path.name for path in folder.glob("adapter_*")])
@@ -133,6 +161,10 @@ def _from_hub(
         return hub.fetch(name, revision, files, progress=progress) / folder
 
     contents = Contents(name, hub.listing(name, revision))
+    if adapter.holds_adapter(contents.files) or (
+        not contents.files and hub.has_adapter(name, revision)
+    ):
+        return hub.fetch_adapter(name, revision, progress=progress)
     if variant and (inner := contents.chosen_folder(variant)):
         return fetch_inner(inner)
     refuse_adapter(name, contents.files)

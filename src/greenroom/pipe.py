@@ -9,6 +9,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from greenroom.actors.driver.event_loop import EventLoop
@@ -23,6 +24,7 @@ from greenroom.pipeline.options import (
     Precision,
     Speculation,
 )
+from greenroom.pipeline.package.adapter import UNNAMED
 from greenroom.pipeline.package.drafts import with_draft
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.package.spec import PipelineSpec
@@ -33,7 +35,7 @@ from greenroom.pipeline.prompt.room import Room, is_too_long
 from greenroom.pipeline.request import Conversation, RequestOptions, build_request
 from greenroom.pipeline.results import Piece, Result
 from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
-from greenroom.pipeline.store.store import is_stored, locate
+from greenroom.pipeline.store.store import is_adapter, is_stored, locate, locate_adapter
 
 if TYPE_CHECKING:
     from greenroom.cluster.actors import Actors
@@ -62,6 +64,7 @@ def load(
     cache: bool | None = None,
     speculate: Speculation | None = None,
     draft: str | os.PathLike[str] | None = None,
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     decoders: int | None = None,
     encoders: int | None = None,
     stuck_seconds: float | None = None,
@@ -81,7 +84,12 @@ def load(
 
 def open_package(model: str | os.PathLike[str], options: EngineOptions) -> PipelineSpec:
     shows_progress = sys.stderr is not None and sys.stderr.isatty()
-    folder = locate(model, options.revision, variant=options.variant, progress=shows_progress)
+    find = partial(locate, variant=options.variant, progress=shows_progress)
+    adapters = {name: locate_adapter(source) for name, source in options.adapters.items()}
+    if is_adapter(folder := find(model, options.revision)):
+        from greenroom.pipeline.adapters.loading import base_of
+
+        adapters[UNNAMED], folder = folder, base_of(folder, find)
     try:
         spec = read_package(folder, options.variant)
     except ModelError as error:
@@ -91,6 +99,12 @@ def open_package(model: str | os.PathLike[str], options: EngineOptions) -> Pipel
     if unknown := sorted(options.components.keys() - spec.components.keys()):
         known = ", ".join(spec.components)
         raise InputError(f"the config names the component {unknown[0]!r}; there are: {known}")
+    if adapters:
+        from greenroom.pipeline.adapters.loading import with_adapters
+
+        if options.for_component(spec.decoder_name).backend == "ort":
+            raise InputError("adapters need the native back end, and the backend is ort")
+        spec = with_adapters(spec, adapters)
     if options.draft:
         return with_draft(spec, open_package(options.draft, EngineOptions()))
     return spec

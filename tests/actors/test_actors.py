@@ -57,6 +57,7 @@ def start(decoder, embeddings, **sampling):
         "flush_seconds": None,
         "prompt_parcels": 1,
         "content_hashes": [],
+        "adapter": None,
         "sampling": Sampling(**sampling).model_dump(),
     }
     return aclosing(decoder.generate(message, [Parcel.of({"embedding.inputs_embeds": embeddings})]))

@@ -16,12 +16,14 @@ from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.actors.replicas.local import LocalReplica
+from greenroom.pipe import open_package
 from greenroom.pipeline.convert import convert
 from greenroom.pipeline.decode import loop, scheduler
 from greenroom.pipeline.errors import ReplicaLostError, TensorsLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort, toy_graphs
+from support.adapters import ASKED, recorded, write_adapters
 from support.families import RECIPES
 from support.pipelines import noise, token_ids
 from support.real_models import package_or_skip
@@ -64,9 +66,9 @@ def quick(monkeypatch):
 @asynccontextmanager
 async def driving(folder, copies=2, **options):
     """Without speculation, each token is one message."""
-    spec = read_package(folder)
     usual = {"in_process": True, "device": "cpu", "precision": "f32", "speculate": "off"}
     options = EngineOptions(**usual | options)
+    spec = open_package(folder, options)
     replicas = {n: [Mortal(spec, n, options, i) for i in range(copies)] for n in spec.components}
     driver = Driver(spec, replicas, options)
     try:
@@ -119,6 +121,20 @@ async def test_an_answer_is_the_same_wherever_its_decoder_dies(tiny_vlm, copies,
             kill_at(replicas["decoder"], *chance.sample(range(1, 50), 2))
             assert await ask(driver, "what", trace, **request) == expected
             assert trace.failovers == 2
+
+
+async def test_an_answer_keeps_its_adapter_on_another_decoder(tiny_llama, tmp_path):
+    modules, answers = recorded("llama").values()
+    async with driving(tiny_llama, adapters=write_adapters(tmp_path, modules)) as (
+        driver,
+        replicas,
+    ):
+        for name, expected in answers.items():
+            kill_at(replicas["decoder"], 3)
+            [(tokens, *_)] = await ask(
+                driver, None, trace := Trace(), adapter=name or None, **ASKED
+            )
+            assert (tokens, trace.failovers) == (expected["tokens"], 1)
 
 
 async def test_an_answer_with_drafts_is_the_same_though_its_decoder_dies(tiny_llama):

@@ -1,7 +1,5 @@
-import io
 import json
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -10,7 +8,6 @@ import pytest
 
 import greenroom
 from greenroom.cli.doctor import clashes
-from greenroom.cli.main import main
 from greenroom.kernels.capture import CaptureError
 from greenroom.kernels.cpu import abi
 from greenroom.kernels.cpu.target import CpuExecutor
@@ -22,24 +19,6 @@ from support.toy_decoder import Toy
 from support.videos import lossless
 
 LOCAL = ["--in-process", "--device", "cpu", "--precision", "f32"]
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def run(*arguments, typed=""):
-        monkeypatch.setattr(sys, "argv", ["greenroom", *map(str, arguments)])
-        monkeypatch.setattr(
-            sys,
-            "stdin",
-            io.TextIOWrapper(io.BytesIO(typed.encode(errors="surrogatepass")), "utf-8"),
-        )
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_run_streams_the_answer_and_ends_with_one_line(cli, tiny_vlm):

@@ -17,12 +17,14 @@ from greenroom.actors.driver.trace import Trace
 from greenroom.cluster import placement
 from greenroom.cluster.actors import started_actors
 from greenroom.cluster.package import SharedPackage
+from greenroom.pipeline.adapters.loading import with_adapters
 from greenroom.pipeline.errors import TensorsLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.store.export import export
 from greenroom.pipeline.store.store import locate
 from support import plain_ort
+from support.adapters import WEIGHTS, recorded, write_adapters
 from support.checkpoints import write_llama
 from support.clusters import local_cluster
 from support.damage import flip_a_bit
@@ -121,7 +123,23 @@ def test_a_node_that_lacks_the_model_copies_it(cluster, tiny_vlm, greenroom_home
         path.name: path.read_bytes() for path in tiny_vlm.iterdir()
     }
     with pytest.raises(UnavailableError, match="has changed"):
-        replace(package, weights="of another time", edition="another").find()
+        replace(package, weights="of another time").find()
+
+
+def test_a_node_that_lacks_an_adapter_copies_it(cluster, tiny_llama, greenroom_home, tmp_path):
+    folder = write_adapters(tmp_path, recorded("llama")["modules"])["whole"]
+    package = SharedPackage.of(with_adapters(read_package(tiny_llama), {"a": folder}))
+
+    def found(**changes):
+        adapters = (replace(package.spec.adapters[0], **changes),)
+        return replace(package, spec=replace(package.spec, adapters=adapters)).find().adapters[0]
+
+    assert found().folder == folder
+    copy = found(folder=tmp_path / "not-on-this-node").folder
+    assert copy.is_relative_to(greenroom_home)
+    assert (copy / WEIGHTS).read_bytes() == (folder / WEIGHTS).read_bytes()
+    with pytest.raises(UnavailableError, match="has changed"):
+        found(digest="of another time")
 
 
 def test_a_copy_has_all_of_a_package_and_is_made_again_if_damaged(cluster, tmp_path, generators):

@@ -41,7 +41,7 @@ REQUEST = f"""{ANSWER} audio input_ids tensors logprobs logit_bias stop_tokens j
 
 # The parameters that may be given by position, in order; then the keywords.
 FUNCTIONS = {
-    "load": ("model", f"{ENGINE} config preprocessor"),
+    "load": ("model", f"{ENGINE} adapters config preprocessor"),
     "process": ("dataset model", "prompt language preprocessor options"),
     "build_app": ("config", ""),
 }
@@ -52,7 +52,7 @@ METHODS = {
         ["transcribe", "atranscribe", "stream_transcript"], ("self audio", "language timestamps")
     ),
 }
-RUNS = f"{ENGINE} no_capture no_cache config"
+RUNS = f"{ENGINE} adapter no_capture no_cache config"
 COMMANDS = {
     "run": ("model prompt", f"{RUNS} {REQUEST} image video json n"),
     "chat": ("model", f"{RUNS} {ANSWER} system image pages video"),
@@ -73,7 +73,7 @@ COMMANDS = {
     "doctor": ("", ""),
 }
 CONFIG_KEYS = {
-    EngineOptions: f"{ENGINE} components",
+    EngineOptions: f"{ENGINE} adapters components",
     ComponentOptions: """backend precision threads replicas max_replicas gpu_share memory_gib
         accelerator_type""",
     Hosting: "port drain_seconds gpus",
@@ -96,7 +96,13 @@ def assert_takes(function, positional, keywords):
 def test_python():
     assert set(greenroom.__all__) == {*ERRORS, *FIELDS, *FUNCTIONS, "Pipeline"}
     assert {name for name in dir(greenroom.Pipeline) if name[0] != "_"} == METHODS.keys()
-    assert RequestOptions.__annotations__.keys() == {*REQUEST.split(), "images", "videos", "tools"}
+    assert RequestOptions.__annotations__.keys() == {
+        *REQUEST.split(),
+        "adapter",
+        "images",
+        "videos",
+        "tools",
+    }
     for name, bases in ERRORS.items():
         assert getattr(greenroom, name).__bases__ == bases
     for name, fields in FIELDS.items():

@@ -15,9 +15,9 @@ import uvicorn
 from PIL import Image
 
 from greenroom.actors.replicas.local import local_driver
+from greenroom.pipe import open_package
 from greenroom.pipeline.convert import convert
 from greenroom.pipeline.options import EngineOptions
-from greenroom.pipeline.package.reader import read_package
 from greenroom.serve.config import ModelConfig
 from greenroom.serve.http.catalog import Catalog
 from greenroom.serve.http.routes import create_app
@@ -55,7 +55,7 @@ def write_coder(folder):
 class Model:
     """An open driver on a thread of its own, which tells what it was asked."""
 
-    def __init__(self, package):
+    def __init__(self, package, **engine):
         self.package = package
         self.requests = []
         self.abandoned = 0  # streams that were closed before their end
@@ -63,8 +63,8 @@ class Model:
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self._thread.start()
-        options = EngineOptions(device="cpu", precision="f32", threads=1)
-        self.driver = local_driver(read_package(package), options)
+        options = EngineOptions(device="cpu", precision="f32", threads=1, **engine)
+        self.driver = local_driver(open_package(package, options), options)
         self.run(self.driver.open())
         self._serve, self.driver.serve = self.driver.serve, self._watched
 

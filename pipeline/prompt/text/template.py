@@ -209,10 +209,12 @@ class ChatTemplate:
 class ChatTemplates:
     """A package's templates. As in transformers, a chat with tools takes `tool_use` if it can."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, base: "ChatTemplates | None" = None) -> None:
+        """An adapter's folder takes what it lacks from its `base`."""
         config = read_config(folder) | read_settings(folder, "chat_template.json")
-        self._tokens = named_tokens(config)
-        self._sources = _sources(folder, config.get("chat_template"))
+        self._tokens: dict[str, str] = (base._tokens if base else {}) | named_tokens(config)
+        own = _sources(folder, config.get("chat_template"))
+        self._sources: dict[str, str] = own or (base._sources if base else {})
         source = self._sources.get("default")
         self.default = ChatTemplate(source, self._tokens) if source else None
 

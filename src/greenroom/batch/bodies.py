@@ -1,9 +1,12 @@
 """The body of a line in OpenAI's batch format, on its way to the model and back."""
 
 import json
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 from greenroom.batch.outcome import Outcome
+from greenroom.batch.rows import ADAPTER
 from greenroom.batch.task import Task
 from greenroom.batch.write.columns import parse_answer
 from greenroom.pipeline.errors import InputError
@@ -20,9 +23,15 @@ def check_task(task: Task) -> None:
         raise InputError("OpenAI's format takes neither --prompt nor --keep-special-tokens")
 
 
-def completed(url: str, body: Json, task: Task) -> Json:
+def completed(url: str, body: Json, task: Task, adapters: Sequence[str] = ()) -> Json:
     """The batch's model answers, and its options fill in what the body leaves unsaid."""
     defaults = {name: value for name, value in task.options.items() if name not in _CHAT_ONLY}
+    model = defaults.pop(ADAPTER, task.model)
+    if adapters and body.get("model"):  # only then can a wrong name give a wrong answer
+        model, known = body["model"], [task.model, PurePath(task.model).name, *adapters]
+        if model not in known:
+            names = ", ".join(map(repr, dict.fromkeys(known)))
+            raise InputError(f"there is no model {model!r:.200}; this batch has {names}")
     if url == CHAT:
         defaults |= {name: task.options.get(name) for name in ("max_pixels", "fps")}
     if task.schema is not None:
@@ -32,7 +41,7 @@ def completed(url: str, body: Json, task: Task) -> Json:
     given = {name: value for name, value in body.items() if value is not None}
     if detail := task.options.get("detail"):
         given = _with_detail(given, detail)
-    return defaults | given | {"model": task.model}
+    return defaults | given | {"model": model}
 
 
 def outcome_of(body: Json, status: int, response: Json) -> Outcome:

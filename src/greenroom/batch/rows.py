@@ -17,6 +17,7 @@ TEXT_COLUMNS = ("prompt", "messages")
 VIDEO_COLUMNS = ("video", "videos")
 MEDIA_COLUMNS = ("image", "images", "audio", *VIDEO_COLUMNS)
 QUESTION_COLUMNS = (*TEXT_COLUMNS, *MEDIA_COLUMNS, "page")
+ADAPTER = "adapter"  # a column like any other, unless adapters are loaded
 # To most models a video's column is like any other, so it keeps its spelling in a row's key.
 _RESPELLED = {*QUESTION_COLUMNS}.difference(VIDEO_COLUMNS)
 
@@ -57,6 +58,12 @@ def with_known_names(
 def question_cells(columns: Mapping[str, Any]) -> dict[str, Any]:
     named = with_known_names(columns, QUESTION_COLUMNS)
     return {name: named[name] for name in QUESTION_COLUMNS if name in named}
+
+
+def adapter_cell(columns: Mapping[str, Any]) -> dict[str, str]:
+    """Empty where the row names none."""
+    name = with_known_names(columns, [ADAPTER]).get(ADAPTER)
+    return {} if is_blank(name) else {ADAPTER: str(name).strip()}
 
 
 def is_asked(name: str, among: Collection[str] = QUESTION_COLUMNS) -> bool:

@@ -1,9 +1,10 @@
 """A batch from its input to its output: read, resume, answer, write."""
 
 import hashlib
+import logging
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from tqdm import tqdm
@@ -15,7 +16,7 @@ from greenroom.batch.outcome import Outcome
 from greenroom.batch.read.inputs import Format, open_source, wanted_columns
 from greenroom.batch.resume.ledger import Ledger, open_ledger
 from greenroom.batch.resume.progress import Job, Journal, Progress
-from greenroom.batch.rows import is_asked
+from greenroom.batch.rows import ADAPTER, is_asked
 from greenroom.batch.storage import Location
 from greenroom.batch.task import Task, transcribes
 from greenroom.batch.write.columns import AnswerColumns
@@ -28,6 +29,8 @@ from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.fingerprint import short_hash
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import PromptBuilder
+
+logger = logging.getLogger(__name__)
 
 _SHOWN_FAILURES = 5
 _MAX_OUTAGES = 256  # rows in a row that found no model
@@ -79,6 +82,7 @@ def run_batch(batch: Batch) -> Summary:
 
     with open_ledger(source, sees_video=sees_video) as ledger:
         _read(ledger, needs_prompts)
+        task = _leaving_adapters_to_rows(task, ledger, spec)
         with progress.resumed(_job(spec, batch.engine, task, ledger), ledger):
             earlier, _ = ledger.count()
             speed = _answer(ledger, progress, _outcomes(ledger, spec, batch, task))
@@ -98,6 +102,17 @@ def _read(ledger: Ledger, needs_prompts: bool) -> None:
     if source.kind not in ("files", "openai") and not has_wanted:
         [cause] = ledger.failures(1) or [f"it has no column named {' or '.join(wanted)}"]
         raise InputError(f"{source.location}: {cause}")
+
+
+def _leaving_adapters_to_rows(task: Task, ledger: Ledger, spec: PipelineSpec) -> Task:
+    """Where a column names them, a blank cell asks the base."""
+    if any(is_asked(name, [ADAPTER]) for name in ledger.columns):
+        return replace(task, options={k: v for k, v in task.options.items() if k != ADAPTER})
+    if spec.adapter_names and ADAPTER not in task.options and ledger.source.kind != "openai":
+        logger.warning(
+            "no adapter is used: name one with `--adapter NAME`, or in a column `adapter`"
+        )
+    return task
 
 
 def _job(spec: PipelineSpec, options: EngineOptions, task: Task, ledger: Ledger) -> Job:

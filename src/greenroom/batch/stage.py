@@ -11,7 +11,7 @@ from ray.data import Dataset
 from ray.data.block import BlockAccessor
 
 from greenroom.batch.engines.workers import Worker, through_workers
-from greenroom.batch.rows import is_asked, question_cells
+from greenroom.batch.rows import ADAPTER, adapter_cell, is_asked, question_cells
 from greenroom.batch.storage import Location
 from greenroom.batch.task import Task
 from greenroom.batch.write.columns import AnswerColumns
@@ -63,9 +63,12 @@ def process(
 
 class Answer(Worker):
     def __call__(self, block: pa.Table) -> pa.Table:
-        names = [name for name in block.column_names if is_asked(name)]
+        names = [name for name in block.column_names if is_asked(name) or is_asked(name, [ADAPTER])]
         rows: Any = BlockAccessor.for_block(block.select(names)).iter_rows(public_row_format=True)
-        cells = map(question_cells, rows) if names else [{}] * len(block)
+        cells = (
+            question_cells(row) | adapter_cell(row)
+            for row in (rows if names else [{}] * len(block))
+        )
         return AnswerColumns(self.task.schema).appended(block, self.answer(cells))
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from greenroom.cli.display import print_problem
-from greenroom.cli.flags import ANSWER, ENGINE, Model, option, with_groups
+from greenroom.cli.flags import ANSWER, ENGINE, Model, chosen_adapter, option, with_groups
 from greenroom.pipeline.errors import InputError
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def batch(
     if pip and not submit:
         raise InputError("--pip is for a job, so it needs --submit")
     answer["json_schema"] = read_mapping(json_schema, InputError) if json_schema else None
+    answer["adapter"] = chosen_adapter(engine, needs_one=False)
     options = EngineOptions.resolve(**engine)
     if submit:
         if options.address:
@@ -91,6 +92,11 @@ def _submit(
     from greenroom.batch.storage import Location, is_uri
     from greenroom.cluster.jobs import run_job
 
+    def anywhere(source: str) -> str:
+        return Location.of(source).path if os.path.isdir(source) else source  # noqa: PTH112
+
+    adapters = {name: anywhere(source) for name, source in options.adapters.items()}
+    options = options.model_copy(update={"adapters": adapters})
     files = {"config.json": options.model_dump_json(exclude_defaults=True)}
     flags = ["--config=config.json"]
     if (schema := given.pop("json_schema")) is not None:
@@ -100,6 +106,5 @@ def _submit(
         flag = f"--{name.replace('_', '-')}"
         for each in value if isinstance(value, list) else [value]:
             flags += [] if each is None else [flag if each is True else f"{flag}={each}"]
-    model = Location.of(model).path if os.path.isdir(model) else model  # noqa: PTH112
     paths = [path if is_uri(path) else Location.of(path).path for path in paths]
-    return run_job(url, ["batch", *flags, "--", model, *paths], files, pip=pip)
+    return run_job(url, ["batch", *flags, "--", anywhere(model), *paths], files, pip=pip)

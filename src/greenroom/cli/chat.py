@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from greenroom.cli.display import print_problem, print_summary, show
-from greenroom.cli.flags import ANSWER, ENGINE, Images, Model, Pages, with_groups
+from greenroom.cli.flags import ANSWER, ENGINE, Images, Model, Pages, chosen_adapter, with_groups
 from greenroom.cli.media import read_pictures, read_video
 from greenroom.pipeline.errors import InputError
 
@@ -49,6 +49,7 @@ def chat(
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing)
 
+    answer["adapter"] = chosen_adapter(engine)
     options = EngineOptions.resolve(**engine)
     spec = open_package(model, options)
     check = partial(check_request, spec, options, "Hello")

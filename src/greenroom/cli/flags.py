@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from greenroom.pipeline.errors import InputError
+
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
 _VARIANT = "Which of an export's quantised files, such as q4. Default: the most exact."
@@ -43,6 +45,7 @@ ENGINE: Group = {
         "Check guessed tokens in each step, where that is faster. It changes no answer.",
     ),
     "draft": (str, "A smaller model with the same tokenizer, to guess with."),
+    "adapters": (list[str], "NAME=PATH: a LoRA adapter's folder or Hub name. May be repeated."),
     "decoders": (int, "Copies of the decoder. serve and batch put one on every GPU."),
     "encoders": (int, "Copies of each encoder. They share the decoders' GPUs."),
     "stuck_seconds": (float, "Replace a copy that takes longer than this over one step."),
@@ -70,11 +73,22 @@ ANSWER: Group = {
 }
 
 _ON_BY_DEFAULT = ("capture", "cache")
+_IN_THE_SINGULAR = {"adapters": "adapter"}
 
 
 def option(text: str, *spellings: str, panel: str | None = None, **more: Any) -> Any:
     """A flag whose default is None, so its help says what that stands for."""
     return typer.Option(*spellings, help=text, rich_help_panel=panel, show_default=False, **more)
+
+
+def chosen_adapter(engine: dict[str, Any], *, needs_one: bool = True) -> str | None:
+    """That of the only `--adapter NAME=PATH`, or a bare NAME, which this takes out of `engine`."""
+    flags = engine["adapters"] or []
+    engine["adapters"] = [flag for flag in flags if "=" in flag] or None
+    names = {flag for flag in flags if "=" not in flag} or {f.partition("=")[0] for f in flags}
+    if len(names) > 1 and (needs_one or not all("=" in flag for flag in flags)):
+        raise InputError("say which adapter answers, with one `--adapter NAME` that has no path")
+    return names.pop() if len(names) == 1 else None
 
 
 def with_groups(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -98,7 +112,7 @@ def with_groups(**groups: Group) -> Callable[[Callable[..., None]], Callable[...
 
 
 def _flag(name: str, kind: Any, text: str, panel: str) -> inspect.Parameter:
-    dashed = name.replace("_", "-")
+    dashed = _IN_THE_SINGULAR.get(name, name).replace("_", "-")
     spelling = f"--{dashed}/--no-{dashed}" if name in _ON_BY_DEFAULT else f"--{dashed}"
     annotation = Annotated[kind | None, option(text, spelling, panel=panel.capitalize())]
     return inspect.Parameter(

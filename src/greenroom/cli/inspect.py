@@ -34,6 +34,8 @@ def inspect(
     options = EngineOptions.resolve(**engine)
     spec = open_package(model, options)
     print(f"{spec.folder}\ncontext of {spec.context} tokens, vocabulary of {spec.vocab_size}")
+    for adapter in spec.adapters:
+        print(printable(f"adapter {adapter.name or '(the default)'}: {adapter.folder}"))
     failures = []
     for component in spec.order:
         try:

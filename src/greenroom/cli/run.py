@@ -11,7 +11,16 @@ from zipfile import ZipFile
 import typer
 
 from greenroom.cli.display import print_summary, printable, show
-from greenroom.cli.flags import ANSWER, ENGINE, Images, Model, Pages, option, with_groups
+from greenroom.cli.flags import (
+    ANSWER,
+    ENGINE,
+    Images,
+    Model,
+    Pages,
+    chosen_adapter,
+    option,
+    with_groups,
+)
 from greenroom.cli.media import read_pictures, read_video
 from greenroom.pipeline.errors import InputError, one_line
 
@@ -50,6 +59,7 @@ def run(
 
     prompt = _read_prompt() if prompt == "-" else prompt
     answer |= {
+        "adapter": chosen_adapter(engine),
         "images": read_pictures(image or [], pages),
         "videos": [read_video(path) for path in video or ()],
         "audio": audio,

@@ -40,6 +40,8 @@ def verify(
 
     options = EngineOptions.resolve(**engine)
     spec = open_package(model, options)
+    if spec.adapters:
+        raise InputError("plain ONNX Runtime applies no adapters, so verify their base alone")
     checksums.check(spec.folder, afresh=True)
     distrust_packed_weights(spec)
     cases = _read_cases(expected) if expected else []

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.protocols.errors import ApiError, Json
 
@@ -22,6 +23,15 @@ class Context:
     trace: Trace
     load_media: MediaLoader | None
     heavy_turns: asyncio.Semaphore  # for the preparing that may take gigabytes
+
+    @property
+    def adapter(self) -> str | None:
+        """Clients ask for one as they would for a model."""
+        return self.model if self.model in self.driver.spec.adapter_names else None
+
+    @property
+    def builder(self) -> PromptBuilder:
+        return self.driver.builder.for_adapter(self.driver.spec.adapter(self.adapter))
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -36,7 +36,7 @@ class ModelConfig(BaseModel, frozen=True):
     @property
     def names(self) -> list[str]:
         """All that clients may call it, its own first."""
-        return [self.served_name]
+        return [self.served_name, *self.engine.adapters]
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,12 @@ class ServiceConfig:
             http = HttpSettings(**_take(values, HttpSettings))
         except ValidationError as error:
             raise InputError(one_line(error)) from None
-        return ServiceConfig(hosting, http, _models(values))
+        models = _models(values)
+        names = Counter(name for model in models for name in model.names)
+        if twice := [name for name, count in names.items() if count > 1]:
+            advice = "give each its own served_name, and each adapter a name of its own"
+            raise InputError(f"two models are called {twice[0]!r}: {advice}")
+        return ServiceConfig(hosting, http, models)
 
 
 def _models(values: Values) -> tuple[ModelConfig, ...]:
@@ -96,9 +101,6 @@ def _models(values: Values) -> tuple[ModelConfig, ...]:
             models.append(_model(values | entry))
         except InputError as error:
             raise InputError(f"models.{number}: {error}") from None
-    names = Counter(name for model in models for name in model.names)
-    if twice := [name for name, count in names.items() if count > 1]:
-        raise InputError(f"two models are called {twice[0]!r}: give each its own served_name")
     return tuple(models)
 
 

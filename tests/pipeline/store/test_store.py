@@ -17,8 +17,9 @@ from greenroom.pipeline.convert.writer import GraphWriter
 from greenroom.pipeline.errors import GreenroomError, InputError, ModelError, UnavailableError
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.store.export import export
-from greenroom.pipeline.store.store import locate
+from greenroom.pipeline.store.store import locate, locate_adapter
 from support import layouts
+from support.adapters import write_adapter
 from support.checkpoints import split_into_shards, write_llama
 
 KILLED_PULL = """
@@ -186,18 +187,33 @@ def test_shards_may_have_any_name(fake_hub, checkpoint, tiny_llama):
 
 
 @pytest.mark.parametrize("is_local", [True, False])
-@pytest.mark.parametrize("beside", ["a checkpoint", "an export", "nothing"])
-def test_an_adapter_is_refused_by_name(fake_hub, checkpoint, is_local, beside):
+@pytest.mark.parametrize("beside", ["a checkpoint", "an export"])
+def test_an_adapter_beside_a_model_is_refused_by_name(fake_hub, checkpoint, is_local, beside):
     if beside == "an export":
         add_export(write_llama(checkpoint, model_type="mamba"))
-    if beside == "nothing":
-        shutil.rmtree(checkpoint)
-        checkpoint.mkdir()
     layouts.save_json(checkpoint / "adapter_config.json", {"peft_type": "LORA"})
     (checkpoint / "adapter_model.safetensors").touch()
     with pytest.raises(ModelError, match=r"has an adapter \(adapter_config\.json"):
         locate(checkpoint if is_local else "owner/toy")
     assert not fake_hub.fetched
+
+
+@pytest.mark.parametrize("find", [locate, locate_adapter])
+def test_an_adapter_is_downloaded_once_and_without_its_trainers_state(fake_hub, checkpoint, find):
+    shutil.rmtree(checkpoint)
+    write_adapter(checkpoint, {"model.layers.0.mlp.up_proj": (8, 8)}, {"r": 2})
+    (checkpoint / "optimizer.pt").write_text("state")
+    folder = find("owner/toy")
+    assert fake_hub.fetched == {"adapter_config.json", "adapter_model.safetensors"}
+    fake_hub.error = OSError("no network")
+    assert find("owner/toy") == folder
+    assert {path.name for path in folder.iterdir()} == fake_hub.fetched
+
+
+def test_a_model_given_as_an_adapter_is_not_downloaded(fake_hub):
+    with pytest.raises(ModelError, match="is not an adapter"):
+        locate_adapter("owner/toy")
+    assert "model.safetensors" not in fake_hub.fetched
 
 
 @pytest.mark.parametrize("is_local", [True, False])

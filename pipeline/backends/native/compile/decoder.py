@@ -8,6 +8,7 @@ import numpy as np
 from greenroom.kernels import plan
 from greenroom.kernels.draw import PICK_WIDTH
 from greenroom.kernels.plan import Constant, Op, Plan, Rows, reads, redirect
+from greenroom.pipeline.backends.native.compile.adapters import adapted
 from greenroom.pipeline.backends.native.compile.compiler import compile
 from greenroom.pipeline.backends.native.compile.rules.node import Tape
 from greenroom.pipeline.backends.native.compile.values import (
@@ -97,6 +98,11 @@ def lower_decoder(
         graph, values, [*outputs, *io.queries], tape, quantising=quantising, lender=other
     )
     queries = {name: compiled.outputs[name].rows for name in io.queries}
+    if spec.adapters:
+        from greenroom.pipeline.adapters.changes import changes_to  # it imports the converter
+
+        changes = changes_to(graph, spec.adapters)
+        compiled = replace(compiled, ops=tuple(adapted(compiled.ops, tape.results, changes)))
     hidden = {HIDDEN: compiled.outputs[outputs[1]].rows} if outputs[1:] else {}
     logits = compiled.outputs[io.logits].rows
     if logits.width != spec.vocab_size or logits.buffer in tape.frames:

@@ -87,13 +87,8 @@ class LanguageModel:
         is_tied = self.is_tied and checkpoint.tie(
             *self._table_in(checkpoint), head=f"{checkpoint.find(_HEADS)}.weight"
         )
-        decoder, routed = self._begin(package, embeds_tokens)
-        graph = decoder.graph
-        if self.per_layer:
-            sources = decoder.tokens, routed[EMBEDS], prefix_in(checkpoint), len(self.layers)
-            decoder.layer_inputs = self.per_layer.write(decoder, *sources)
-        x = self.write_layers(decoder, routed)
-
+        graph = GraphWriter(package)
+        decoder, x = self.write_trunk(graph, embeds_tokens=embeds_tokens)
         graph.scope = "lm_head"
         x = self.final_norm.write(graph, x, prefix_in(checkpoint), self.width)
         mtp = self._write_mtp(package, embeds_tokens, is_tied)
@@ -102,13 +97,22 @@ class LanguageModel:
         model = decoder.describe(context=self.context, vocab_size=self.vocab_size)
         return {"model": model, **mtp, "tokens": {"eos_token_id": self.eos_tokens}}, io
 
+    def write_trunk(self, graph: GraphWriter, *, embeds_tokens: bool) -> tuple[Decoder, str]:
+        """As far as the last layer's result."""
+        decoder, routed = self._begin(graph, embeds_tokens)
+        if self.per_layer:
+            prefix = prefix_in(graph.package.checkpoint)
+            sources = decoder.tokens, routed[EMBEDS], prefix, len(self.layers)
+            decoder.layer_inputs = self.per_layer.write(decoder, *sources)
+        return decoder, self.write_layers(decoder, routed)
+
     def _write_mtp(
         self, package: PackageWriter, embeds_tokens: bool, is_tied: bool
     ) -> dict[str, Any]:
         """It only guesses, so the model converts without one that cannot be followed."""
         if not self.mtp or not self.mtp.is_in(package.checkpoint):
             return {}
-        decoder, routed = self._begin(package, embeds_tokens)
+        decoder, routed = self._begin(GraphWriter(package), embeds_tokens)
         hidden = decoder.graph.input(f"previous_{_HIDDEN}", "f4", (*SEQUENCE, self.width))
         try:
             x = self.mtp.write(decoder, routed[EMBEDS], hidden)
@@ -119,9 +123,8 @@ class LanguageModel:
         filename = decoder.graph.save("mtp.onnx")
         return {"mtp": {"filename": filename, "hidden_input": hidden, "io": io}}
 
-    def _begin(self, package: PackageWriter, embeds_tokens: bool) -> tuple[Decoder, dict[str, str]]:
-        """A new graph, and what its layers get for each token."""
-        graph = GraphWriter(package)
+    def _begin(self, graph: GraphWriter, embeds_tokens: bool) -> tuple[Decoder, dict[str, str]]:
+        """A new graph's stack, and what its layers get for each token."""
         decoder = Decoder(graph, self.width, self.pair_axes)
         if embeds_tokens:
             routed = self.embed(graph, decoder.tokens, ())
@@ -168,3 +171,9 @@ class LanguageModel:
 
 def prefix_in(checkpoint: Checkpoint) -> str:
     return checkpoint.find(_PREFIXES, having="layers")
+
+
+def own_name(name: str) -> str:
+    """Within the language model, wherever that is kept: `layers.0.mlp.up_proj`, or `lm_head`."""
+    prefixes = (f"{prefix}." for prefix in _PREFIXES if name.startswith(f"{prefix}."))
+    return name.removeprefix(max(prefixes, key=len, default=""))

@@ -52,9 +52,9 @@ class QwenVl(ModelConfig):
 class _TowerIfKept:
     """Models that were tuned on text alone often keep the config of a tower that they dropped."""
 
-    text: LanguageModel
+    language: LanguageModel
     whole: Multimodal
 
     def write(self, package: PackageWriter) -> dict[str, Any]:
         has_tower = any("visual" in name.split(".") for name in package.checkpoint.shards)
-        return (self.whole if has_tower else self.text).write(package)
+        return (self.whole if has_tower else self.language).write(package)

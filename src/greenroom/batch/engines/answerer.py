@@ -17,7 +17,7 @@ from greenroom.batch import bodies
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.read.folder import KINDS
 from greenroom.batch.read.media import load_image, load_sound, load_video
-from greenroom.batch.rows import Question, files_named, without_videos
+from greenroom.batch.rows import ADAPTER, Question, files_named, without_videos
 from greenroom.batch.task import Task, transcribes
 from greenroom.batch.write.columns import AnswerColumns, parse_answer
 from greenroom.pipeline.errors import GreenroomError, InputError, one_line
@@ -71,7 +71,8 @@ class Answerer:
                 return await self._respond(cells["url"], cells["body"])
             if self._transcriber:
                 return await self._transcribe(self._transcriber, Question.of(without_videos(cells)))
-            return await self._generate(self._question(cells))
+            adapter = cells.get(ADAPTER) if self._driver.spec.adapter_names else None
+            return await self._generate(self._question(cells), adapter)
         except GreenroomError as error:
             return Outcome(error=str(error), is_outage=error.retryable)
         except Exception as error:
@@ -90,8 +91,9 @@ class Answerer:
         )
         return Question.of(cells) if is_about_one and not (rest.images or rest.audio) else rest
 
-    async def _generate(self, question: Question) -> Outcome:
-        async with aclosing(self._driver.serve(lambda: self._request(question))) as pieces:
+    async def _generate(self, question: Question, adapter: str | None) -> Outcome:
+        options = self._task.options | ({ADAPTER: adapter} if adapter else {})
+        async with aclosing(self._driver.serve(lambda: self._request(question, options))) as pieces:
             [result] = [piece.result async for piece in pieces if piece.result]
         tokens = len(result.tokens)
         outcome = Outcome(text=result.text, finish_reason=result.finish_reason, tokens=tokens)
@@ -105,7 +107,7 @@ class Answerer:
             return replace(outcome, error=str(error))
         return replace(outcome, value=value)
 
-    def _request(self, question: Question) -> Request:
+    def _request(self, question: Question, options: dict[str, Any]) -> Request:
         task, base, page = self._task, self._task.base, question.page
         if question.conversation is None and not (
             question.images or question.videos or question.audio
@@ -125,9 +127,7 @@ class Answerer:
             "audio": [load_sound(cell, base) for cell in question.audio],
         }
         driver = self._driver
-        return build_request(
-            driver.spec, driver.builder, question.conversation, task.options | media
-        )
+        return build_request(driver.spec, driver.builder, question.conversation, options | media)
 
     async def _transcribe(self, transcriber: Transcriber, question: Question) -> Outcome:
         if question.images or len(question.audio) != 1:
@@ -138,7 +138,7 @@ class Answerer:
         return Outcome(text=result.text.strip(), finish_reason="stop", tokens=len(result.tokens))
 
     async def _respond(self, url: str, body: dict[str, Any]) -> Outcome:
-        body = bodies.completed(url, body, self._task)
+        body = bodies.completed(url, body, self._task, self._driver.spec.adapter_names)
         return bodies.outcome_of(body, *await self._service.respond(url, body))
 
     async def _fetch(self, url: str) -> bytes:

@@ -15,7 +15,14 @@ import pyarrow as pa
 
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.read.inputs import Source
-from greenroom.batch.rows import VIDEO_COLUMNS, Row, files_named, in_lists, without_videos
+from greenroom.batch.rows import (
+    VIDEO_COLUMNS,
+    Row,
+    adapter_cell,
+    files_named,
+    in_lists,
+    without_videos,
+)
 from greenroom.batch.storage import Location, is_uri
 from greenroom.batch.write.cells import common_type, sort_of
 from greenroom.pipeline.errors import GreenroomError, InputError
@@ -85,8 +92,9 @@ class Ledger:
 
     def pending(self) -> Iterator[tuple[str, dict[str, Any]]]:
         unsettled = "number NOT IN (SELECT number FROM outcomes)"
-        for key, row in self._run(f"SELECT key, row FROM rows WHERE {unsettled} ORDER BY number"):
-            yield key, pickle.loads(row).cells
+        for key, kept in self._run(f"SELECT key, row FROM rows WHERE {unsettled} ORDER BY number"):
+            row = pickle.loads(kept)
+            yield key, row.cells | adapter_cell(row.columns)
 
     def failures(self, limit: int) -> list[str]:
         query = "SELECT place, outcome FROM rows JOIN outcomes USING (number) WHERE has_failed"

@@ -27,7 +27,7 @@ class ChatCompletion(Generation):
         body.check()
         self._body = body
         self._conversation = ConversationReader(body.messages, context.load_media)
-        self._tools = ToolUse(body, context.driver.builder.templates, context.tokenizer)
+        self._tools = ToolUse(body, context.builder.templates, context.tokenizer)
 
     async def _pieces(self) -> AsyncGenerator[Piece]:
         messages = await self._conversation.read()
@@ -50,6 +50,7 @@ class ChatCompletion(Generation):
             "logprobs": body.top_logprobs if body.logprobs else None,
             "max_pixels": body.max_pixels,
             "fps": body.fps,
+            "adapter": self._context.adapter,
             "tools": self._tools.offered(),
             **self._tools.constraint(),
         }

@@ -82,6 +82,7 @@ class Completion(Generation):
             ids, ends = self._infill.prompt(ids, suffix), self._infill.ends
         options = body.options() | {
             "input_ids": ids,
+            "adapter": self._context.adapter,
             "max_tokens": max(1, body.max_tokens),
             "logprobs": body.logprobs,
             "prompt_logprobs": body.logprobs if body.echo else None,

@@ -14,10 +14,12 @@ from greenroom.kernels.plan import (
     Buffer,
     Cache,
     Constant,
+    Linear,
     Op,
     PlanError,
     RowByRow,
     Rows,
+    Weight,
     reads,
     require,
 )
@@ -56,6 +58,7 @@ class Tape:
     borders: Borders | None = None  # only an encoder's trunk has them
     is_in_head: bool = False  # the graph has dropped all tokens but the last
     ops: list[Op] = field(default_factory=list)
+    results: dict[Weight, str] = field(default_factory=dict)  # the tensor that each product gives
     _writers: dict[Buffer, Op] = field(default_factory=dict)
     _shared: dict[Hashable, Rows] = field(default_factory=dict)
 
@@ -89,6 +92,8 @@ class Node:
     tape: Tape
 
     def emit(self, op: Op) -> Rows:
+        if isinstance(op, Linear):
+            self.tape.results[op.weights[0]] = self.outputs[0]
         return self.tape.emit(op)
 
     def entered(self, value: Input, *dims: int) -> Input:
