@@ -5,10 +5,12 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from greenroom.actors import wire
 from greenroom.actors.base import Actor
 from greenroom.pipeline.backends.select import open_decoder, open_session
+from greenroom.pipeline.backends.stages.fitting import require_cuts
 from greenroom.pipeline.decode.aligner import Aligner
 from greenroom.pipeline.decode.inputs import LocalSource, SequenceInputs, routed_rows
 from greenroom.pipeline.decode.job import Job, Update
@@ -22,12 +24,16 @@ from greenroom.pipeline.decode.thread import LoopThread
 from greenroom.pipeline.errors import GreenroomError
 from greenroom.pipeline.package.alignment import Alignment
 
+if TYPE_CHECKING:
+    from greenroom.actors.stages import RayUpstream
+
 logger = logging.getLogger(__name__)
 
 
 class DecoderActor(Actor):
     _thread: LoopThread
     _constraints: Constraints
+    _upstream: "RayUpstream | None" = None
 
     async def generate(self, message: bytes, *parcels: bytes) -> AsyncIterator[bytes]:
         """Streams updates. Closing or cancelling the stream frees the request's pages."""
@@ -70,6 +76,8 @@ class DecoderActor(Actor):
 
     async def stats(self, _: bytes) -> bytes:
         self._require_open()
+        if self._upstream:
+            await self._upstream.check()
         answer: Future[wire.Message] = Future()
         answer.set_running_or_notify_cancel()
         self._thread.submit(lambda loop: answer.set_result(_stats(loop)))
@@ -83,7 +91,14 @@ class DecoderActor(Actor):
 
     def _open(self) -> wire.Message:
         spec, options = self._spec, self._options
-        opened = open_decoder(spec, options)
+        if options.stage_count > 1 and not options.in_process:
+            from greenroom.actors.stages import RayUpstream
+
+            require_cuts(spec, options)
+            if self._upstream:  # of an opening that failed
+                self._upstream.close()
+            self._upstream = RayUpstream(self._find_package, spec, options)
+        opened = open_decoder(spec, options, self._upstream)
         decoder = opened.component
         if opened.declined:
             logger.warning("%s runs on ort: %s", spec.decoder_name, opened.declined)

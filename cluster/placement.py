@@ -6,22 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import ray
-
+from greenroom.cluster.nodes import Node
 from greenroom.cluster.sharing import wants_gpus
+from greenroom.cluster.staging import ENCODERS_SHARE, Staging, share_of
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import EngineOptions, usable_cores
 from greenroom.pipeline.package.spec import PipelineSpec
 
 logger = logging.getLogger(__name__)
 
-_ENCODERS_SHARE = 0.25  # of a GPU, for all of a model's encoders; its decoder has the rest
-
-
-@dataclass(frozen=True)
-class Node:
-    id: str
-    gpus: int = 0
+_CRUMB = 0.001  # a bundle must hold something, and Ray marks a kind of GPU with this much
 
 
 @dataclass(frozen=True)
@@ -30,6 +24,7 @@ class Placement:
     gpu_share: float  # of each replica
     options: EngineOptions  # as its replicas are to have them
     accelerator_type: str | None
+    upstream_shares: Sequence[float] = ()  # of a decoder's stages before the last, which it is
 
     @property
     def resources(self) -> dict[str, Any]:
@@ -39,17 +34,19 @@ class Placement:
             resources["accelerator_type"] = self.accelerator_type
         return resources
 
+    @property
+    def bundles(self) -> list[dict[str, float]]:
+        """Of each replica's placement group, its own first. Empty if it needs none."""
+        kind = (
+            {f"accelerator_type:{self.accelerator_type}": _CRUMB} if self.accelerator_type else {}
+        )
+        shares = [self.gpu_share, *self.upstream_shares] if self.upstream_shares else []
+        return [{"GPU": share} | kind if share else {"CPU": _CRUMB} for share in shares]
 
-def working_nodes() -> list[Node]:
-    """A head that offers no CPU is meant to be left alone."""
-    alive = [(node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    working = [(name, has) for name, has in alive if has.get("CPU") or has.get("GPU")]
-    return [Node(name, int(has.get("GPU", 0))) for name, has in working or alive]
-
-
-def taken_gpus() -> float:
-    has, free = ray.cluster_resources(), ray.available_resources()
-    return float(has.get("GPU", 0) - free.get("GPU", 0))
+    @property
+    def strategy(self) -> str:
+        """Stages on CPUs are there for more machines' memory, and gain nothing on one."""
+        return "PACK" if self.gpu_share else "SPREAD"
 
 
 def place(
@@ -61,7 +58,7 @@ def place(
     """By component, in the order in which to start them.
 
     With no `encoder_on_each`, a component has one replica unless the options say otherwise. With
-    it, the model fills the cluster: a decoder on every GPU or, without GPUs, on every node.
+    it, the model fills the cluster: a decoder's stage on every GPU or, without GPUs, on every node.
     """
     gpus = sum(node.gpus for node in nodes)
     if options.device == "cuda" and not gpus:
@@ -69,35 +66,46 @@ def place(
     usable = gpus if wants_gpus(options) else 0
     if gpus and not usable and options.device == "auto":
         logger.warning("Ray's GPUs stay idle, as CuPy is not installed here; try --device cuda")
+    staging, decoder = Staging(spec, options, nodes), spec.decoder_name
+    stages = staging.count()
+    options = options.model_copy(update={"stages": stages})
     encoders = [c.name for c in spec.order if not c.every_step]
 
     counts = {name: options.replicas_of(spec, name) or 1 for name in spec.components}
-    decoder_gpus = 0 if options.own(spec.decoder_name).gpu_share == 0 else usable
+    open_to_encoders = usable  # the stages before the last have their GPUs to themselves
+    if staging.gpus and stages > 1:
+        groups = options.replicas_of(spec, decoder) or (usable // stages if encoder_on_each else 1)
+        open_to_encoders -= staging.shares(stages, groups or 1)[:-1].count(1) * groups
     if encoder_on_each:
-        hosts = sum(node.gpus > 0 for node in nodes) if usable else len(nodes)
+        hosts = min(sum(n.gpus > 0 for n in nodes), open_to_encoders) if usable else len(nodes)
         for name in encoders:
             on_each_gpu = encoder_on_each == "gpu" and options.own(name).gpu_share is None
-            counts[name] = options.replicas_of(spec, name) or (on_each_gpu and usable) or hosts
+            wanted = (on_each_gpu and open_to_encoders) or hosts
+            counts[name] = options.replicas_of(spec, name) or max(1, wanted)
     shares = dict.fromkeys(spec.components, 0.0)
     for name in encoders:
-        shares[name] = _share(_ENCODERS_SHARE / len(encoders), counts[name], usable)
+        shares[name] = share_of(ENCODERS_SHARE / len(encoders), counts[name], open_to_encoders)
     shares |= {n: o.gpu_share for n, o in options.components.items() if o.gpu_share is not None}
     if options.device == "cpu":
         shares = dict.fromkeys(shares, 0.0)
 
-    decoder = spec.decoder_name
     if encoder_on_each and not options.replicas_of(spec, decoder):
         # Encoders with more than their usual share get GPUs of their own.
-        taken = sum(counts[n] * shares[n] for n in encoders if shares[n] > _ENCODERS_SHARE)
-        counts[decoder] = max(1, decoder_gpus - math.ceil(taken)) if decoder_gpus else len(nodes)
-    if decoder_gpus and options.own(decoder).gpu_share is None:
-        shares[decoder] = _share(1 - _ENCODERS_SHARE * bool(encoders), counts[decoder], usable)
+        taken = sum(counts[n] * shares[n] for n in encoders if shares[n] > ENCODERS_SHARE)
+        devices = staging.gpus - math.ceil(taken) if staging.gpus else len(nodes)
+        counts[decoder] = max(1, devices // stages)
+    upstream = [shares[decoder]] * (stages - 1)
+    if staging.gpus:
+        *upstream, shares[decoder] = staging.shares(stages, counts[decoder])
 
-    if (total := round(sum(counts[name] * shares[name] for name in shares), 4)) > gpus:
-        raise InputError(f"the components ask for {total:g} GPUs, and Ray has {gpus:g}")
+    total = sum(counts[name] * shares[name] for name in shares) + counts[decoder] * sum(upstream)
+    if round(total, 4) > gpus:
+        raise InputError(f"the components ask for {round(total, 4):g} GPUs, and Ray has {gpus:g}")
     # Ray packs small shares together, so they must come after the large ones that they sit beside.
     return {
-        name: _placement(options, name, counts[name], shares[name], len(nodes))
+        name: _placement(
+            options, name, counts[name], shares[name], upstream * (name == decoder), len(nodes)
+        )
         for name in sorted(shares, key=shares.__getitem__, reverse=True)
     }
 
@@ -111,17 +119,17 @@ def with_counts(options: EngineOptions, placements: Mapping[str, Placement]) -> 
     return options.model_copy(update={"components": counted})
 
 
-def _share(of_a_gpu: float, replicas: int, gpus: int) -> float:
-    """Replicas that outnumber the GPUs divide it among them."""
-    return math.floor(1000 * of_a_gpu / math.ceil(replicas / gpus)) / 1000 if gpus else 0
-
-
 def _placement(
-    options: EngineOptions, name: str, replicas: int, share: float, nodes: int
+    options: EngineOptions,
+    name: str,
+    replicas: int,
+    share: float,
+    upstream: list[float],
+    nodes: int,
 ) -> Placement:
     """Each actor sees only the GPU that Ray gives it, and one with no share stays on the CPU."""
-    own = options.own(name).model_copy(update={"gpu_share": share})
-    if (on_a_node := math.ceil(replicas / nodes)) > 1 and not (own.threads or options.threads):
-        own = own.model_copy(update={"threads": max(1, usable_cores() // on_a_node)})
-    placed = options.model_copy(update={"components": options.components | {name: own}})
-    return Placement(replicas, share, placed, own.accelerator_type)
+    own, placed = options.own(name), options.with_own(name, gpu_share=share)
+    on_a_node = math.ceil(replicas * (1 + len(upstream)) / nodes)
+    if on_a_node > 1 and not (own.threads or options.threads):
+        placed = placed.with_own(name, threads=max(1, usable_cores() // on_a_node))
+    return Placement(replicas, share, placed, own.accelerator_type, upstream)

@@ -36,14 +36,16 @@ def share_gpus(models: Models, gpus: int) -> dict[str, EngineOptions]:
     if len(on_gpus) < 2 or not gpus:
         return options
     asked, needs, counts = list[float](), dict[_Part, float](), Counter[_Part]()
-    growing = list[_Part]()
+    growing, fixed = list[_Part](), dict[_Part, float]()
     for name, (spec, engine) in on_gpus.items():
         for component in spec.components.values():
             part, own = (name, component.name), engine.own(component.name)
             replicas = engine.replicas_of(spec, component.name)
             counts[part] = own.max_replicas or replicas or 1
-            if own.gpu_share is not None:
-                asked += [own.gpu_share] * counts[part]
+            stages = engine.stage_count if component is spec.decoder else 1
+            if own.gpu_share is not None or stages > 1:  # a stage has a whole GPU
+                fixed[part] = 1 if own.gpu_share is None else own.gpu_share
+                asked += [fixed[part]] * counts[part] * stages
             elif component is spec.decoder or not component.every_step:
                 needs[part] = _need(spec, component.name, engine)
                 growing += [part] * (component is spec.decoder and not replicas)
@@ -61,12 +63,13 @@ def share_gpus(models: Models, gpus: int) -> dict[str, EngineOptions]:
         name, component_name = part
         engine, own = options[name], options[name].own(component_name)
         filled: dict[str, float] = {} if own.max_replicas else {"replicas": count}
-        if part in shares:
+        if part in fixed:
+            filled["gpu_share"] = fixed[part]
+        elif part in shares:
             filled["gpu_share"] = max(
                 _SMALLEST_SHARE, math.floor(1000 * room * shares[part]) / 1000
             )
-        components = engine.components | {component_name: own.model_copy(update=filled)}
-        options[name] = engine.model_copy(update={"components": components})
+        options[name] = engine.with_own(component_name, **filled)
     return options
 
 

@@ -58,7 +58,8 @@ class Executor(ABC):
             for name, values in segment.inputs.items():
                 self._inputs[name][row : row + segment.count] = values
             for group, (first, pages) in segment.new_pages.items():
-                self._write_row(self.tables[group], segment.lane, pages, first)
+                if group in self.tables:  # a stage may have no layer of this kind
+                    self._write_row(self.tables[group], segment.lane, pages, first)
             if segment.prefix:
                 self._write_row(self.history, segment.lane, segment.prefix)
             for number, want in enumerate(segment.wants, wanted):

@@ -108,4 +108,9 @@ def fill(records: Array, segments: Sequence[Segment]) -> Extent:
             wants.append((row, *draw, *penalties, bias is not None, allowed is not None, *others))
     for name, values in (("row", rows), ("segment", spans), ("want", wants)):
         records[name][: len(values)] = values
-    return Extent(len(rows), len(spans), len(wants), max(segment.count for segment in segments))
+    return extent_of(segments)
+
+
+def extent_of(segments: Sequence[Segment]) -> Extent:
+    counts = [segment.count for segment in segments]
+    return Extent(sum(counts), len(counts), sum(len(each.wants) for each in segments), max(counts))

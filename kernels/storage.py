@@ -52,12 +52,20 @@ def assign_storage(
 
 def footprint(plan: Plan, capacity: Capacity) -> int:
     """The bytes that a loaded plan takes beside its blocks, but for vectors and tables."""
-    sizes: dict[object, int] = {"records": capacity.rows * record_dtype(plan).itemsize}
-    sizes |= {op: sum(weight.nbytes for weight in op.weights) for op in plan.products}
-    sizes |= {op.table: op.table.nbytes for op in plan.ops if isinstance(op, Gather)}
-    sizes |= {op: low_rank.packed_bytes(op) for op in plan.ops if isinstance(op, LowRank)}
+    return weight_bytes(plan) + table_bytes(plan) + buffer_bytes(plan, capacity)
 
+
+def weight_bytes(plan: Plan) -> int:
+    adapters = sum(low_rank.packed_bytes(op) for op in plan.ops if isinstance(op, LowRank))
+    return adapters + sum(weight.nbytes for op in plan.products for weight in op.weights)
+
+
+def table_bytes(plan: Plan) -> int:
+    return sum(table.nbytes for table in {op.table for op in plan.ops if isinstance(op, Gather)})
+
+
+def buffer_bytes(plan: Plan, capacity: Capacity) -> int:
     storage: dict[Buffer, Any] = dict.fromkeys(rows.buffer for rows in plan.inputs.values())
     assign_storage(plan, capacity, storage, partial(np.broadcast_to, np.float32(0)))
-    sizes |= {id(array): array.nbytes for array in storage.values() if array is not None}
-    return sum(sizes.values())
+    sizes = {id(array): array.nbytes for array in storage.values() if array is not None}
+    return capacity.rows * record_dtype(plan).itemsize + int(sum(sizes.values()))

@@ -1,5 +1,9 @@
 """The errors that callers see. Each message is one line that names the cause."""
 
+# Other runtimes' options, which every door answers alike.
+PARALLELISM_ELSEWHERE = frozenset(("tensor_parallel_size", "pipeline_parallel_size"))
+USE_STAGES = "--stages N spreads a decoder's layers over N GPUs, and --decoders N makes copies"
+
 
 class GreenroomError(Exception):
     """`retryable` tells whether the same call may succeed later."""

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import psutil
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from greenroom.pipeline.errors import InputError, one_line
+from greenroom.pipeline.errors import PARALLELISM_ELSEWHERE, USE_STAGES, InputError, one_line
 from greenroom.pipeline.files import read_mapping
 from greenroom.pipeline.package.spec import PipelineSpec
 
@@ -20,6 +20,7 @@ KvPrecision = Literal["auto", "int8"]
 Speculation = Literal["auto", "off", "lookup", "mtp"]
 
 MAX_REPLICAS = 1024
+MAX_STAGES = 64
 
 
 def _as_text(source: object) -> object:
@@ -70,6 +71,7 @@ class EngineOptions(BaseModel):
     speculate: Speculation = "auto"
     draft: Source | None = None
     adapters: dict[AdapterName, Source] = {}
+    stages: int | None = Field(default=None, ge=1, le=MAX_STAGES)  # None: the fewest that fit
     decoders: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)
     encoders: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)
     stuck_seconds: float = Field(default=300, ge=1, le=1e6)  # in one step; then it is replaced
@@ -95,6 +97,8 @@ class EngineOptions(BaseModel):
         stored = read_mapping(Path(config), InputError) if config else {}
         values = {str(key).replace("-", "_"): value for key, value in stored.items()}
         values.update((key, value) for key, value in given.items() if value is not None)
+        if others := values.keys() & PARALLELISM_ELSEWHERE:
+            raise InputError(f"there is no {min(others)}: {USE_STAGES}")
         try:
             options = cls.model_validate(values)
         except ValidationError as error:
@@ -108,6 +112,10 @@ class EngineOptions(BaseModel):
     def own(self, name: str) -> ComponentOptions:
         """What was said about this component alone."""
         return self.components.get(name, ComponentOptions())
+
+    def with_own(self, name: str, **changes: Any) -> "EngineOptions":
+        components = self.components | {name: self.own(name).model_copy(update=changes)}
+        return self.model_copy(update={"components": components})
 
     def replicas_of(self, spec: PipelineSpec, name: str) -> int | None:
         """As many as were asked for. Encoders are the components that see only the prompt."""
@@ -124,6 +132,10 @@ class EngineOptions(BaseModel):
         if own.gpu_share == 0:
             overrides["device"] = "cpu"
         return self.model_copy(update=overrides)
+
+    @property
+    def stage_count(self) -> int:
+        return self.stages or 1
 
     @property
     def thread_count(self) -> int:

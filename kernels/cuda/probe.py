@@ -46,10 +46,12 @@ def why_unavailable() -> str | None:
 
 def describe_gpus() -> list[str]:
     """One line for each GPU that CuPy can see."""
-    try:
-        return [_describe(gpu) for gpu in _gpus()] if has_driver() else []
-    except (ImportError, RuntimeError, OSError):
-        return []
+    return [_describe(gpu) for gpu in _gpus_if_any()]
+
+
+def card_sizes() -> list[int]:
+    """In bytes. Asking opens no context, so it takes nothing of a card."""
+    return [gpu["totalGlobalMem"] for gpu in _gpus_if_any()]
 
 
 def has_gpu() -> bool:
@@ -69,6 +71,13 @@ def has_driver() -> bool:
 def _gpus() -> list[dict[str, Any]]:
     runtime = cupy().cuda.runtime
     return [runtime.getDeviceProperties(number) for number in range(runtime.getDeviceCount())]
+
+
+def _gpus_if_any() -> list[dict[str, Any]]:
+    try:
+        return _gpus() if has_driver() else []
+    except (ImportError, RuntimeError, OSError):
+        return []
 
 
 def _describe(gpu: dict[str, Any]) -> str:

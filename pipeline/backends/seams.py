@@ -85,6 +85,7 @@ class Limits:
     memory: int | None = None  # bytes for weights, buffers and blocks; None: a share of the host's
     batch: int = MAX_BATCH
     span: int = 0  # tokens that see each other, and so share a step even if they exceed `chunk`
+    sharers: int = 1  # stages on this host, which divide that share of its memory
 
     @property
     def longest_chunk(self) -> int:
@@ -110,7 +111,8 @@ class PipelineDecoderComponent(ABC):
     limits: Limits
     blocks: Mapping[CacheGroup, int]  # how many each group has
     use_kv = True  # if not, every chunk must start at the sequence's first token
-    runs_ahead = False  # a step goes on after `step` has returned
+    runs_ahead = False  # a step goes on after `step` has returned, and feeds the next its tokens
+    stages = 1  # so many steps can be worked on at once, if none needs another's tokens
     # It holds the every-step components, so generated tokens need no `extras`.
     embeds_tokens = False
     gives_queries = False

@@ -8,6 +8,8 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from greenroom.kernels.cuda import probe
+from greenroom.pipeline.backends.devices import do_without_cuda, uses_cuda
+from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
 from greenroom.pipeline.backends.native.compile.precision import BITS
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
 from greenroom.pipeline.backends.native.run.loader import DecoderLoader
@@ -21,7 +23,10 @@ from greenroom.pipeline.backends.seams import (
     NoCudaError,
     PipelineDecoderComponent,
 )
-from greenroom.pipeline.backends.sizing import DEFAULT_CHUNK
+from greenroom.pipeline.backends.sizing import DEFAULT_CHUNK, DEFAULT_GPU_SHARE
+from greenroom.pipeline.backends.stages.decoder import StagedDecoder
+from greenroom.pipeline.backends.stages.fitting import require_room
+from greenroom.pipeline.backends.stages.stage import LocalUpstream, Upstream
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.graph import Graph
@@ -38,20 +43,41 @@ class Opened(Generic[T]):
     declined: str | None = None  # why the native back end was tried and not taken
 
 
-def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDecoderComponent]:
-    options = engine.for_component(spec.decoder_name)
+def open_decoder(
+    spec: PipelineSpec, engine: EngineOptions, upstream: Upstream | None = None
+) -> Opened[PipelineDecoderComponent]:
+    """Without an `upstream`, all of its stages run in this process."""
+    options, is_staged = engine.for_component(spec.decoder_name), engine.stage_count > 1
+    if is_staged and options.backend == "ort":
+        raise InputError("stages need the native back end: ort runs a graph whole")
+    if is_staged and not upstream:  # then they share a GPU too
+        share = engine.own(spec.decoder_name).gpu_share
+        share = DEFAULT_GPU_SHARE if share is None else share
+        engine = engine.with_own(spec.decoder_name, gpu_share=share / engine.stage_count)
 
     def native(on_cuda: bool) -> PipelineDecoderComponent:
         loader = DecoderLoader(spec, engine, on_cuda)
+
+        def load(lowered: DecoderPlan, head: DecoderPlan | None = None) -> PipelineDecoderComponent:
+            if is_staged:
+                return StagedDecoder(loader, upstream or LocalUpstream(spec, engine), lowered, head)
+            limits = loader.limits()
+            require_room(loader, lowered, limits)
+            return loader.load(lowered, limits, head)
+
+        unused = None
         if spec.mtp and engine.speculate in ("auto", "mtp"):
             try:
                 decoder = loader.lower(with_hidden=True)
                 if decoder.embeds_tokens or not spec.per_token_inputs(spec.decoder):
-                    return loader.load(decoder, loader.limits(), loader.lower_head(decoder))
+                    return load(decoder, loader.lower_head(decoder))
             except (DeclinedError, InputError) as reason:
-                logger.warning("the head for multi-token prediction is not used: %s", str(reason))
+                unused = str(reason)
             gc.collect()  # an executor is a cycle, and the decoder needs its memory
-        return loader.load(loader.lower(), loader.limits())
+        loaded = load(loader.lower())
+        if unused:
+            logger.warning("the head for multi-token prediction is not used: %s", unused)
+        return loaded
 
     def ort(on_cuda: bool) -> PipelineDecoderComponent:
         from greenroom.pipeline.backends.ort.cuda import CudaSettings
@@ -68,7 +94,7 @@ def open_decoder(spec: PipelineSpec, engine: EngineOptions) -> Opened[PipelineDe
         limits = replace(limits, chunk=options.prefill_chunk or DEFAULT_CHUNK)
         return OrtDecoder(spec, limits, threads=options.thread_count, cuda=cuda)
 
-    must_be_native = options.backend == "native" or bool(spec.adapters)
+    must_be_native = is_staged or options.backend == "native" or bool(spec.adapters)
     return _choose(spec.decoder, options, native, ort, must_be_native=must_be_native)
 
 
@@ -128,17 +154,7 @@ def _choose(
     must_be_native: bool,
 ) -> Opened[T]:
     """`native` and `ort` are told whether to open on CUDA."""
-
-    def do_without_cuda(reason: str) -> None:
-        if options.device == "cuda":
-            raise InputError(f"{component.name} cannot run on CUDA: {reason}") from None
-        logger.warning("%s runs on the CPU: %s", component.name, reason)
-
-    on_cuda = options.device == "cuda" or (options.device == "auto" and probe.has_gpu())
-    if on_cuda and (missing := probe.why_unavailable()):
-        do_without_cuda(missing)
-        on_cuda = False
-
+    on_cuda = uses_cuda(component.name, options)
     declined = None
     if options.backend != "ort":
         try:
@@ -154,5 +170,5 @@ def _choose(
                 raise NoCudaError(declined)  # a kernel that faults takes the context with it
             return Opened(ort(True), declined)
         except NoCudaError as reason:
-            do_without_cuda(str(reason))
+            do_without_cuda(component.name, options, str(reason))
     return Opened(ort(False), declined)

@@ -15,15 +15,15 @@ _LONGEST_GPU_CHUNK = 2048  # a longer one would only delay the running answers
 _ROWS_EACH_PROCESSOR = 16
 _BUDGET_EACH_ROW = 4 << 20  # about ten times a 7B model's buffers
 _LEAST_POOL_TOKENS = 32768
-_STATES_EACH = 3  # one is committed, and two steps may be under way
+STATES_EACH = 3  # one is committed, and two steps may be under way
 _LEAST_WINDOWS = 8  # sequences that a windowed group serves, however long the context
-_DEFAULT_GPU_SHARE = 0.75  # the rest is for an encoder on the same card
+DEFAULT_GPU_SHARE = 0.75  # the rest is for an encoder on the same card
 _USABLE = 0.9  # of a share: the CUDA context, kernels and graphs take memory too
 
 
 def gpu_budget(free: int, total: int, *, memory: int | None, share: float | None) -> int:
     """`memory` if it is given, or else `share` of the card, or else most of what is free."""
-    wanted = memory or (_USABLE * share * total if share else _DEFAULT_GPU_SHARE * free)
+    wanted = memory or (_USABLE * share * total if share else DEFAULT_GPU_SHARE * free)
     return int(min(wanted, _USABLE * free))
 
 
@@ -42,8 +42,8 @@ def count_blocks(
     get the rest. Without a budget, each kind gets a quarter of the host's memory.
     """
     growing = {group: size for group, size in block_bytes.items() if group.grows}
-    each = {g: pages_for(g.length) or _STATES_EACH for g in block_bytes if not g.grows}
-    quarter = psutil.virtual_memory().total // 4
+    each = {g: pages_for(g.length) or STATES_EACH for g in block_bytes if not g.grows}
+    quarter = psutil.virtual_memory().total // 4 // limits.sharers
     room = quarter if limits.memory is None else (limits.memory - other_bytes) // 2
     if cost := sum(count * block_bytes[group] for group, count in each.items()):
         limits = replace(limits, batch=max(1, min(limits.batch, room // cost)))

@@ -22,6 +22,7 @@ from greenroom.pipeline.files import is_file, read_mapping
 from greenroom.pipeline.package.layouts import manifest
 from greenroom.pipeline.package.layouts.completion import named_token
 from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.package.spec import PipelineSpec
 
 # All that decides whether a model converts, short of its weights.
 CONFIG_FILES = ("config.json", "generation_config.json")
@@ -91,7 +92,13 @@ def convert(source_folder: Path, folder: Path, source: str, *, progress: bool = 
     with bar, PackageWriter(checkpoint, folder, bar.update) as writer:
         content = recipe.model.write(writer)
         bar.update(size - bar.n)
+    finish_package(folder, recipe, content, source)
 
+
+def finish_package(
+    folder: Path, recipe: Recipe, content: dict[str, Any], source: str
+) -> PipelineSpec:
+    """Adds the manifest to a folder of graphs. `content` is their part of it."""
     header = {
         "schema_version": "v1",
         "greenroom": {"format": manifest.PACKAGE_FORMAT, "source": source},
@@ -100,7 +107,7 @@ def convert(source_folder: Path, folder: Path, source: str, *, progress: bool = 
     content["tokens"] = {"eos_token_id": _end_tokens(folder, content)}
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
     (folder / manifest.FILE_NAMES[0]).write_text(text, encoding="utf-8")
-    read_package(folder)
+    return read_package(folder)
 
 
 def _end_tokens(folder: Path, content: dict[str, Any]) -> list[int]:

@@ -22,6 +22,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self.shards or bool(packed_layer(self.shards, name))
 
+    def has_module(self, name: str) -> bool:
+        return any(name in tensor.split(".") for tensor in self.shards)
+
     def find(self, prefixes: Sequence[str], *, having: str = "") -> str:
         """Where this checkpoint keeps a module that has had several names; else the first."""
         has = (p for p in prefixes if any(name.startswith(f"{p}.{having}") for name in self.shards))

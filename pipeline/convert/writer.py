@@ -27,6 +27,8 @@ Edit = Callable[[Array], Array]
 class PackageWriter:
     """One weight file for all of a package's graphs, so that a tied weight is stored once."""
 
+    writes_encoders = True
+
     def __init__(
         self, checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]
     ) -> None:
@@ -36,7 +38,7 @@ class PackageWriter:
         self._stored: dict[str, TensorProto] = {}
 
     def __enter__(self) -> Self:
-        self._file = WeightFile(self.folder / WEIGHT_FILE, self._note_written)
+        self._file = self._open_file()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -53,6 +55,9 @@ class PackageWriter:
         if name not in self._stored:
             self._stored[name] = self._file.write_pieces(name, pieces, shape)
         return self._stored[name]
+
+    def _open_file(self) -> WeightFile:
+        return WeightFile(self.folder / WEIGHT_FILE, self._note_written)
 
     def _note_written(self, size: int) -> None:
         self.checkpoint.shards.release()

@@ -1,4 +1,4 @@
-"""The decode loop. A turn schedules a step and submits it, then commits the one before."""
+"""The decode loop. A turn schedules a step and submits it, then commits one before it."""
 
 import logging
 import time
@@ -92,17 +92,23 @@ class DecodeLoop:
     def turn(self) -> bool:
         """False if there is nothing to do until the next add, cancel or supply."""
         running_before, was_busy = len(self.scheduler.running), bool(self._flights)
-        stays_in_flight = False
+        left_in_flight = max(0, len(self._flights) - 1)
         if parts := self.scheduler.schedule():
             self._flights.append(flight := self._submit(self._with_drafts(parts)))
-            stays_in_flight = self._may_run_ahead_of(flight)
-        while len(self._flights) > stays_in_flight:
+            left_in_flight = self._steps_to_leave(flight)
+        while len(self._flights) > left_in_flight:
             self._land(self._flights.popleft())
         return was_busy or bool(parts) or len(self.scheduler.running) != running_before
 
+    def _steps_to_leave(self, latest: _Flight) -> int:
+        """Under way, while the next is scheduled."""
+        if isinstance(latest.outcome, Exception):
+            return 0
+        return self.decoder.stages - 1 + self._may_run_ahead_of(latest)
+
     def _may_run_ahead_of(self, flight: _Flight) -> bool:
         """Not if the host needs one of its tokens to prepare the next step."""
-        if not self.decoder.runs_ahead or self._source or isinstance(flight.outcome, Exception):
+        if not self.decoder.runs_ahead or self._source:
             return False
         jobs = self._jobs_of(flight.parts)
         if any(part.drafts for part in flight.parts) or any(j.sampler.follows_tokens for j in jobs):
@@ -111,7 +117,8 @@ class DecodeLoop:
 
     def _with_drafts(self, parts: list[Part]) -> list[Part]:
         """Only where no prompt could use the rows, and the last tokens are known."""
-        if not self.speculator or self.scheduler.waiting or self._flights:
+        feeds_back = self.decoder.runs_ahead and self._flights
+        if not self.speculator or self.scheduler.waiting or feeds_back:
             return parts
         if not all(part.is_decode for part in parts):
             return parts

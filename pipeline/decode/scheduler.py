@@ -4,6 +4,7 @@ Sequences start in order of arrival. When blocks run out the youngest gives up i
 at the head of the queue, so the oldest always finishes.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Policy:
     wanted: int  # rows of one step that get logits; at least `batch`
     share_prefixes: bool = True
     span: int = 0  # rows of a span that is longer than `chunk`, and so has a step to itself
+    stages: int = 1  # with more, the answers are spread over as many steps, and none is fed back
 
     @property
     def longest_part(self) -> int:
@@ -64,7 +66,8 @@ class Scheduler:
     def of(cls, decoder: PipelineDecoderComponent, *, share_prefixes: bool) -> Self:
         limits = decoder.limits
         sizes = limits.context, limits.batch, limits.chunk, limits.wanted
-        return cls(decoder.blocks, Policy(*sizes, share_prefixes, limits.span), decoder.release)
+        policy = Policy(*sizes, share_prefixes, limits.span, decoder.stages)
+        return cls(decoder.blocks, policy, decoder.release)
 
     def add(self, sequence: Sequence) -> None:
         Room(self.policy.context, self.max_length).check(len(sequence.tokens))
@@ -90,10 +93,13 @@ class Scheduler:
             self._send_back(outgrown)
         parts: list[Part] = []
         budget, scored, served = self.policy.chunk, 0, 0
+        answers = math.inf if self.policy.stages == 1 else len(self.running) / self.policy.stages
         while True:
             spare_logits = self.policy.wanted - len(self.running) - scored
             if served < len(self.running):
                 sequence, served = self.running[served], served + 1
+                if answers <= 0 and _is_decoding(sequence, sequence.scheduled):
+                    continue
                 rows = self._rows_for(sequence, budget)
                 part = self._next_part(sequence, rows, spare_logits)
             elif budget and spare_logits and self._admit():
@@ -103,7 +109,9 @@ class Scheduler:
             if part and self._make_room(part):
                 parts.append(part)
                 sequence.scheduled = part.end
-                if not _is_decoding(sequence, part.start):
+                if _is_decoding(sequence, part.start):
+                    answers -= 1
+                else:
                     budget = max(0, budget - (part.end - part.start))
                 scored += max(0, len(part.scored) + part.draws - 1)
             if around(sequence.spans, sequence.scheduled + budget):
@@ -165,7 +173,7 @@ class Scheduler:
     def _next_part(self, sequence: Sequence, budget: int, spare_logits: int) -> Part | None:
         start, length, unscored = sequence.scheduled, len(sequence.tokens), sequence.unscored
         if start == length:  # a step under way is drawing this token, which the next can feed back
-            end = start + (length + 1 < sequence.limit)
+            end = start + (self.policy.stages == 1 and length + 1 < sequence.limit)
         else:
             end = length - sequence.waits_for_inputs
         if not _is_decoding(sequence, start):

@@ -50,8 +50,7 @@ def locate(
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
         raise ModelError(f"there is no folder {name!r}, and that is not a Hugging Face name")
 
-    shelf = home() / "packages" / name.replace("/", "--")
-    ref = shelf / "refs" / (quote(revision or "main", safe="") + _variant_tag(variant))
+    shelf = (ref := _ref(name, revision, variant)).parents[1]
     if not refresh and (known := _follow(ref)):
         if known.parent == shelf:
             review(known, lambda: _cached_checkpoint(name, known.name), name, progress=progress)
@@ -59,6 +58,30 @@ def locate(
     package = _from_hub(name, revision, variant, shelf, convert, progress=progress)
     write_atomically(ref, os.fsencode(package.name if package.parent == shelf else package))
     return package
+
+
+def unconverted(model: str, revision: str | None) -> Path | None:
+    """The folder with the config of a checkpoint that has no package yet. No weights are fetched."""
+    if model and os.path.isdir(folder := Path(os.path.expanduser(model))):  # noqa: PTH111, PTH112
+        is_other = is_described(folder) or (has_graphs(folder) and not holds_weights(folder))
+        if is_other or is_adapter(folder) or is_described(_local_package(folder)):
+            return None
+    elif _HUB_NAME.fullmatch(model) and not os.path.exists(model):  # noqa: PTH110
+        from greenroom.pipeline.store import hub
+
+        if _follow(_ref(model, revision, None)):
+            return None
+        contents = Contents(model, hub.listing(model, revision))
+        if contents.is_described or not contents.is_checkpoint:
+            return None
+        folder = hub.fetch_configs(model, revision)
+    else:
+        return None
+    return folder if _converts(folder) else None
+
+
+def holds_weights(checkpoint: Path) -> bool:
+    return any(checkpoint.glob("model*.safetensors"))
 
 
 def locate_adapter(source: str) -> Path:
@@ -72,7 +95,7 @@ def locate_adapter(source: str) -> Path:
         )
     if not _HUB_NAME.fullmatch(source):
         raise ModelError(f"there is no folder {source!r}, and that is not a Hugging Face name")
-    ref = home() / "packages" / source.replace("/", "--") / "refs" / "main"
+    ref = _ref(source, None, None)
     if not ((known := _follow(ref)) and is_adapter(known)):
         from greenroom.pipeline.store import hub
 
@@ -97,8 +120,14 @@ def distrust_packed_weights(spec: PipelineSpec) -> None:
             os.utime(path)
 
 
-def _variant_tag(variant: str | None) -> str:
-    return f"@{quote(variant, safe='')}" if variant else ""
+def _ref(name: str, revision: str | None, variant: str | None) -> Path:
+    parts = (quote(part, safe="") for part in (revision or "main", variant) if part)
+    return home() / "packages" / name.replace("/", "--") / "refs" / "@".join(parts)
+
+
+def _local_package(checkpoint: Path) -> Path:
+    files = filter(is_file, sorted([*checkpoint.iterdir(), *checkpoint.glob("*_templates/*")]))
+    return home() / "packages" / "local" / short_hash(*map(file_identity, files))
 
 
 def _follow(ref: Path) -> Path | None:
@@ -123,9 +152,7 @@ def _from_folder(folder: Path, variant: str | None, convert: _Convert) -> Path:
     refuse_adapter(folder, [path.name for path in folder.glob("adapter_*")])
     if is_described(folder):
         return folder
-    has_weights = any(folder.glob("model*.safetensors"))
-    files = filter(is_file, sorted([*folder.iterdir(), *folder.glob("*_templates/*")]))
-    package = home() / "packages" / "local" / short_hash(*map(file_identity, files))
+    has_weights, package = holds_weights(folder), _local_package(folder)
     if variant or not (has_weights and (is_described(package) or _converts(folder))):
         if is_export(folder):
             return folder

@@ -65,6 +65,7 @@ def load(
     speculate: Speculation | None = None,
     draft: str | os.PathLike[str] | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+    stages: int | None = None,
     decoders: int | None = None,
     encoders: int | None = None,
     stuck_seconds: float | None = None,

@@ -6,7 +6,8 @@ import pytest
 
 from greenroom import InputError
 from greenroom.cluster import placement, sharing
-from greenroom.cluster.placement import Node, place
+from greenroom.cluster.nodes import Node
+from greenroom.cluster.placement import place
 from greenroom.cluster.sharing import share_gpus
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package

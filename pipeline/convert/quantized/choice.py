@@ -23,14 +23,17 @@ INSTEAD = (
 )
 
 
-def scheme_of(config: dict[str, Any], source: str) -> schemes.Scheme | None:
-    if isinstance(mlx := config.get("quantization"), dict) and {"bits", "group_size"} <= set(mlx):
-        raise ModelError(f"{source} is quantised for MLX, which does not convert; {INSTEAD}")
+def quantization_of(config: dict[str, Any]) -> Any:
     inner = config.get("text_config")
     places = (config, inner if isinstance(inner, dict) else {})
     keys = ("quantization_config", "compression_config")
-    given = next((place[key] for place in places for key in keys if place.get(key)), None)
-    if given is None:
+    return next((place[key] for place in places for key in keys if place.get(key)), None)
+
+
+def scheme_of(config: dict[str, Any], source: str) -> schemes.Scheme | None:
+    if isinstance(mlx := config.get("quantization"), dict) and {"bits", "group_size"} <= set(mlx):
+        raise ModelError(f"{source} is quantised for MLX, which does not convert; {INSTEAD}")
+    if (given := quantization_of(config)) is None:
         return None
 
     method = _method(given if isinstance(given, dict) else {})

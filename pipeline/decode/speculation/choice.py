@@ -46,7 +46,7 @@ def _draft_model(
 ) -> DraftModel:
     """On the target's device, in the memory that the target has left."""
     own: dict[str, object] = {"backend": "native", "device": target.engine.device, "components": {}}
-    own |= {"max_context": target.limits.context, "speculate": "off"}
+    own |= {"max_context": target.limits.context, "speculate": "off", "stages": 1}
     options = engine.for_component(spec.decoder_name).model_copy(update=own)
     decoder = open_decoder(draft, options).component
     if not _takes_guesses(draft, decoder):

@@ -1,17 +1,21 @@
 """`greenroom inspect`."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from greenroom.cli.display import printable
-from greenroom.cli.flags import ENGINE, Model, with_groups
+from greenroom.cli.flags import ENGINE, Model, option, with_groups
 from greenroom.pipeline.errors import ModelError
 
 if TYPE_CHECKING:
     from greenroom.pipeline.options import EngineOptions
     from greenroom.pipeline.package.spec import Component, PipelineSpec
+
+_MOST_PULLED_BYTES = 4 << 30
 
 
 @with_groups(engine={name: flag for name, flag in ENGINE.items() if name != "draft"})
@@ -20,10 +24,15 @@ def inspect(
     draft: Annotated[
         bool, typer.Option("--draft", help="Write a first manifest for a folder of graphs.")
     ] = False,
+    cards: Annotated[
+        str | None, option("Show only how it would be placed on these GPUs, such as 4x24 or 24,48.")
+    ] = None,
     *,
     engine: dict[str, Any],
 ) -> None:
-    """Show a model's components and edges, and what would run each on this machine."""
+    """Show the memory that a model needs, its components, and what would run each here."""
+    from greenroom.cli.memory import memory_report, parse_cards
+    from greenroom.kernels.cuda.probe import card_sizes
     from greenroom.pipe import open_package
     from greenroom.pipeline.options import EngineOptions
     from greenroom.pipeline.package.layouts.draft import write_draft
@@ -32,10 +41,45 @@ def inspect(
         print(write_draft(Path(model)))
         return
     options = EngineOptions.resolve(**engine)
+    sizes = parse_cards(cards) if cards is not None else card_sizes()
+    if _report_from_config(model, options, sizes, is_enough=cards is not None):
+        return
     spec = open_package(model, options)
     print(f"{spec.folder}\ncontext of {spec.context} tokens, vocabulary of {spec.vocab_size}")
     for adapter in spec.adapters:
         print(printable(f"adapter {adapter.name or '(the default)'}: {adapter.folder}"))
+    for line in memory_report(spec, options, sizes):
+        print(line, flush=True)
+    if cards is None:
+        _report_components(spec, options)
+
+
+def _report_from_config(
+    model: str, options: "EngineOptions", cards: Sequence[int], *, is_enough: bool
+) -> bool:
+    """False where there is a package to look at, or one is quickly made."""
+    from greenroom.cli.memory import memory_report
+    from greenroom.pipeline.convert.sketch import bits_of_codes, sketch
+    from greenroom.pipeline.store.store import holds_weights, unconverted
+
+    if options.variant or not (checkpoint := unconverted(model, options.revision)):
+        return False
+    with TemporaryDirectory() as folder:
+        spec = sketch(checkpoint, Path(folder), model)
+        is_small = sum(path.stat().st_size for path in spec.files) < _MOST_PULLED_BYTES
+        is_bare = Path(model).expanduser().is_dir() and not holds_weights(checkpoint)
+        if is_small and not (is_enough or is_bare):
+            return False
+        print(f"{printable(model)}, from its config alone")
+        print(f"context of {spec.context} tokens, vocabulary of {spec.vocab_size}")
+        for line in memory_report(spec, options, cards, bits_of_codes(checkpoint)):
+            print(line, flush=True)
+    if not is_enough:
+        print("\nIts components are shown too once `greenroom pull` has converted it.")
+    return True
+
+
+def _report_components(spec: "PipelineSpec", options: "EngineOptions") -> None:
     failures = []
     for component in spec.order:
         try:

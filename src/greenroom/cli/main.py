@@ -11,7 +11,13 @@ from typing import NoReturn
 import typer
 
 from greenroom.cli.display import print_problem
-from greenroom.pipeline.errors import GreenroomError, InputError, ModelError
+from greenroom.pipeline.errors import (
+    PARALLELISM_ELSEWHERE,
+    USE_STAGES,
+    GreenroomError,
+    InputError,
+    ModelError,
+)
 
 app = typer.Typer(
     help="Run generative models that are made of several ONNX graphs.",
@@ -34,6 +40,9 @@ def main() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="greenroom", standalone_mode=False) or 0)
     except typer.TyperException as error:
+        flag = getattr(error, "option_name", "")
+        if flag.lstrip("-").replace("-", "_") in PARALLELISM_ELSEWHERE:
+            _fail(f"there is no {flag}: {USE_STAGES}", 2)
         _fail(error.format_message(), 2)
     except GreenroomError as error:
         _fail(str(error), 2 if isinstance(error, InputError | ModelError) else 1)

@@ -5,7 +5,7 @@ import atexit
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,8 +25,10 @@ from greenroom.actors.replicas.serve_deployment import (
 from greenroom.actors.replicas.serve_replica import Roster
 from greenroom.actors.replicas.serve_router import NamedReplicaRouter
 from greenroom.cluster.connection import connected
+from greenroom.cluster.nodes import Node, working_nodes
 from greenroom.cluster.package import SharedPackage
-from greenroom.cluster.placement import Node, Placement, place, with_counts, working_nodes
+from greenroom.cluster.placement import Placement, place, with_counts
+from greenroom.cluster.staging import Staging, may_need_stages
 from greenroom.pipe import open_package
 from greenroom.pipeline.errors import GreenroomError, InputError
 from greenroom.pipeline.options import EngineOptions
@@ -76,8 +78,13 @@ class Deployed:
 
 def application(config: ServiceConfig, lineup: Lineup) -> serve.Application:
     hosting = config.hosting
-    nodes = [Node("planned", hosting.gpus)] if hosting.gpus else working_nodes()
-    engines, deployed = lineup.placed(config.models, sum(node.gpus for node in nodes)), {}
+    found = [
+        (lineup.specs[m.served_name], m) for m in config.models if m.served_name in lineup.specs
+    ]
+    is_large = any(may_need_stages(spec, model.engine) for spec, model in found)
+    nodes = [Node("planned", hosting.gpus)] if hosting.gpus else working_nodes(with_cards=is_large)
+    models = [_staged(spec, model, nodes) if found[1:] else model for spec, model in found]
+    engines, deployed = lineup.placed(models, sum(node.gpus for node in nodes)), {}
     for model, prefix in zip(config.models, _prefixes(config.models), strict=True):
         if spec := lineup.specs.get(name := model.served_name):
             placed = model.model_copy(update={"engine": engines[name]})
@@ -89,6 +96,14 @@ def application(config: ServiceConfig, lineup: Lineup) -> serve.Application:
     )
     bound: serve.Application = ingress.bind(config.models, config.http, deployed, lineup.failures)
     return bound
+
+
+def _staged(spec: PipelineSpec, model: ModelConfig, nodes: Sequence[Node]) -> ModelConfig:
+    """One of several, before they divide the GPUs. If it cannot fit, its own decoder says so."""
+    stages = 1
+    with suppress(InputError):
+        stages = Staging(spec, model.engine, nodes).count()
+    return model.model_copy(update={"engine": model.engine.model_copy(update={"stages": stages})})
 
 
 def _prefixes(models: Sequence[ModelConfig]) -> list[str]:
@@ -134,6 +149,9 @@ def _deployment(body: Any, name: str, **options: Any) -> Any:
 def _scale(spec: PipelineSpec, name: str, placement: Placement, nodes: int) -> dict[str, Any]:
     own, is_decoder = placement.options.own(name), name == spec.decoder_name
     scale: dict[str, Any] = {"ray_actor_options": placement.resources}
+    if placement.bundles:
+        scale["placement_group_bundles"] = placement.bundles
+        scale["placement_group_strategy"] = placement.strategy
     if own.max_replicas:
         if own.max_replicas < placement.replicas:
             raise InputError(f"{name} has max_replicas below its {placement.replicas} replicas")

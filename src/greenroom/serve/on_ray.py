@@ -11,7 +11,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 
 from greenroom.cluster.connection import connected
-from greenroom.cluster.placement import taken_gpus
+from greenroom.cluster.nodes import taken_gpus
 from greenroom.pipeline import errors
 from greenroom.pipeline.errors import GreenroomError, InputError, UnavailableError
 from greenroom.serve.app import INGRESS, application

@@ -10,7 +10,8 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from greenroom import InputError
-from greenroom.cluster.placement import Node, place
+from greenroom.cluster.nodes import Node
+from greenroom.cluster.placement import place
 from greenroom.pipeline.package.reader import read_package
 from greenroom.serve.config import ServiceConfig
 from support import toy_graphs

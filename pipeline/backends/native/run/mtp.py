@@ -27,6 +27,12 @@ def load_with_head(
     return decoder
 
 
+def bytes_beside(head: DecoderPlan, decoder: DecoderPlan) -> int:
+    """What the head's weights add to a last stage, which has the logits' but no embedding."""
+    last = _weight_sizes(replace(decoder.plan, embed=(), body=()))
+    return sum(size for name, size in _weight_sizes(head.plan).items() if name not in last)
+
+
 def _limits_of(head: DecoderPlan, target: Target, limits: Limits) -> Limits:
     if limits.pages or not limits.memory:
         return limits

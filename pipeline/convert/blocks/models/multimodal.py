@@ -34,6 +34,9 @@ class Encoder:
     def shape(self) -> tuple[str, int]:
         return f"{self.modality}_tokens", self.width
 
+    def write_stand_in(self, graph: GraphWriter) -> str:
+        return graph.op("Identity", graph.input("features", np.float32, self.shape))
+
 
 @dataclass(frozen=True)
 class Multimodal:
@@ -51,7 +54,8 @@ class Multimodal:
         manifest, io = self.language.write_decoder(package, "decoder.onnx", embeds_tokens=False)
         for encoder in self.encoders:
             graph = GraphWriter(package)
-            graph.finish(encoder.write(graph), encoder.port, encoder.shape)
+            write = encoder.write if package.writes_encoders else encoder.write_stand_in
+            graph.finish(write(graph), encoder.port, encoder.shape)
             graph.save(f"{encoder.name}.onnx")
         self._write_embedding(GraphWriter(package))
         return manifest | {"pipeline": self._pipeline(io)}

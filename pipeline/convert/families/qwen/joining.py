@@ -56,5 +56,6 @@ class _TowerIfKept:
     whole: Multimodal
 
     def write(self, package: PackageWriter) -> dict[str, Any]:
-        has_tower = any("visual" in name.split(".") for name in package.checkpoint.shards)
-        return (self.whole if has_tower else self.language).write(package)
+        return (self.whole if package.checkpoint.has_module("visual") else self.language).write(
+            package
+        )

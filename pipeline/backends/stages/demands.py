@@ -1,0 +1,112 @@
+"""What a run of a decoder's layers asks of a device, and the cuts that suit given devices.
+
+These are estimates from the plan alone, so they need neither the weights nor the devices.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from greenroom.kernels.plan import Cache, Experts, Plan
+from greenroom.kernels.plan.cuts import Border, borders, cut
+from greenroom.kernels.storage import Capacity, buffer_bytes, table_bytes, weight_bytes
+from greenroom.pipeline.backends.seams import Limits
+from greenroom.pipeline.backends.sizing import DEFAULT_CHUNK, STATES_EACH
+
+AMPLE_TOKENS = 8192  # a model that leaves less room for KV is better off on more devices
+
+
+class Room(NamedTuple):
+    """The memory that a device has for a stage."""
+
+    nbytes: int
+    is_gpu: bool = True  # or else the embedding's tables stay in their file
+
+
+class Demand(NamedTuple):
+    """In bytes."""
+
+    weights: int
+    tables: int
+    token: int  # of KV, in layers that see everything
+    sequence: int  # of windows and recurrent state
+    read: int  # of weights, by a step of one row
+
+
+class Demands:
+    def __init__(self, plan: Plan, context: int, kv_bytes: float) -> None:
+        """`kv_bytes` is the size of one number."""
+        self.borders, self.context = borders(plan), context
+        parts = (_demand(cut(plan, *pair), context, kv_bytes) for pair in pairwise(self.borders))
+        self._before = dict(zip(self.borders, np.cumsum([(0,) * 5, *parts], axis=0), strict=True))
+        limits = Limits(context, DEFAULT_CHUNK)
+        self._buffers = buffer_bytes(plan, Capacity(limits.rows, limits.wanted))
+
+    @property
+    def most_stages(self) -> int:
+        return len(self.borders) - 1
+
+    @property
+    def whole(self) -> Demand:
+        return self.between(self.borders[0], self.borders[-1])
+
+    def between(self, start: Border, end: Border) -> Demand:
+        return Demand(*(self._before[end] - self._before[start]).tolist())
+
+    def nbytes(self, demand: Demand, tokens: int = AMPLE_TOKENS, *, on_gpu: bool = True) -> int:
+        """With the KV of one sequence of so many tokens."""
+        kv = demand.sequence + demand.token * min(tokens, self.context)
+        return demand.weights + demand.tables * on_gpu + self._buffers + kv
+
+    def split(self, rooms: Sequence[Room], tokens: int = AMPLE_TOKENS) -> list[Border] | None:
+        """The borders of a stage for each room, or None if none fit.
+
+        The slowest stage sets the pace, and the fullest one the size of the KV pool. So the cuts
+        make the largest share of the work, or of a room, exceed an even one as little as can be.
+        """
+        whole, end_of_all = self.whole, self.borders[-1]
+        even_fill = self.nbytes(whole, tokens, on_gpu=rooms[0].is_gpu) / sum(
+            r.nbytes for r in rooms
+        )
+
+        def strain(room: Room, start: Border, end: Border) -> float:
+            demand = self.between(start, end)
+            fill = self.nbytes(demand, tokens, on_gpu=room.is_gpu) / room.nbytes
+            work = demand.read * len(rooms) / max(whole.read, 1)
+            return max(work, fill / even_fill) if fill <= 1 else math.inf
+
+        @cache
+        def best(stage: int, start: Border) -> tuple[float, float, tuple[Border, ...]]:
+            """The worst strain from this stage on, the sum of their squares, and the ends."""
+            if stage == len(rooms) or start == end_of_all:
+                return (0 if (stage, start) == (len(rooms), end_of_all) else math.inf), 0, ()
+            ways = []
+            for end in (border for border in self.borders if border > start):
+                own, (worst, squares, ends) = strain(rooms[stage], start, end), best(stage + 1, end)
+                ways.append((max(own, worst), squares + own**2, (end, *ends)))
+            return min(ways)
+
+        worst, _, ends = best(0, self.borders[0])
+        return [self.borders[0], *ends] if worst < math.inf else None
+
+    def split_somehow(self, rooms: Sequence[Room]) -> list[Border] | None:
+        """With ample KV if that can be had."""
+        return self.split(rooms) or self.split(rooms, tokens=0)
+
+
+def _demand(plan: Plan, context: int, kv_bytes: float) -> Demand:
+    token = sequence = 0.0
+    for member, group in plan.groups.items():
+        if not isinstance(member, Cache):
+            sequence += 4 * STATES_EACH * member.state_size
+        elif seen := group.window or group.length:
+            sequence += 2 * member.width * kv_bytes * min(seen, context)
+        else:
+            token += 2 * member.width * kv_bytes
+    weights, mixtures = weight_bytes(plan), (op for op in plan.ops if isinstance(op, Experts))
+    unread = sum(w.nbytes for op in mixtures for own in op.weights[op.choices.width :] for w in own)
+    return Demand(weights, table_bytes(plan), round(token), round(sequence), weights - unread)
