@@ -31,7 +31,7 @@ FIELDS = {
     "TranscriptPiece": "segments progress result",
 }
 ENGINE = """backend device precision capture route_steps in_process threads address revision variant
-    max_context kv_pages prefill_chunk cache speculate draft decoders encoders stuck_seconds
+    max_context kv_pages prefill_chunk cache speculate draft stages decoders encoders stuck_seconds
     kv_precision"""
 ANSWER = """detail max_pixels fps max_tokens temperature top_k top_p min_p repetition_penalty
     presence_penalty frequency_penalty seed stop ignore_eos keep_special_tokens
