@@ -61,7 +61,7 @@ def locate(
 
 
 def unconverted(model: str, revision: str | None) -> Path | None:
-    """The folder with the config of a checkpoint that has no package yet. No weights are fetched."""
+    """The folder with the config of a checkpoint that has no package yet. It fetches no weights."""
     if model and os.path.isdir(folder := Path(os.path.expanduser(model))):  # noqa: PTH111, PTH112
         is_other = is_described(folder) or (has_graphs(folder) and not holds_weights(folder))
         if is_other or is_adapter(folder) or is_described(_local_package(folder)):

@@ -5,12 +5,13 @@ import os
 import signal
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
 import ray
 
-from greenroom import UnavailableError
+from greenroom import UnavailableError, load
 from greenroom.actors.driver.replica import Parcel
 from greenroom.actors.driver.routing import Prefixes
 from greenroom.actors.driver.trace import Trace
@@ -18,6 +19,7 @@ from greenroom.cluster import placement
 from greenroom.cluster.actors import started_actors
 from greenroom.cluster.package import SharedPackage
 from greenroom.pipeline.adapters.loading import with_adapters
+from greenroom.pipeline.convert import convert
 from greenroom.pipeline.errors import TensorsLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
@@ -26,9 +28,9 @@ from greenroom.pipeline.store.store import locate
 from support import plain_ort
 from support.adapters import WEIGHTS, recorded, write_adapters
 from support.checkpoints import write_llama
-from support.clusters import local_cluster
+from support.clusters import live_actors, local_cluster
 from support.damage import flip_a_bit
-from support.pipelines import noise
+from support.pipelines import eventually, noise
 
 # Each step crosses actors, which makes an answer slow enough to be interrupted.
 OPTIONS = EngineOptions(precision="f32", route_steps=True, decoders=2, encoders=1, stuck_seconds=10)
@@ -169,6 +171,39 @@ async def test_a_lost_decoder_costs_no_token_and_comes_back(actors, fate):
             with suppress(psutil.NoSuchProcess):
                 victims[0].kill()
     assert trace.failovers == 1
+
+
+async def test_a_lost_stage_changes_no_text_and_all_stages_come_back(cluster, tmp_path):
+    """Three stages need three GPUs, and so both nodes."""
+    convert(write_llama(tmp_path / "checkpoint", num_hidden_layers=3), tmp_path / "package", "")
+    options = EngineOptions(stages=3, stuck_seconds=10, speculate="off")
+    requests = [REQUEST | {"images": None, "seed": seed, "max_tokens": 120} for seed in range(10)]
+    with load(tmp_path / "package", in_process=True, device="cpu") as whole:
+        expected = [whole.generate("what", **request).tokens for request in requests]
+
+    async def stream(driver, request, trace, has_begun):
+        tokens = []
+        async for piece in driver.stream("what", request, trace):
+            tokens += piece.tokens
+            has_begun.set()
+        return tokens
+
+    with started_actors(read_package(tmp_path / "package"), options) as actors:
+        async with driving(actors) as driver:
+            for victim, fate in enumerate((signal.SIGKILL, signal.SIGSTOP)):
+                stages, traces, has_begun = live_actors("Stage"), [], asyncio.Event()
+                nodes = {whereabouts(actors.replicas["decoder"][0])[0]}
+                assert nodes | {stage["Address"]["NodeID"] for stage in stages} == {*cluster.nodes}
+                traces += (Trace() for _ in requests)
+                streams = map(partial(stream, driver, has_begun=has_begun), requests, traces)
+                answers = asyncio.gather(*streams)
+                await has_begun.wait()
+                processes = [psutil.Process(stage["Pid"]) for stage in stages]
+                processes[victim].send_signal(fate)
+                assert await answers == expected
+                assert {trace.failovers for trace in traces} == {1}
+                assert not psutil.wait_procs(processes, timeout=60)[1]
+    eventually(lambda: not live_actors("Stage") and ray.available_resources().get("GPU") == 4)
 
 
 async def test_a_lost_node_costs_no_token_and_its_tensors_are_missed(cluster, actors):

@@ -18,6 +18,7 @@ from greenroom.pipeline.backends.seams import Limits
 from greenroom.pipeline.backends.sizing import DEFAULT_CHUNK, STATES_EACH
 
 AMPLE_TOKENS = 8192  # a model that leaves less room for KV is better off on more devices
+_BUSY_ROWS = 8  # in a step, each of which chooses other experts
 
 
 class Room(NamedTuple):
@@ -34,7 +35,7 @@ class Demand(NamedTuple):
     tables: int
     token: int  # of KV, in layers that see everything
     sequence: int  # of windows and recurrent state
-    read: int  # of weights, by a step of one row
+    read: int  # of weights, by a step under load
 
 
 class Demands:
@@ -108,5 +109,6 @@ def _demand(plan: Plan, context: int, kv_bytes: float) -> Demand:
         else:
             token += 2 * member.width * kv_bytes
     weights, mixtures = weight_bytes(plan), (op for op in plan.ops if isinstance(op, Experts))
-    unread = sum(w.nbytes for op in mixtures for own in op.weights[op.choices.width :] for w in own)
+    idle = (own for op in mixtures for own in op.weights[_BUSY_ROWS * op.choices.width :])
+    unread = sum(weight.nbytes for own in idle for weight in own)
     return Demand(weights, table_bytes(plan), round(token), round(sequence), weights - unread)

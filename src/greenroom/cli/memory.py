@@ -1,6 +1,7 @@
 """What `greenroom inspect` says of a decoder's memory, and of its place on given cards."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -73,7 +74,8 @@ def _summary(spec: PipelineSpec, fitting: Fitting, cards: Sequence[int]) -> str:
 
 
 def _layout(spec: PipelineSpec, fitting: Fitting, cards: Sequence[int]) -> Iterator[str]:
-    yield f"\nat {fitting.precision}, on cards of {', '.join(f'{c / GIB:.3g}' for c in cards)} GiB"
+    kinds = (f"{count} x {size / GIB:.3g}" for size, count in Counter(cards).items())
+    yield f"\nat {fitting.precision}, on {' + '.join(kinds)} GiB"
     try:
         staging, _ = _staging(spec, fitting, cards)
     except InputError as refusal:
