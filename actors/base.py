@@ -9,6 +9,7 @@ from greenroom.actors import wire
 from greenroom.actors.identity import fingerprint
 from greenroom.pipeline.errors import ReplicaLostError
 from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.holds import Hold
 from greenroom.pipeline.package.spec import PipelineSpec
 
 
@@ -24,6 +25,7 @@ class Actor(ABC):
         self._name = name
         self._options = options
         self._description: bytes | None = None
+        self._hold = Hold()
         # One piece of work at a time, in order. A call cancelled while it waits here never starts.
         self._worker = ThreadPoolExecutor(1, f"greenroom-{name}")
 
@@ -42,6 +44,7 @@ class Actor(ABC):
 
     async def close(self, _: bytes) -> bytes:
         self._worker.shutdown(cancel_futures=True)
+        self._hold.close()
         return wire.pack({})
 
     @abstractmethod
@@ -59,6 +62,7 @@ class Actor(ABC):
 
             send_warnings()
         self._spec = self._find_package()
+        self._hold = Hold.of(self._spec)
         description = self._open()
         description["fingerprint"] = fingerprint(self._spec, self._options)
         self._description = wire.pack(description)

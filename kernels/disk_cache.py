@@ -35,6 +35,8 @@ def _map_file(path: Path, parts: Iterable[Array], size: int) -> Array:
         with FileLock(path.with_suffix(".lock")):
             if not _is_whole(path):
                 _stamp(path, _write_atomically(path, parts), _state(path))
+    with suppress(OSError):
+        os.utime(path.with_suffix(".stamp"))  # what goes unused for long is evicted
     with path.open("rb") as file:
         region = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     memory.advise(region, "MADV_HUGEPAGE")  # every step walks all of its pages

@@ -19,6 +19,7 @@ from greenroom.actors.identity import fingerprint
 from greenroom.pipeline.decode.scheduler import MAX_QUEUED
 from greenroom.pipeline.errors import OverloadedError
 from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.holds import Hold
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
@@ -60,6 +61,7 @@ class Driver:
         self._options = options
         self._settings = settings
         self._failover = Failover()
+        self._hold = Hold.of(spec)
 
     async def open(self) -> None:
         ours = await asyncio.to_thread(fingerprint, self.spec, self._options)
@@ -76,6 +78,7 @@ class Driver:
         self.builder.room = Room(decoder["context"], decoder["max_length"])
 
     async def close(self) -> None:
+        self._hold.close()
         self.encodings.clear()
         await asyncio.gather(*(pool.close() for pool in self.pools.values()))
 

@@ -13,7 +13,7 @@ from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
 from greenroom.pipeline.backends.native.compile.precision import BITS
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
 from greenroom.pipeline.backends.native.run.loader import DecoderLoader
-from greenroom.pipeline.backends.native.run.on_cpu import cpu_target, packed_folder
+from greenroom.pipeline.backends.native.run.on_cpu import cpu_target
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_session, cuda_trunk
 from greenroom.pipeline.backends.native.run.session import NativeSession
 from greenroom.pipeline.backends.native.run.trunk import TrunkSession
@@ -30,6 +30,7 @@ from greenroom.pipeline.backends.stages.stage import LocalUpstream, Upstream
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.graph import Graph
+from greenroom.pipeline.package.packed import packed_folder
 from greenroom.pipeline.package.spec import Component, PipelineSpec
 
 logger = logging.getLogger(__name__)

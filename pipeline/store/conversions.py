@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,20 +16,29 @@ from greenroom.pipeline.package.layouts.manifest import FILE_NAMES
 from greenroom.pipeline.package.reader import find_manifest, read_package
 
 _MANIFEST = FILE_NAMES[0]
+_Whole = Callable[[], AbstractContextManager[Path]]  # gives a checkpoint with its weights
 
 
 def convert_once(
-    checkpoint: Path, package: Path, source: str, *, mend: bool, progress: bool
+    checkpoint: Path,
+    package: Path,
+    source: str,
+    *,
+    mend: bool,
+    progress: bool,
+    whole: _Whole | None = None,
 ) -> Path:
-    """`mend` also replaces a package that is not known to be sound."""
+    """`mend` also replaces a package that is not known to be sound.
+
+    `whole` is for a checkpoint whose weights are fetched only if they must be converted.
+    """
+    whole = whole or (lambda: nullcontext(checkpoint))
     if mend:
-        _convert_unless(
-            lambda: _is_sound(package, checkpoint), checkpoint, package, source, progress
-        )
+        _convert_unless(lambda: _is_sound(package, checkpoint), whole, package, source, progress)
     elif find_manifest(package):
         review(package, lambda: checkpoint, source, progress=progress)
     else:
-        _convert_unless(lambda: find_manifest(package), checkpoint, package, source, progress)
+        _convert_unless(lambda: find_manifest(package), whole, package, source, progress)
     return package
 
 
@@ -45,7 +54,10 @@ def review(
         return
     checkpoint = find_checkpoint()
     if checkpoint and _may_have_been_misread(checkpoint, package, source):
-        _convert_unless(lambda: checksums.is_sealed(package), checkpoint, package, source, progress)
+        whole = nullcontext(checkpoint)
+        _convert_unless(
+            lambda: checksums.is_sealed(package), lambda: whole, package, source, progress
+        )
     with suppress(OSError):
         reviewed.touch()
 
@@ -88,7 +100,7 @@ def _lacking(package: Path, checkpoint: Path) -> set[str]:
 
 
 def _convert_unless(
-    is_done: Callable[[], object], checkpoint: Path, package: Path, source: str, progress: bool
+    is_done: Callable[[], object], whole: _Whole, package: Path, source: str, progress: bool
 ) -> None:
     if is_done():
         return
@@ -103,7 +115,8 @@ def _convert_unless(
                 return
             shutil.rmtree(partial, ignore_errors=True)  # of a pull that was killed
             try:
-                convert(checkpoint, partial, source, progress=progress)
+                with whole() as checkpoint:
+                    convert(checkpoint, partial, source, progress=progress)
                 hashes = checksums.seal(partial, editable=[_MANIFEST]).sha256
                 _keep_edits(package, partial)
                 _flush(partial)

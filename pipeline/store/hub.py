@@ -1,8 +1,9 @@
 """Downloading from the Hugging Face Hub: a checkpoint, or a package as it is."""
 
 import glob
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
@@ -35,13 +36,60 @@ def fetch_configs(name: str, revision: str | None) -> Path:
     return snapshot
 
 
-def fetch_checkpoint(name: str, revision: str | None, *, progress: bool) -> Path:
+def fetch_without_weights(name: str, revision: str | None) -> Path:
     """The snapshot's folder, whose name is the commit."""
     read_recipe(fetch_configs(name, revision), name)  # refuses before any weights come
-    snapshot = _fetch(name, revision, [*COPIED_FILES, SINGLE_FILE, INDEX], progress=progress)
-    if missing := [file for file in weight_files(snapshot) if not (snapshot / file).is_file()]:
-        fetch(name, revision, missing, progress=progress)
-    return snapshot
+    return _fetch(name, revision, [*COPIED_FILES, INDEX], progress=False)
+
+
+@contextmanager
+def with_weights(name: str, snapshot: Path, spare: Path, *, progress: bool) -> Iterator[Path]:
+    """The whole checkpoint: the snapshot, if the user's cache has its weights.
+
+    If not, they come to `spare`, which goes once they have served. After a failure it stays, so
+    that the next pull need not download them again.
+    """
+
+    def download(folder: Path | None) -> Path:
+        patterns = [*CONFIG_FILES, *COPIED_FILES, SINGLE_FILE, INDEX]
+        checkpoint = _fetch(name, snapshot.name, patterns, progress=progress, into=folder)
+        if missing := _missing(checkpoint):
+            _fetch(name, snapshot.name, _literal(missing), progress=progress, into=folder)
+        return checkpoint
+
+    if _has_weights(name, snapshot):
+        yield snapshot
+    else:
+        yield download(None if _has_blobs(name, snapshot) else spare)
+    shutil.rmtree(spare, ignore_errors=True)
+
+
+def _has_weights(name: str, snapshot: Path) -> bool:
+    """Shards do not count beside a single file, which the cache may lack."""
+    if _missing(snapshot):
+        return False
+    return (snapshot / SINGLE_FILE).is_file() or SINGLE_FILE not in listing(name, snapshot.name)
+
+
+def _has_blobs(name: str, snapshot: Path) -> bool:
+    """Of an earlier commit with the same weights, as when only the README has changed."""
+    if not any(snapshot.parent.glob("*/*.safetensors")):
+        return False
+    patterns = _literal([SINGLE_FILE, *weight_files(snapshot)])
+    with suppress(Exception), disable_progress_bars():  # the download tells what is wrong
+        files = snapshot_download(
+            name, revision=snapshot.name, allow_patterns=patterns, dry_run=True
+        )
+        return not any(file.will_download for file in files)
+    return False
+
+
+def _missing(checkpoint: Path) -> list[str]:
+    return [file for file in weight_files(checkpoint) if not (checkpoint / file).is_file()]
+
+
+def _literal(files: Iterable[str]) -> list[str]:
+    return sorted(map(glob.escape, files))
 
 
 def has_adapter(name: str, revision: str | None) -> bool:
@@ -59,14 +107,23 @@ def fetch_adapter(name: str, revision: str | None, *, progress: bool) -> Path:
 
 
 def fetch(name: str, revision: str | None, files: Iterable[str], *, progress: bool) -> Path:
-    return _fetch(name, revision, sorted(map(glob.escape, files)), progress=progress)
+    return _fetch(name, revision, _literal(files), progress=progress)
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str], *, progress: bool) -> Path:
-    """The snapshot's folder, in Hugging Face's own cache."""
+def _fetch(
+    name: str,
+    revision: str | None,
+    patterns: list[str],
+    *,
+    progress: bool,
+    into: Path | None = None,
+) -> Path:
+    """The snapshot's folder: by default, in Hugging Face's own cache."""
     try:
         with nullcontext() if progress else disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+            return Path(
+                snapshot_download(name, revision=revision, allow_patterns=patterns, local_dir=into)
+            )
     except errors.GatedRepoError:
         raise ModelError(f"{name} is gated: accept its terms, and set HF_TOKEN") from None
     except errors.RevisionNotFoundError:

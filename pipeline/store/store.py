@@ -1,31 +1,28 @@
-"""From what the user calls a model to a package on disk, converting it if need be.
-
-packages/<owner>--<name>/<commit>/          a package; it appears by one rename
-packages/<owner>--<name>/refs/<revision>    the commit last pulled for that revision, or the
-                                            snapshot of a repository that needed no converting
-packages/local/<hash of a checkpoint folder's files>/
-"""
+"""From what the user calls a model to a package on disk, converting it if need be."""
 
 import functools
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from greenroom.pipeline.errors import ModelError
+from greenroom.pipeline.errors import GreenroomError, ModelError
 from greenroom.pipeline.files import home, is_file, write_atomically
 from greenroom.pipeline.package import adapter
-from greenroom.pipeline.package.fingerprint import file_identity, short_hash, weights_fingerprint
+from greenroom.pipeline.package.fingerprint import weights_fingerprint
+from greenroom.pipeline.package.holds import Hold
 from greenroom.pipeline.package.layouts.variants import refuse_variant, variants
+from greenroom.pipeline.package.packed import disown
 from greenroom.pipeline.package.reader import has_graphs, is_described, is_export, not_a_package
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.store.contents import Contents, refuse_adapter
 from greenroom.pipeline.store.conversions import convert_once, review
+from greenroom.pipeline.store.shelves import local_package, read_paths, shelf_of, write_paths
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_Convert = Callable[[Path, Path, str], Path]  # a checkpoint, its package and its name
+_Convert = Callable[..., Path]  # `convert_once`, told whether to mend and to show progress
 
 
 def locate(
@@ -51,12 +48,17 @@ def locate(
         raise ModelError(f"there is no folder {name!r}, and that is not a Hugging Face name")
 
     shelf = (ref := _ref(name, revision, variant)).parents[1]
-    if not refresh and (known := _follow(ref)):
+    if (known := _follow(ref)) and not refresh:
         if known.parent == shelf:
             review(known, lambda: _cached_checkpoint(name, known.name), name, progress=progress)
         return known
-    package = _from_hub(name, revision, variant, shelf, convert, progress=progress)
-    write_atomically(ref, os.fsencode(package.name if package.parent == shelf else package))
+    from greenroom.pipeline.store import downloads
+
+    with closing(Hold(shelf)), downloads.noted(name):
+        package = _from_hub(name, revision, variant, shelf, convert, progress=progress)
+        write_atomically(ref, os.fsencode(package.name if package.parent == shelf else package))
+    if known and known not in map(_follow, ref.parent.iterdir()):
+        disown(known.resolve())
     return package
 
 
@@ -64,7 +66,7 @@ def unconverted(model: str, revision: str | None) -> Path | None:
     """The folder with the config of a checkpoint that has no package yet. It fetches no weights."""
     if model and os.path.isdir(folder := Path(os.path.expanduser(model))):  # noqa: PTH111, PTH112
         is_other = is_described(folder) or (has_graphs(folder) and not holds_weights(folder))
-        if is_other or is_adapter(folder) or is_described(_local_package(folder)):
+        if is_other or is_adapter(folder) or is_described(local_package(folder)):
             return None
     elif _HUB_NAME.fullmatch(model) and not os.path.exists(model):  # noqa: PTH110
         from greenroom.pipeline.store import hub
@@ -97,9 +99,10 @@ def locate_adapter(source: str) -> Path:
         raise ModelError(f"there is no folder {source!r}, and that is not a Hugging Face name")
     ref = _ref(source, None, None)
     if not ((known := _follow(ref)) and is_adapter(known)):
-        from greenroom.pipeline.store import hub
+        from greenroom.pipeline.store import downloads, hub
 
-        known = hub.fetch_adapter(source, None, progress=False)
+        with downloads.noted(source):
+            known = hub.fetch_adapter(source, None, progress=False)
         write_atomically(ref, os.fsencode(known))
     return known
 
@@ -122,12 +125,7 @@ def distrust_packed_weights(spec: PipelineSpec) -> None:
 
 def _ref(name: str, revision: str | None, variant: str | None) -> Path:
     parts = (quote(part, safe="") for part in (revision or "main", variant) if part)
-    return home() / "packages" / name.replace("/", "--") / "refs" / "@".join(parts)
-
-
-def _local_package(checkpoint: Path) -> Path:
-    files = filter(is_file, sorted([*checkpoint.iterdir(), *checkpoint.glob("*_templates/*")]))
-    return home() / "packages" / "local" / short_hash(*map(file_identity, files))
+    return shelf_of(name) / "refs" / "@".join(parts)
 
 
 def _follow(ref: Path) -> Path | None:
@@ -152,7 +150,7 @@ def _from_folder(folder: Path, variant: str | None, convert: _Convert) -> Path:
     refuse_adapter(folder, [path.name for path in folder.glob("adapter_*")])
     if is_described(folder):
         return folder
-    has_weights, package = holds_weights(folder), _local_package(folder)
+    has_weights, package = holds_weights(folder), local_package(folder)
     if variant or not (has_weights and (is_described(package) or _converts(folder))):
         if is_export(folder):
             return folder
@@ -165,7 +163,19 @@ def _from_folder(folder: Path, variant: str | None, convert: _Convert) -> Path:
     if not is_file(folder / "config.json") or (has_graphs(folder) and not has_weights):
         raise not_a_package(folder)
     refuse_variant(folder, variant)
-    return convert(folder, package, folder.resolve().name)
+    convert(folder, package, folder.resolve().name)
+    _note_source(package, folder.resolve())
+    return package
+
+
+def _note_source(package: Path, checkpoint: Path) -> None:
+    """What that folder was converted to before has no more use for packed weights."""
+    if read_paths(own := package.with_suffix(".source")) != [checkpoint]:
+        for note in package.parent.glob("*.source"):
+            if read_paths(note) == [checkpoint]:
+                disown(note.with_suffix("").resolve())
+        with suppress(GreenroomError):  # a store may be read-only
+            write_paths(own, [checkpoint])
 
 
 def _from_hub(
@@ -204,9 +214,12 @@ def _from_hub(
         if inner := contents.chosen_folder(None):
             return fetch_inner(inner)
     refuse_other_formats(name, contents.files)
-    checkpoint = hub.fetch_checkpoint(name, revision, progress=progress)
+    checkpoint = hub.fetch_without_weights(name, revision)
     refuse_adapter(name, [path.name for path in checkpoint.iterdir()])  # offline, none is listed
-    return convert(checkpoint, shelf / checkpoint.name, name)
+    package = shelf / checkpoint.name
+    spare = package.with_suffix(".download")
+    whole = functools.partial(hub.with_weights, name, checkpoint, spare, progress=progress)
+    return convert(checkpoint, package, name, whole=whole)
 
 
 def _converts(checkpoint: Path) -> bool:

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import shutil
 import subprocess
@@ -242,6 +243,13 @@ def test_chat_refuses_a_picture_at_once_and_goes_on(cli, tiny_llama):
     ].splitlines()
     assert "no vision encoder" in refusal
     assert "1 captured steps" in answer
+
+
+def test_the_version_and_the_short_help(cli):
+    assert cli("--version")[:2] == (0, f"greenroom {importlib.metadata.version('greenroom')}\n")
+    for command in ([], ["run"], ["serve"], ["transcribe"]):
+        code, out, _ = cli(*command, "-h")
+        assert (code, "--help" in out, "bool" in out) == (0, True, False)
 
 
 def test_help_loads_nothing_heavy_and_in_process_needs_no_ray(tiny_llama, tmp_path):

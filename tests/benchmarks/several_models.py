@@ -61,9 +61,10 @@ def main():
     parser.add_argument("--tokens", type=int, default=96, help="The most in an answer.")
     args = parser.parse_args()
     with served(*args.models, *(f"--served-name={name}" for name in NAMES)) as service:
+        assert (health := service.health())["status"] == "ready", health
         before = pools(service)
         statuses = asyncio.run(load(service, args))
-        eventually(lambda: service.http.get("/health").json()["status"] == "ready", 300)
+        eventually(lambda: service.health()["status"] == "ready", 300)
         eventually(service.is_idle)
         after = pools(service)
         print(f"{args.clients} clients for {args.seconds} s")

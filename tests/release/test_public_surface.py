@@ -71,6 +71,8 @@ COMMANDS = {
     "verify": ("model", f"{RUNS} expected steps"),
     "bench": ("model", f"{RUNS} image rounds json"),
     "doctor": ("", ""),
+    "list": ("", ""),
+    "rm": ("models", "revision"),
 }
 CONFIG_KEYS = {
     EngineOptions: f"{ENGINE} adapters components",

@@ -6,10 +6,12 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
+from greenroom.cli import store
 from greenroom.cli.display import print_problem
 from greenroom.pipeline.errors import (
     PARALLELISM_ELSEWHERE,
@@ -19,14 +21,54 @@ from greenroom.pipeline.errors import (
     ModelError,
 )
 
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_switches(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_switches(super().get_params(ctx))
+
+
+def _with_bare_switches(parameters: list[Any]) -> list[Any]:
+    """Typer would show `<bool>` after each, as if it took a value."""
+    for parameter in parameters:
+        if isinstance(parameter, TyperOption) and parameter.is_flag:
+            parameter.metavar = ""
+    return parameters
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"greenroom {version('greenroom')}")
+        raise typer.Exit
+
+
 app = typer.Typer(
-    help="Run generative models that are made of several ONNX graphs.",
+    cls=_Group,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS = "run chat transcribe serve batch pull inspect verify bench doctor"
 for name in _COMMANDS.split():
-    app.command()(getattr(import_module(f"{__package__}.{name}"), name))
+    app.command(cls=_Command)(getattr(import_module(f"{__package__}.{name}"), name))
+app.command("list", cls=_Command)(store.list_models)
+app.command(cls=_Command)(store.rm)
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Run generative models that are made of several ONNX graphs."""
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ _MODELS = "Hugging Face names or folders. Default: those of --config."
 def serve(
     engine: dict[str, Any],
     models: Annotated[
-        list[str] | None, typer.Argument(metavar="MODEL...", help=_MODELS, show_default=False)
+        list[str] | None, typer.Argument(metavar="MODEL", help=_MODELS, show_default=False)
     ] = None,
     host: Annotated[str | None, option("Where to listen. Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, option("Default: 8000. 0 takes any that is free.")] = None,

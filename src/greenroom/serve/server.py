@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from greenroom.pipeline.errors import InputError, one_line
+from greenroom.pipeline.package.holds import Hold
 from greenroom.serve.config import ServiceConfig
 from greenroom.serve.lineup import Lineup
 from greenroom.serve.running import Running
@@ -22,7 +23,10 @@ def run(config: ServiceConfig) -> None:
     host, port = config.http.host, config.hosting.port
     if not config.address or not port:  # else the port is on the cluster's head
         port = _checked_port(host, port)  # a mistake should not have to wait for the model
-    with _running(config, Lineup.of(config.models), port) as (names, drain):
+    lineup = Lineup.of(config.models)
+    starting = Hold.of(*lineup.specs.values())  # until the drivers hold their own
+    with _running(config, lineup, port) as (names, drain):
+        starting.close()
         with _first_signal() as ending:
             where = f"http://{_authority(host, port)}"
             print(f"Serving {', '.join(names)} at {where}", file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 import hashlib
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -48,26 +49,34 @@ def fake_hub(tmp_path, checkpoint, monkeypatch):
             raise state.error
         return [str(f.relative_to(checkpoint)) for f in checkpoint.rglob("*") if f.is_file()]
 
-    def download(file, link):
-        content = (checkpoint / file).read_bytes()
-        blob = repository / "blobs" / hashlib.sha256(content).hexdigest()
+    def blob_of(file):
+        return repository / "blobs" / hashlib.sha256((checkpoint / file).read_bytes()).hexdigest()
+
+    def link(file, snapshot):
+        content, blob, path = (checkpoint / file).read_bytes(), blob_of(file), snapshot / file
         if not blob.exists():
             blob.parent.mkdir(exist_ok=True)
             blob.write_bytes(content)
             assert file.endswith((".json", ".jinja", ".yaml")) or publish_blob_to_shared_store(
                 blob_path=str(blob), xet_hash=blob.name, cache_dir=cache, expected_size=len(content)
             )
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        link.symlink_to(os.path.relpath(blob, link.parent))
+        path.unlink(missing_ok=True)
+        path.symlink_to(os.path.relpath(blob, path.parent))
 
-    def snapshot_download(name, revision, allow_patterns):
-        files = list_repo_files(name, revision)
-        snapshot = repository / "snapshots" / state.commits[revision]
+    def snapshot_download(name, revision, allow_patterns, local_dir=None, dry_run=False):
+        files = filter_repo_objects(list_repo_files(name, revision), allow_patterns=allow_patterns)
+        if dry_run:
+            return [SimpleNamespace(will_download=not blob_of(file).exists()) for file in files]
+        snapshot = local_dir or repository / "snapshots" / state.commits.get(revision, revision)
         snapshot.mkdir(parents=True, exist_ok=True)
-        for file in filter_repo_objects(files, allow_patterns=allow_patterns):
-            state.fetched.add(file)
-            download(file, snapshot / file)
+        for file in files:
+            if local_dir or not blob_of(file).exists():
+                state.fetched.add(file)
+            (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
+            if local_dir:
+                shutil.copy(checkpoint / file, snapshot / file)
+            else:
+                link(file, snapshot)
         return str(snapshot)
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))

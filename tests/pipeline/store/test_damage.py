@@ -11,6 +11,7 @@ from greenroom.pipeline.convert import convert
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package import fingerprint
 from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.store import hub
 from greenroom.pipeline.store.store import locate
 from support.checkpoints import amended, write_llama
 from support.damage import flip_a_bit
@@ -119,6 +120,7 @@ def test_a_package_without_checksums_that_dropped_a_head(
 ):
     amended(write_llama, config={"tie_word_embeddings": True})(checkpoint)
     model = checkpoint if is_local else "owner/toy"
+    hub.fetch("owner/toy", None, ["model.safetensors"], progress=False)  # as such a pull left it
     shutil.rmtree(package := locate(model))
     convert(write_llama(tmp_path / "tied", tie_word_embeddings=True), package, "toy")
     fake_hub.error = AssertionError("it went to the Hub")

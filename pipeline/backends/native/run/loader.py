@@ -8,11 +8,12 @@ from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan, lowe
 from greenroom.pipeline.backends.native.compile.precision import BITS, at_precision
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.mtp import load_with_head
-from greenroom.pipeline.backends.native.run.on_cpu import cpu_target, packed_folder
+from greenroom.pipeline.backends.native.run.on_cpu import cpu_target
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder
 from greenroom.pipeline.backends.seams import DeclinedError, Limits
 from greenroom.pipeline.backends.sizing import DEFAULT_CHUNK, gpu_budget, gpu_chunk
 from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.packed import packed_folder
 from greenroom.pipeline.package.spec import PipelineSpec
 
 

@@ -1,12 +1,9 @@
-"""The CPU target for a package, and where its packed weights are kept."""
-
-from pathlib import Path
+"""The CPU target for a package."""
 
 from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.pipeline.backends.seams import DeclinedError
-from greenroom.pipeline.files import home
-from greenroom.pipeline.package.fingerprint import weights_fingerprint
+from greenroom.pipeline.package.packed import packed_folder
 from greenroom.pipeline.package.spec import PipelineSpec
 
 
@@ -24,7 +21,3 @@ def cpu_target(
         byte_kv=byte_kv,
         packed_folder=packed_folder(spec),
     )
-
-
-def packed_folder(spec: PipelineSpec) -> Path:
-    return home() / "packed" / weights_fingerprint(spec)

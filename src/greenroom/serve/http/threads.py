@@ -23,4 +23,5 @@ def let_tasks_choose_threads() -> None:
 
 class _Dispatcher(ThreadPoolExecutor):
     def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        return (_chosen.get() or super()).submit(work, *args, **kwargs)
+        submit = threads.submit if (threads := _chosen.get()) else super().submit
+        return submit(work, *args, **kwargs)
