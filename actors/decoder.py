@@ -112,7 +112,6 @@ class DecoderActor(Actor):
             "context": decoder.limits.context,
             "max_length": loop.scheduler.max_length,
             "routes_steps": options.route_steps and source is not None,
-            "gives_queries": decoder.gives_queries,
             "shared_pages": decoder.page_count if loop.scheduler.shares else 0,
         }
 

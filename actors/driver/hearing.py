@@ -1,16 +1,19 @@
 """The requests about one window of a recording, from its language to its segments."""
 
+import asyncio
 import logging
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
+from greenroom.pipeline.prompt.media.sounds import Sound
 from greenroom.pipeline.request import Request
 from greenroom.pipeline.results import Result
 from greenroom.pipeline.speech.drafts import TEMPERATURES, Draft, without_loop
 from greenroom.pipeline.speech.model import Brief, SpeechModel
-from greenroom.pipeline.speech.segments import Reading, Segmenter
+from greenroom.pipeline.speech.options import SpeechOptions
+from greenroom.pipeline.speech.segments import Reading
 from greenroom.pipeline.speech.transcript import ScoredSegment, Segment
 from greenroom.pipeline.speech.windows import Window
 
@@ -28,29 +31,33 @@ class Hearing:
 
     driver: Driver
     model: SpeechModel
-    segmenter: Segmenter
     trace: Trace
-    name: str  # of the recording
+    sound: Sound
     window: Window
     brief: Brief  # gains the language, once that is detected
     _is_stuck: bool = False  # even the best draft loops, or was cut off in its first span
     _no_speech: float | None = None
 
-    async def reading(self, temperature: float, *, scored: bool) -> Reading:
+    async def reading(self, options: SpeechOptions, *, scored: bool) -> Reading:
         window = self.window
         if not window.voice.stretches:
             return Reading([])
         with self.driver.encodings.holding(self.trace.cache_salt + window.digest):
-            if not (draft := await self._best_draft(temperature)):
+            if not (draft := await self._best_draft(options.temperature)):
                 return Reading([])
             if self._is_stuck:
                 if halves := window.halves():
                     return Reading([], halves)
                 problem = "%s: the model does not finish %.0f s to %.0f s; words may be missing"
-                logger.warning(problem, self.name, window.start, window.end)
+                logger.warning(problem, self.sound.name, window.start, window.end)
                 draft = replace(draft, tokens=without_loop(draft.tokens))
             has_ended = draft.tokens[-1] in self.model.stop_tokens
-            reading = self.segmenter.read(window, draft.tokens, has_ended=has_ended)
+            reading = self.model.segmenter.read(window, draft.tokens, has_ended=has_ended)
+            segments = [replace(each, channel=self.sound.channel) for each in reading.segments]
+            reading = replace(reading, segments=segments)
+            if options.needs_words:
+                timed = self.model.timer.timed
+                reading = await asyncio.to_thread(timed, reading, draft, window, options)
             return await self._scored(reading, draft) if scored else reading
 
     async def _best_draft(self, coldest: float) -> Draft | None:
@@ -65,7 +72,7 @@ class Hearing:
         failed: list[Draft] = []
         for temperature in (coldest, *(t for t in TEMPERATURES if t > coldest)):
             answer = await self._ask(model.transcription(self.window, self.brief, temperature))
-            draft = Draft.of(answer, temperature, self.segmenter)
+            draft = Draft.of(answer, temperature, model.segmenter)
             if not failed and draft.is_guess(config) and await self._is_doubtful():
                 return None
             if self._will_do(draft, is_retry=bool(failed)):
@@ -86,13 +93,10 @@ class Hearing:
         return self._no_speech
 
     async def _scored(self, reading: Reading, draft: Draft) -> Reading:
-        no_speech = await self._chance_of_no_speech()
+        no_speech, stops = await self._chance_of_no_speech(), self.model.stop_tokens
         segments: list[Segment] = [
             ScoredSegment(
-                start=segment.start,
-                end=segment.end,
-                text=segment.text,
-                tokens=[token for token in segment.tokens if token not in self.model.stop_tokens],
+                **vars(replace(segment, tokens=[t for t in segment.tokens if t not in stops])),
                 seek=round(self.window.start / self.model.features.frame_seconds),
                 temperature=draft.temperature,
                 avg_logprob=draft.avg_logprob,

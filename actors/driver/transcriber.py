@@ -6,13 +6,14 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from functools import cached_property
 
+from greenroom.actors.driver.channels import by_turns
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.hearing import Hearing
 from greenroom.actors.driver.streams import in_order
 from greenroom.actors.driver.trace import Trace
 from greenroom.pipeline.prompt.media.sounds import AudioSource, Sound
 from greenroom.pipeline.speech.model import Brief, SpeechModel
-from greenroom.pipeline.speech.segments import Segmenter
+from greenroom.pipeline.speech.options import SpeechOptions
 from greenroom.pipeline.speech.transcript import Segment, Transcript, TranscriptPiece
 from greenroom.pipeline.speech.windows import Window, Windows
 
@@ -23,9 +24,9 @@ _WINDOWS_A_DECODER = 8  # under way at once
 class _Recording:
     """What its windows have in common."""
 
-    name: str
+    sound: Sound
     brief: Brief  # gains the language of the first window with words
-    temperature: float
+    options: SpeechOptions
     scored: bool
     trace: Trace
 
@@ -42,21 +43,26 @@ class Transcriber:
     async def stream(
         self,
         audio: AudioSource | Sound,
+        options: SpeechOptions,
         *,
-        language: str | None = None,
-        timestamps: bool = False,
-        temperature: float = 0,
         scored: bool = False,
         trace: Trace | None = None,
     ) -> AsyncGenerator[TranscriptPiece]:
         """With `scored`, the segments are `ScoredSegment`s, at one more step for each window."""
-        model, brief, trace = self.model, self.model.brief(language), trace or Trace()
+        brief, trace = await asyncio.to_thread(self.model.brief, options), trace or Trace()
+        sound = (await asyncio.to_thread(Sound.of, audio)).on_track(options.track)
+        sounds = await asyncio.to_thread(sound.channels) if options.split_channels else [sound]
+        streams = [self._pieces(_Recording(each, brief, options, scored, trace)) for each in sounds]
+        async with aclosing(by_turns(streams) if streams[1:] else streams[0]) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def _pieces(self, recording: _Recording) -> AsyncGenerator[TranscriptPiece]:
+        model, sound = self.model, recording.sound
         rate, capacity = model.features.sampling_rate, model.features.window_samples
-        sound = await asyncio.to_thread(Sound.of, audio)
         total = await asyncio.to_thread(sound.seconds, rate)
-        is_timed = timestamps or model.config.return_timestamps
+        is_timed = recording.options.is_timed or model.config.return_timestamps
         windows = Windows(sound.blocks(rate), rate, capacity, keep_whole=not is_timed)
-        recording = _Recording(sound.name, brief, temperature, scored, trace)
 
         segments: list[Segment] = []
         yield TranscriptPiece(segments=[], progress=(0, total))
@@ -93,17 +99,11 @@ class Transcriber:
         return max(1, _WINDOWS_A_DECODER * decoders // self._recordings)
 
     async def _hear(self, recording: _Recording, window: Window) -> list[Segment]:
-        context = self._driver, self.model, self._segmenter, recording.trace, recording.name
+        context = self._driver, self.model, recording.trace, recording.sound
         hearing = Hearing(*context, window, recording.brief)
-        reading = await hearing.reading(recording.temperature, scored=recording.scored)
+        reading = await hearing.reading(recording.options, scored=recording.scored)
         if segments := list(reading.segments):
             recording.brief = hearing.brief
         for part in reading.unheard:
             segments += await self._hear(recording, part)
         return segments
-
-    @cached_property
-    def _segmenter(self) -> Segmenter:
-        tokenizer = self._driver.builder.tokenizer
-        assert tokenizer  # SpeechModel has checked
-        return self.model.segmenter(tokenizer)

@@ -115,7 +115,6 @@ class PipelineDecoderComponent(ABC):
     stages = 1  # so many steps can be worked on at once, if none needs another's tokens
     # It holds the every-step components, so generated tokens need no `extras`.
     embeds_tokens = False
-    gives_queries = False
     why_eager: str | None = None
     mtp: "PipelineDecoderComponent | None" = None  # its head for multi-token prediction, if in use
 

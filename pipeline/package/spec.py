@@ -78,7 +78,7 @@ class DecoderIO:
     # The final rows, from which the logits come. A head for multi-token prediction takes such too.
     hidden: str | None = None
     hidden_input: str | None = None
-    alignment: Alignment | str = "it attends to no encoder"  # or why it has none
+    alignment: Alignment | str = "its decoder has no cross-attention, or no KV"  # or why not
 
     @property
     def queries(self) -> list[str]:

@@ -77,6 +77,10 @@ class SpeechConfig(_Forced, PlainDecoding):
         return self
 
     @property
+    def earlier_text(self) -> int:
+        return self.no_timestamps_token_id - 2
+
+    @property
     def no_speech(self) -> int:
         return self.no_timestamps_token_id - 1
 

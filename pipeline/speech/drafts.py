@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from greenroom.pipeline.results import Result
+from greenroom.pipeline.results import AlignedResult, Result
 from greenroom.pipeline.speech.config import SpeechConfig
 from greenroom.pipeline.speech.segments import Segmenter
 
@@ -21,8 +21,9 @@ class Draft:
     tokens: list[int]
     text: str
     temperature: float
-    avg_logprob: float
+    logprobs: list[float]
     is_finished: bool  # the model stopped, or at least closed a span before it was cut off
+    token_ends: list[int] | None = None  # as frames of the encoder, if it was aligned
 
     @staticmethod
     def of(answer: Result, temperature: float, segmenter: Segmenter) -> "Draft":
@@ -30,8 +31,14 @@ class Draft:
         has_ended = answer.finish_reason == "stop"
         finished = answer.tokens if has_ended else segmenter.closed_spans(answer.tokens)
         tokens = finished or answer.tokens
-        logprob = fmean(entry["logprob"] for entry in (answer.logprobs or [])[: len(tokens)])
-        return Draft(tokens, segmenter.text(tokens).strip(), temperature, logprob, bool(finished))
+        logprobs = [entry["logprob"] for entry in (answer.logprobs or [])[: len(tokens)]]
+        ends = answer.token_ends if isinstance(answer, AlignedResult) else None
+        text = segmenter.text(tokens).strip()
+        return Draft(tokens, text, temperature, logprobs, bool(finished), ends)
+
+    @property
+    def avg_logprob(self) -> float:
+        return fmean(self.logprobs)
 
     @property
     def compression_ratio(self) -> float:

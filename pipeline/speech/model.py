@@ -1,9 +1,10 @@
 """A package as a speech model: what to ask it about a window, and how to read its answer."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.errors import InputError, ModelError
@@ -16,7 +17,9 @@ from greenroom.pipeline.results import Result
 from greenroom.pipeline.speech.config import GENERATION_CONFIG, SpeechConfig
 from greenroom.pipeline.speech.features import LogMel
 from greenroom.pipeline.speech.languages import language_code
+from greenroom.pipeline.speech.options import SpeechOptions
 from greenroom.pipeline.speech.segments import Segmenter
+from greenroom.pipeline.speech.timing import Timer
 from greenroom.pipeline.speech.windows import Window
 
 _OVERRIDING_BIAS = 100.0
@@ -31,6 +34,8 @@ class Brief:
     language: str | None  # None until it has been detected
     task: list[int]  # the tokens after the language
     names_language: bool = True
+    prompt: list[int] = field(default_factory=list)  # the tokens before the start token
+    is_aligned: bool = False
 
 
 class SpeechModel:
@@ -49,6 +54,9 @@ class SpeechModel:
         }
         self._codes = {token: code for code, token in self._languages.items()}
         self._encoder = encoder
+        self._spec = spec
+        # A timestamp counts the encoder's positions, each of which covers two frames.
+        self._step = 2 * self.features.frame_seconds
 
         if self.config.highest_token >= spec.vocab_size:
             raise ModelError(f"{GENERATION_CONFIG} names a token outside the vocabulary")
@@ -60,23 +68,17 @@ class SpeechModel:
         except InputError as error:
             raise ModelError(f"{GENERATION_CONFIG}: {error}") from None
 
-    def checked_language(self, language: str | None) -> str | None:
-        """Its code, or None if it is to be detected."""
-        return self.brief(language).language
+    def brief(self, options: SpeechOptions) -> Brief:
+        """Raises all that the model can tell is wrong with the options."""
+        alignment = self._spec.io.alignment
+        if options.word_timestamps and isinstance(alignment, str):
+            raise InputError(f"word_timestamps: this model cannot time its words, as {alignment}")
+        is_aligned = options.needs_words and not isinstance(alignment, str)
+        prompt = self._prompt(options.prompt)
+        return replace(self._opening(options), prompt=prompt, is_aligned=is_aligned)
 
-    def brief(self, language: str | None) -> Brief:
-        """A caller's language overrides the config's, and with it all its forced tokens."""
-        if language in (None, ""):
-            return self._default
-        code = self._code(str(language))
-        if not self._languages:
-            return self._default
-        if code is None:
-            return Brief(None, self._default.task, self._default.names_language)
-        return Brief(code, [self.config.task_to_id[self.config.task or "transcribe"]])
-
-    def translates(self, brief: Brief) -> bool:
-        return self.config.task_to_id.get("translate") in brief.task
+    def translates(self, options: SpeechOptions) -> bool:
+        return self.config.task_to_id.get("translate") in self._opening(options).task
 
     def language_probe(self, window: Window) -> Request:
         return self._probe(window, self._codes)
@@ -91,11 +93,19 @@ class SpeechModel:
         """The probability that nobody speaks."""
         return math.exp((probed.logprobs or [])[0]["logprob"])
 
-    def segmenter(self, tokenizer: Tokenizer) -> Segmenter:
-        # A timestamp counts the encoder's positions, each of which covers two frames.
-        step = 2 * self.features.frame_seconds
-        decode = partial(tokenizer.compiled.decode, skip_special_tokens=True)
-        return Segmenter(self.config.first_timestamp, step, decode)
+    @cached_property
+    def segmenter(self) -> Segmenter:
+        decode = partial(self._tokenizer.compiled.decode, skip_special_tokens=True)
+        return Segmenter(self.config.first_timestamp, self._step, decode)
+
+    @cached_property
+    def timer(self) -> Timer:
+        def spelling(token: int) -> bytes:
+            is_text = token < self.config.first_timestamp and token not in tokenizer.special_ids
+            return tokenizer.spelling(token) if is_text else b""
+
+        tokenizer = self._tokenizer
+        return Timer(spelling, self._step)
 
     def transcription(self, window: Window, brief: Brief, temperature: float) -> Request:
         """Any window but a whole recording needs timestamps, to tell where the next begins."""
@@ -103,6 +113,8 @@ class SpeechModel:
         prompt = [config.decoder_start_token_id, *brief.task]
         if brief.names_language and brief.language:
             prompt.insert(1, self._languages[brief.language])
+        prompt = brief.prompt + prompt
+        frames = max(1, math.ceil(window.seconds / self.features.frame_seconds) // 2)
         plausible = _SPARE_TOKENS + round(window.seconds * _MAX_TOKENS_PER_SECOND)
         sampling = Sampling(
             max_tokens=min(plausible, config.max_new_tokens or config.max_length or plausible),
@@ -117,6 +129,7 @@ class SpeechModel:
             stop_tokens=self.stop_tokens,
             suppressed_tokens=config.suppress_tokens,
             suppressed_openings=config.begin_suppress_tokens,
+            aligned_frames=frames if brief.is_aligned else None,
         )
         if window.is_whole:
             return self._request(window, [*prompt, config.no_timestamps_token_id], sampling)
@@ -128,6 +141,35 @@ class SpeechModel:
             "latest_opening": None if latest is None else config.first_timestamp + latest,
         }
         return self._request(window, prompt, sampling.model_copy(update=rules))
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        assert self._spec.tokenizer
+        return Tokenizer(self._spec.tokenizer)
+
+    def _opening(self, options: SpeechOptions) -> Brief:
+        """A caller's language or task overrides the config's, and with it all its forced tokens."""
+        config, default = self.config, self._default
+        code = self._code(options.language) if options.language else None
+        if options.task and options.task not in (config.task_to_id or ["transcribe"]):
+            raise InputError(f"task: this model cannot {options.task}")
+        if not self._languages or not (options.language or options.task):
+            return default
+        if code is None and not options.task:
+            return replace(default, language=None)
+        if not options.language and config.language:
+            code = default.language
+        return Brief(code, [config.task_to_id[options.task or config.task or "transcribe"]])
+
+    def _prompt(self, text: str) -> list[int]:
+        """The model takes it for what was said before. Half the context is kept for the answer."""
+        if not text.strip():
+            return []
+        parts = re.split(r"(?<=<\|)(?=\d)", f" {text.strip()}")  # a timestamp stays text too
+        tokens = [token for part in parts for token in self._tokenizer.encode(part)]
+        if len(tokens) > (most := self._spec.context // 2 - 1):
+            raise InputError(f"prompt: it has {len(tokens)} tokens, and the limit is {most}")
+        return [self.config.earlier_text, *tokens]
 
     def _default_brief(self) -> Brief:
         config = self.config

@@ -1,36 +1,63 @@
 """Segments as SRT, as WebVTT, or as lines with their times."""
 
 import html
+import math
 import re
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import Literal
 
-from greenroom.pipeline.speech.transcript import Segment
+from greenroom.pipeline.speech.transcript import Cue, Segment, Word
 
-VTT_HEADER = "WEBVTT\n\n"
+Subtitles = Literal["srt", "vtt"]
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 # SRT has no escapes, and its players act on <tags> and {\overrides}, so these become lookalikes.
 _SRT_LOOKALIKES = str.maketrans("<>{}", "\uff1c\uff1e\uff5b\uff5d")
 
 
-def srt_cue(segment: Segment, number: int) -> str:
-    return f"{number}\n{_times(segment, ',')}\n{line(segment).translate(_SRT_LOOKALIKES)}\n\n"
+def written(cues: Iterable[Cue], form: Subtitles) -> Iterator[str]:
+    """The text of a file, a cue at a time."""
+    if form == "vtt":
+        yield "WEBVTT\n\n"
+    for number, cue in enumerate(cues, 1):
+        if form == "srt":
+            yield f"{number}\n{_times(cue, ',')}\n{cue.text.translate(_SRT_LOOKALIKES)}\n\n"
+        else:
+            yield f"{_times(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n"
 
 
-def vtt_cue(segment: Segment) -> str:
-    return f"{_times(segment, '.')}\n{html.escape(line(segment), quote=False)}\n\n"
+def cues_of(segments: Iterable[Segment]) -> Iterator[Cue]:
+    """In the order of their starts. Those of two channels may take turns, so they wait a little."""
+    waiting: list[Cue] = []
+    for segment in segments:
+        waiting = sorted([*waiting, *(segment.cues or ())], key=attrgetter("start"))
+        settled = segment.start if segment.channel else math.inf
+        while waiting and waiting[0].start <= settled:
+            yield waiting.pop(0)
+    yield from waiting
 
 
-def timed_line(segment: Segment) -> str:
-    return f"[{_times(segment, '.')}] {line(segment)}"
+def label(channel: int | None) -> str:
+    return f"[{channel}] " if channel else ""
 
 
-def line(segment: Segment) -> str:
-    """Its text on one line, since a blank one would end a cue."""
-    return " ".join(_CONTROLS.sub(" ", segment.text).split())
+def text_lines(segment: Segment, *, is_timed: bool) -> Iterator[str]:
+    """One for the segment, or a timed one for each word if it has those."""
+    who = label(segment.channel)
+    for word in segment.words or ():
+        yield f"[{_times(word, '.')}] {who}{line(word.word)}\n"
+    if not segment.words:
+        yield f"[{_times(segment, '.')}] " * is_timed + f"{who}{line(segment.text)}\n"
 
 
-def _times(segment: Segment, decimal_mark: str) -> str:
-    return f"{_clock(segment.start)} --> {_clock(segment.end)}".replace(".", decimal_mark)
+def line(text: str) -> str:
+    """On one line, since a blank one would end a cue."""
+    return " ".join(_CONTROLS.sub(" ", text).split())
+
+
+def _times(span: Cue | Segment | Word, decimal_mark: str) -> str:
+    return f"{_clock(span.start)} --> {_clock(span.end)}".replace(".", decimal_mark)
 
 
 def _clock(seconds: float) -> str:

@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from greenroom.batch.stage import process
     from greenroom.pipe import Pipeline, load
     from greenroom.pipeline.results import Piece, Result
-    from greenroom.pipeline.speech.transcript import Segment, Transcript, TranscriptPiece
+    from greenroom.pipeline.speech.transcript import Cue, Segment, Transcript, TranscriptPiece, Word
     from greenroom.serve.app import build_app
 
 __all__ = [
+    "Cue",
     "GreenroomError",
     "InputError",
     "ModelError",
@@ -30,6 +31,7 @@ __all__ = [
     "Transcript",
     "TranscriptPiece",
     "UnavailableError",
+    "Word",
     "build_app",
     "load",
     "process",
@@ -43,6 +45,8 @@ _LAZY = {
     "build_app": "serve.app",
     "Piece": "pipeline.results",
     "Result": "pipeline.results",
+    "Word": "pipeline.speech.transcript",
+    "Cue": "pipeline.speech.transcript",
     "Segment": "pipeline.speech.transcript",
     "Transcript": "pipeline.speech.transcript",
     "TranscriptPiece": "pipeline.speech.transcript",

@@ -34,6 +34,7 @@ from greenroom.pipeline.prompt.media.sounds import AudioSource, Sound
 from greenroom.pipeline.prompt.room import Room, is_too_long
 from greenroom.pipeline.request import Conversation, RequestOptions, build_request
 from greenroom.pipeline.results import Piece, Result
+from greenroom.pipeline.speech.options import SpeechOptions, TranscriptionOptions
 from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
 from greenroom.pipeline.store.store import is_adapter, is_stored, locate, locate_adapter
 
@@ -244,30 +245,28 @@ class Pipeline:
     ) -> AsyncGenerator[Piece]:
         return self._arelay(self._driver.stream(prompt, {**options, "n": n}))
 
-    def transcribe(
-        self, audio: AudioSource, *, language: str | None = None, timestamps: bool = False
-    ) -> Transcript:
+    def transcribe(self, audio: AudioSource, **options: Unpack[TranscriptionOptions]) -> Transcript:
         """What is said in a recording of any length. Without a `language`, it is detected.
 
         `timestamps` divides a short recording into timed segments, as a long one always is.
+        `word_timestamps` gives each segment its `words`, and `subtitles` its `cues`.
         """
-        pieces = self.stream_transcript(audio, language=language, timestamps=timestamps)
+        pieces = self.stream_transcript(audio, **options)
         [result] = [piece.result for piece in pieces if piece.result]
         return result
 
     async def atranscribe(
-        self, audio: AudioSource, *, language: str | None = None, timestamps: bool = False
+        self, audio: AudioSource, **options: Unpack[TranscriptionOptions]
     ) -> Transcript:
-        pieces = self._transcriber.stream(audio, language=language, timestamps=timestamps)
+        pieces = self._transcriber.stream(audio, SpeechOptions.of(options))
         [result] = [piece.result async for piece in self._arelay(pieces) if piece.result]
         return result
 
     def stream_transcript(
-        self, audio: AudioSource | Sound, *, language: str | None = None, timestamps: bool = False
+        self, audio: AudioSource | Sound, **options: Unpack[TranscriptionOptions]
     ) -> Generator[TranscriptPiece]:
         """The segments as they come. Closing the stream ends the work."""
-        pieces = self._transcriber.stream(audio, language=language, timestamps=timestamps)
-        return self._relay(pieces)
+        return self._relay(self._transcriber.stream(audio, SpeechOptions.of(options)))
 
     def _unwatched(
         self, prompt: Conversation | None, options: Mapping[str, Any]

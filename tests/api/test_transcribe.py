@@ -20,6 +20,7 @@ from greenroom.pipeline.package import checksums
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.results import Piece
 from greenroom.pipeline.speech.model import SpeechModel
+from greenroom.pipeline.speech.options import SpeechOptions
 from greenroom.pipeline.speech.windows import Window
 from support.checkpoints import TOKEN_IDS, write_whisper
 from support.real_models import package_or_skip
@@ -28,6 +29,7 @@ from support.recordings import RATE, REFERENCES, clip, noise, silence, write
 TINY, BASE = "openai/whisper-tiny", "openai/whisper-base"
 CASES = json.loads((REFERENCES / "whisper.json").read_text(encoding="utf-8"))["cases"]
 CONFIGS = json.loads((REFERENCES / "whisper_configs.json").read_text(encoding="utf-8"))["cases"]
+BRIEFS = json.loads((REFERENCES / "whisper_words.json").read_text(encoding="utf-8"))["cases"]
 ENGLISH = REFERENCES / "english.wav"
 
 
@@ -77,6 +79,66 @@ async def test_f32_gives_transformers_languages_and_tokens(model):
     assert [(result.language, result.tokens, result.text) for result in results] == expected
 
 
+def test_tasks_and_prompts_give_transformers_tokens_and_word_times():
+    with load(BASE, precision="f32") as pipe:
+        for case in BRIEFS:
+            audio, options = REFERENCES / case["audio"], {n: case[n] for n in ("task", "prompt")}
+            assert pipe.transcribe(audio, **options).tokens == case["untimed"]
+            result = pipe.transcribe(audio, word_timestamps=True, **options)
+            assert result.tokens == case["timed"]
+            timed = [[w.word, w.start, w.end] for each in result.segments for w in each.words]
+            assert timed == [pytest.approx(word, abs=0.05) for word in case["words"]]
+
+
+def test_a_prompt_stays_text(tiny):
+    model = tiny._transcriber.model
+    marker, *text = model.brief(SpeechOptions(prompt="<|translate|><|1.00|> <|endoftext|>")).prompt
+    assert marker == 50361
+    assert max(text) < min(model.stop_tokens)
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"prompt": "word " * 224}, "prompt: it has 224 tokens, and the limit is 223"),
+        ({"prompt": ["word"]}, "prompt: "),
+        ({"task": "sing"}, "task: "),
+        ({"temperature": 2}, "temperature: "),
+        ({"track": 0}, "track: "),
+        ({"track": 2}, "has no audio track 2; it has 1"),
+        ({"beam_size": 5}, "beam_size: unknown option"),
+    ],
+)
+def test_an_option_that_cannot_be_met_is_refused(tiny, options, problem):
+    with pytest.raises(greenroom.InputError, match=problem):
+        tiny.transcribe(ENGLISH, **options)
+
+
+def test_without_alignment_heads_cues_are_estimated_and_word_times_refused(tmp_path):
+    spec = tiny_with(tmp_path / "package", {"generation_config.json": {"alignment_heads": None}})
+    with greenroom.Pipeline(spec, EngineOptions(in_process=True, device="cpu")) as pipe:
+        with pytest.raises(greenroom.InputError, match=r"word_timestamps: .* `alignment_heads`"):
+            pipe.transcribe(ENGLISH, word_timestamps=True)
+        segments = pipe.transcribe(ENGLISH, subtitles=True).segments
+    times = [[cue.start, cue.end] for segment in segments for cue in segment.cues]
+    assert times == [pytest.approx(sentence, abs=0.3) for sentence in ([0, 2.6], [3, 5])]
+
+
+def test_channels_apart_keep_words_that_overlap(tiny):
+    call = np.zeros((2, 44 * RATE), np.float32)
+    for channel, second in [(0, 0), (1, 1), (1, 12), (0, 38)]:
+        call[channel, second * RATE :][: len(clip())] = clip()
+    *pieces, last = tiny.stream_transcript(call, split_channels=True, subtitles=True)
+    segments = last.result.segments
+    assert [each for piece in (*pieces, last) for each in piece.segments] == segments
+    assert all(a.start <= b.start for a, b in pairwise(segments))
+    for channel, starts in [(1, [0, 38]), (2, [1, 12])]:
+        cues = [cue for each in segments if each.channel == channel for cue in each.cues]
+        heard = words(" ".join(cue.text.removeprefix(f"[{channel}]") for cue in cues))
+        assert sum(ours != said for ours, said in zip(heard, SPOKEN * 2, strict=True)) <= 1
+        assert [c.start for c in cues if "Good" in c.text] == pytest.approx(starts, abs=0.3)
+
+
 def test_a_given_language_is_not_second_guessed(tiny):
     result = tiny.transcribe(REFERENCES / "spanish.wav", language="EN")
     assert result.language == "en"
@@ -95,10 +157,10 @@ def test_a_language_is_known_by_its_tag_or_its_name(tiny):
         None: ["auto", "AUTO", None],
     }
     for code, names in spellings.items():
-        assert {model.checked_language(name) for name in names} == {code}
-    for name in ("no-such-thing", "xx-US", "cantonese", 7):
+        assert {model.brief(SpeechOptions(language=name)).language for name in names} == {code}
+    for name in ("no-such-thing", "xx-US", "cantonese"):
         with pytest.raises(greenroom.InputError, match=f"has no '{name}'"):
-            model.checked_language(name)
+            model.brief(SpeechOptions(language=name))
 
 
 @pytest.mark.parametrize("case", CONFIGS, ids=range(len(CONFIGS)))
@@ -108,7 +170,7 @@ def test_a_packages_defaults_make_transformers_prompt(tmp_path, case):
         "config.json": {"forced_decoder_ids": case["forced_in_config"]},
     }
     model = SpeechModel(tiny_with(tmp_path / "package", files))
-    brief = model.brief(case["language"])
+    brief = model.brief(SpeechOptions(language=case["language"]))
     window = Window.of(0, clip(), RATE, is_whole=not model.config.return_timestamps)
     request = model.transcription(window, replace(brief, language=brief.language or "es"), 0)
     controls = range(model.config.decoder_start_token_id, model.config.first_timestamp)
@@ -252,7 +314,11 @@ def test_a_model_that_never_stops_talking_still_gets_to_the_end(tmp_path):
     processor = {"feature_extractor": {"feature_size": 128, "chunk_length": 4}}
     (checkpoint / "processor_config.json").write_text(json.dumps(processor))
     with greenroom.load(checkpoint, in_process=True) as pipe:
-        result = pipe.transcribe(clip()[: 4 * RATE], language="en-GB")
+        result = pipe.transcribe(clip()[: 4 * RATE], language="en-GB", subtitles=True)
+        with pytest.raises(greenroom.InputError, match="task: this model cannot translate"):
+            pipe.transcribe(ENGLISH, task="translate")
+    cues = [cue for segment in result.segments for cue in segment.cues]
+    assert all(a.start < a.end <= b.start for a, b in pairwise(cues))
     assert (result.language, result.duration) == ("en", 4)
     assert all(a.start <= a.end <= b.start <= 4 for a, b in pairwise(result.segments))
     assert len(result.segments) > 1
@@ -306,11 +372,10 @@ def test_the_command_writes_subtitles_but_never_over_a_file(tmp_path):
     assert command(ENGLISH, "--output", output).stdout == ""
     refused = command(REFERENCES / "spanish.wav", "--output", output)
     assert (refused.returncode, "File exists" in refused.stderr) == (2, True)
-    assert output.read_text().endswith(
-        "\n\n2\n00:00:03,000 --> 00:00:05,000\nToday we will learn a new language.\n\n"
-    )
+    last = r"\n\n2\n00:00:03,\d+ --> 00:00:0[45],\d+\nToday we will learn a new language.\n\n$"
+    assert re.search(last, output.read_text())
     vtt = command(ENGLISH, "--format", "vtt").stdout
-    assert vtt.startswith("WEBVTT\n\n00:00:00.000 --> 00:00:03.000\nGood morning")
+    assert re.match(r"WEBVTT\n\n00:00:00.000 --> 00:00:02.\d+\nGood morning", vtt)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,12 @@ PICTURE_CASES = [
 ]
 CLIPS = ["english.wav", "spanish.wav"]  # from make_clips.py
 GERMAN, FRENCH, TRANSLATE, TRANSCRIBE, NO_TIMESTAMPS = 50261, 50265, 50358, 50359, 50363
+WHISPER_BRIEFS = [
+    ("english.wav", "transcribe", None),
+    ("english.wav", "transcribe", "Good Morning, and Welcome to The Programme! Today We Will"),
+    ("spanish.wav", "transcribe", None),
+    ("spanish.wav", "translate", None),
+]
 # Changes to generation_config.json, forced_decoder_ids in config.json, and the caller's language.
 WHISPER_CONFIGS = [
     ({"language": "french"}, None, None),
@@ -231,6 +237,35 @@ def whisper_scores(name="openai/whisper-tiny"):
     return {"source": SOURCE}, cases
 
 
+def whisper_words(name="openai/whisper-base"):
+    """Tasks and prompts, with the time at which each token ends and the pipeline's words."""
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    model = WhisperModel.from_pretrained(name, dtype=torch.float32)
+    cases = []
+    for clip, task, prompt in WHISPER_BRIEFS:
+        samples, rate = read_clip(HERE / clip)
+        inputs = processor(
+            samples, sampling_rate=rate, return_tensors="pt", return_attention_mask=True
+        )
+        prompt_ids = processor.get_prompt_ids(prompt, return_tensors="pt") if prompt else None
+        options = {"task": task, "prompt_ids": prompt_ids, "force_unique_generate_call": True}
+        options |= {**inputs, "return_dict_in_generate": True}
+        [untimed] = model.generate(**options, return_timestamps=False).sequences.tolist()
+        timed = model.generate(**options, return_timestamps=True, return_token_timestamps=True)
+        start = untimed.index(NO_TIMESTAMPS)
+        tokens, ends = timed["sequences"][:, start:], timed["token_timestamps"][:, start:]
+        _, words = processor.tokenizer._decode_asr(
+            [{"tokens": tokens, "token_timestamps": ends}],
+            return_timestamps="word",
+            return_language=False,
+            time_precision=0.02,
+        )
+        case = {"audio": clip, "task": task, "prompt": prompt, "untimed": untimed[start + 1 :]}
+        case |= {"timed": tokens[0].tolist()}
+        cases.append(case | {"words": [[w["text"], *w["timestamp"]] for w in words["chunks"]]})
+    return {"source": f"{SOURCE}, language detected", "model": name}, cases
+
+
 def log_mel():
     samples, rate = read_clip(HERE / "english.wav")
     cases = []
@@ -267,6 +302,7 @@ if __name__ == "__main__":
         "whisper": whisper,
         "whisper_configs": whisper_configs,
         "whisper_scores": whisper_scores,
+        "whisper_words": whisper_words,
         "log_mel": log_mel,
     }
     with torch.inference_mode():

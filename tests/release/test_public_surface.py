@@ -10,6 +10,7 @@ import greenroom
 from greenroom.cli.main import app
 from greenroom.pipeline.options import ComponentOptions, EngineOptions
 from greenroom.pipeline.request import RequestOptions
+from greenroom.pipeline.speech.options import TranscriptionOptions
 from greenroom.serve.config import Hosting, ModelConfig
 from greenroom.serve.settings import HttpSettings
 from support.http_server import app_over
@@ -26,7 +27,9 @@ FIELDS = {
     "Result": """text tokens input_ids finish_reason backend device captured_steps eager_steps
         cached_tokens drafted_tokens accepted_tokens first_token_s decode_tok_s logprobs
         fingerprint""",
-    "Segment": "start end text tokens",
+    "Segment": "start end text tokens words cues channel",
+    "Word": "word start end probability",
+    "Cue": "start end text",
     "Transcript": "text tokens language duration segments",
     "TranscriptPiece": "segments progress result",
 }
@@ -48,15 +51,14 @@ FUNCTIONS = {
 METHODS = {
     "close": ("self", ""),
     **dict.fromkeys(["generate", "agenerate", "stream", "astream"], ("self prompt", "n options")),
-    **dict.fromkeys(
-        ["transcribe", "atranscribe", "stream_transcript"], ("self audio", "language timestamps")
-    ),
+    **dict.fromkeys(["transcribe", "atranscribe", "stream_transcript"], ("self audio", "options")),
 }
+SPEECH = "language task prompt temperature timestamps word_timestamps track split_channels"
 RUNS = f"{ENGINE} adapter no_capture no_cache config"
 COMMANDS = {
     "run": ("model prompt", f"{RUNS} {REQUEST} image video json n"),
     "chat": ("model", f"{RUNS} {ANSWER} system image pages video"),
-    "transcribe": ("model file", f"{RUNS} language format output timestamps no_timestamps"),
+    "transcribe": ("model file", f"{RUNS} {SPEECH} format output no_timestamps"),
     "serve": (
         "models",
         f"""{RUNS} host port served_name api_key media_host allow_origin page no_page max_queue
@@ -64,7 +66,7 @@ COMMANDS = {
     ),
     "batch": (
         "model source output",
-        f"{RUNS} {ANSWER} prompt json_schema language submit pip no_pip",
+        f"{RUNS} {ANSWER} {SPEECH} subtitles json_schema submit pip no_pip",
     ),
     "pull": ("model", "revision variant output"),
     "inspect": ("model", f"{RUNS} draft"),
@@ -85,7 +87,7 @@ CONFIG_KEYS = {
 ROUTES = {
     "GET": """/ /page/{name:path} /health /metrics /openapi.json /v1/models
         /v1/models/{name:path}""",
-    "POST": "/v1/chat/completions /v1/completions /v1/audio/transcriptions",
+    "POST": "/v1/chat/completions /v1/completions /v1/audio/transcriptions /v1/audio/translations",
 }
 
 
@@ -105,6 +107,7 @@ def test_python():
         "videos",
         "tools",
     }
+    assert TranscriptionOptions.__annotations__.keys() == {*SPEECH.split(), "subtitles"}
     for name, bases in ERRORS.items():
         assert getattr(greenroom, name).__bases__ == bases
     for name, fields in FIELDS.items():

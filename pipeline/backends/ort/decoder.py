@@ -74,7 +74,6 @@ class OrtDecoder(PipelineDecoderComponent):
 
         self.engine = self._session.engine
         self.use_kv = bool(io.kv or io.state)
-        self.gives_queries = self.use_kv and bool(io.queries)
         windows = [io.window] if io.window else graph.windows() if is_all_attention else []
         self._group = CacheGroup.seen_through(windows, io.sinks)
         self.limits, self.blocks = self._count_blocks(limits, graph)

@@ -63,7 +63,8 @@ def complete(spec: PipelineSpec, graphs: Mapping[str, Graph]) -> PipelineSpec:
             if token is not None:
                 placeholders[modality] = token
         components[component.name] = replace(component, fills=fills)
-    if held := [port for port in decoder.inputs if spec.decoder.endpoint(port) in spec.held_inputs]:
+    held = [port for port in decoder.inputs if spec.decoder.endpoint(port) in spec.held_inputs]
+    if held and io.kv:
         model, generation = (read_settings(spec.folder, name) for name in _CONFIGS)
         io = replace(io, alignment=find_alignment(model | generation, decoder, held))
     return replace(

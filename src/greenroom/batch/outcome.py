@@ -10,6 +10,7 @@ class Outcome:
     finish_reason: str | None = None  # None if the model gave no answer
     error: str | None = None
     value: Any = None  # the text, parsed under a JSON Schema
+    segments: list[dict[str, Any]] | None = None  # of a recording, if they were asked for
     status: int | None = None  # with `body`, the response to a line in OpenAI's format
     body: dict[str, Any] | None = None
     tokens: int = 0

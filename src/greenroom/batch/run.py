@@ -19,9 +19,9 @@ from greenroom.batch.resume.progress import Job, Journal, Progress
 from greenroom.batch.rows import ADAPTER, is_asked
 from greenroom.batch.storage import Location
 from greenroom.batch.task import Task, transcribes
-from greenroom.batch.write.columns import AnswerColumns
 from greenroom.batch.write.outputs import TableWriter, format_of, write_responses
 from greenroom.batch.write.report import Meter, Summary
+from greenroom.batch.write.subtitles import SubtitleFolder
 from greenroom.pipe import open_package
 from greenroom.pipeline.errors import InputError, UnavailableError
 from greenroom.pipeline.files import home, is_file
@@ -29,6 +29,7 @@ from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.fingerprint import short_hash
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.builder import PromptBuilder
+from greenroom.pipeline.speech.subtitles import Subtitles
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Batch:
     language: str | None
     answer: dict[str, Any]
     engine: EngineOptions
+    subtitles: Subtitles | None = None
 
 
 def run_batch(batch: Batch) -> Summary:
@@ -68,17 +70,21 @@ def run_batch(batch: Batch) -> Summary:
     if source.kind == "files" and needs_prompts:
         raise InputError(f"say what to ask about the files of {batch.input} with --prompt")
     form = format_of(batch.output, source)
+    options = {name: value for name, value in batch.answer.items() if value is not None}
+    subtitles = SubtitleFolder(batch.output, batch.subtitles) if batch.subtitles else None
     task = Task(
         model=batch.model,
         base=source.base,
         prompt=batch.prompt,
         language=batch.language,
-        options={name: value for name, value in batch.answer.items() if value is not None},
+        options=options | ({"subtitles": True} if subtitles else {}),
         is_typed=form == "parquet",
     )
     task.check(spec)
     if source.kind == "openai":
         bodies.check_task(task)
+    if subtitles:
+        subtitles.check(source, is_resumed=progress.has_begun)
 
     with open_ledger(source, sees_video=sees_video) as ledger:
         _read(ledger, needs_prompts)
@@ -86,6 +92,8 @@ def run_batch(batch: Batch) -> Summary:
         with progress.resumed(_job(spec, batch.engine, task, ledger), ledger):
             earlier, _ = ledger.count()
             speed = _answer(ledger, progress, _outcomes(ledger, spec, batch, task))
+            if subtitles:
+                subtitles.write(ledger)
             progress.publish(lambda file: _write(file, form, ledger, task))
         return Summary(*ledger.count(), earlier, speed, ledger.failures(_SHOWN_FAILURES))
 
@@ -164,5 +172,5 @@ def _write(file: IO[bytes], form: Format, ledger: Ledger, task: Task) -> None:
     if ledger.source.kind == "openai":
         write_responses(file, ledger.entries())
     else:
-        writer = TableWriter(ledger.source, ledger.columns, AnswerColumns(task.schema))
+        writer = TableWriter(ledger.source, ledger.columns, task.columns)
         writer.write(file, form, ledger.entries())

@@ -14,7 +14,6 @@ from greenroom.batch.engines.workers import Worker, through_workers
 from greenroom.batch.rows import ADAPTER, adapter_cell, is_asked, question_cells
 from greenroom.batch.storage import Location
 from greenroom.batch.task import Task
-from greenroom.batch.write.columns import AnswerColumns
 from greenroom.cluster.actors import Actors, started_actors
 from greenroom.cluster.connection import connected
 from greenroom.pipe import Pipeline, open_package
@@ -38,8 +37,8 @@ def process(
 
     A row has `prompt` or `messages`, or else takes the `prompt` given here; and any number of
     pictures in `image`, of videos in `video` and of recordings in `audio`. `options` are those of
-    `generate` and `load`. A model given by name or folder starts now, and stops once no Dataset
-    needs it.
+    `generate`, `transcribe` and `load`. A model given by name or folder starts now, and stops once
+    no Dataset needs it.
     """
     if not isinstance(dataset, Dataset):
         raise InputError(f"dataset is a {type(dataset).__name__}, not a Ray Data Dataset")
@@ -69,7 +68,7 @@ class Answer(Worker):
             question_cells(row) | adapter_cell(row)
             for row in (rows if names else [{}] * len(block))
         )
-        return AnswerColumns(self.task.schema).appended(block, self.answer(cells))
+        return self.task.columns.appended(block, self.answer(cells))
 
 
 def _borrow(pipe: Pipeline, engine: dict[str, Any], task: Task) -> Actors:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from greenroom.batch.storage import Location
+from greenroom.batch.write.columns import AnswerColumns
 from greenroom.pipeline.decode.sampling.grammar import Constraints
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import PipelineSpec
@@ -13,6 +14,7 @@ from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
 from greenroom.pipeline.request import build_request
 from greenroom.pipeline.speech.model import SpeechModel
+from greenroom.pipeline.speech.options import SpeechOptions
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,22 @@ class Task:
     def schema(self) -> Mapping[str, Any] | None:
         return self.options.get("json_schema")
 
+    @property
+    def columns(self) -> AnswerColumns:
+        return AnswerColumns(self.schema, self.speech() if self._for_speech else None)
+
+    def speech(self, prompt: object = None) -> SpeechOptions:
+        """For a row with this prompt of its own."""
+        options = {n: v for n, v in self.options.items() if n in SpeechOptions.model_fields}
+        shared = {"language": self.language, "prompt": prompt or self.prompt}
+        return SpeechOptions.of(options | shared)
+
+    @property
+    def _for_speech(self) -> list[str]:
+        """The options that only a model that transcribes can take."""
+        given = {*self.options, *(["language"] if self.language is not None else [])}
+        return sorted(given & SpeechOptions.model_fields.keys() - {"temperature"})
+
     def check(self, spec: PipelineSpec) -> None:
         """A mistake that every row would meet is raised once, before any actor starts."""
         if name := next((name for name in _PER_ROW if name in self.options), None):
@@ -46,17 +64,17 @@ class Task:
         if transcribes(spec):
             self._check_for_speech(spec)
             return
-        if self.language is not None:
-            raise InputError("language is for a model that transcribes, and this one does not")
+        if names := self._for_speech:
+            raise InputError(f"{names[0]} is for a model that transcribes, and this one does not")
         request = build_request(spec, PromptBuilder(spec), self.prompt or "?", self.options)
         if grammar := request.choices[0].grammar:
             Constraints(spec).start(grammar)
 
     def _check_for_speech(self, spec: PipelineSpec) -> None:
-        SpeechModel(spec).checked_language(self.language)
+        SpeechModel(spec).brief(self.speech())
         if self.options.keys() & {"json_schema", "regex", "grammar"}:
             raise InputError("this model transcribes, so its text cannot be constrained")
-        if unused := [*(["prompt"] if self.prompt else []), *self.options]:
+        if unused := [name for name in self.options if name not in SpeechOptions.model_fields]:
             logger.warning("this model transcribes, and makes no use of %s", ", ".join(unused))
 
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from greenroom.cli.display import print_problem
-from greenroom.cli.flags import ANSWER, ENGINE, Model, chosen_adapter, option, with_groups
+from greenroom.cli.flags import ANSWER, ENGINE, SPEECH, Model, chosen_adapter, option, with_groups
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.speech.subtitles import Subtitles
 
 if TYPE_CHECKING:
     from greenroom.batch.write.report import Summary
@@ -22,14 +23,19 @@ _INPUT = "A folder, a table (JSONL, CSV, Excel, Parquet) or OpenAI's batch JSONL
 _OUTPUT = "A new .jsonl, .csv or .parquet file."
 
 
-@with_groups(answer=ANSWER, engine=ENGINE)
+@with_groups(answer=ANSWER, speech=SPEECH, engine=ENGINE)
 def batch(
     model: Model,
     source: Annotated[str, typer.Argument(metavar="INPUT", help=_INPUT)],
     output: Annotated[str, typer.Argument(metavar="OUTPUT", help=_OUTPUT)],
     prompt: Annotated[str | None, option("For each file, and each row that has none.")] = None,
     json_schema: Annotated[Path | None, option("A file. Its fields become columns.")] = None,
-    language: Annotated[str | None, option("To transcribe. Default: detect it.")] = None,
+    timestamps: Annotated[
+        bool | None, option("Keep the segments, in a column.", "--timestamps", panel="Speech")
+    ] = None,
+    subtitles: Annotated[
+        Subtitles | None, option("Write a file for each, in OUTPUT.subtitles/.", panel="Speech")
+    ] = None,
     submit: Annotated[
         str | None, option("Run as a job on this Ray.", panel="Job", metavar="URL")
     ] = None,
@@ -38,6 +44,7 @@ def batch(
     ] = None,
     *,
     answer: dict[str, Any],
+    speech: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
     """Answer every row of a table, or every file of a folder. Run it again to go on."""
@@ -50,11 +57,13 @@ def batch(
         raise InputError("--pip is for a job, so it needs --submit")
     answer["json_schema"] = read_mapping(json_schema, InputError) if json_schema else None
     answer["adapter"] = chosen_adapter(engine, needs_one=False)
+    language = speech.pop("language")
+    answer |= speech | {"timestamps": timestamps}
     options = EngineOptions.resolve(**engine)
     if submit:
         if options.address:
             raise InputError("a job runs on the Ray that --submit names; leave out the address")
-        given = {"prompt": prompt, "language": language, **answer}
+        given = {"prompt": prompt, "language": language, "subtitles": subtitles, **answer}
         raise typer.Exit(_submit(submit, model, [source, output], given, options, pip=bool(pip)))
     summary = run_batch(
         Batch(
@@ -65,6 +74,7 @@ def batch(
             language=language,
             answer=answer,
             engine=options,
+            subtitles=subtitles,
         )
     )
     _print_summary(summary)

@@ -73,6 +73,14 @@ ANSWER: Group = {
     "include_stop_str_in_output": (bool, "Keep the stop string at the end of the answer."),
 }
 
+SPEECH: Group = {
+    "language": (str, "Such as de, pt-BR, Spanish or auto. Default: the model's, or auto."),
+    "task": (Literal["transcribe", "translate"], "translate gives English. Default: the model's."),
+    "word_timestamps": (bool, "Time each word."),
+    "track": (int, "Which audio track, counted from 1. Default: the one that a player plays."),
+    "split_channels": (bool, "Hear each channel by itself, as for a speaker on each."),
+}
+
 _ON_BY_DEFAULT = ("capture", "cache")
 _IN_THE_SINGULAR = {"adapters": "adapter"}
 

@@ -11,29 +11,32 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast, get_args
 import typer
 
 from greenroom.cli.display import printable
-from greenroom.cli.flags import ENGINE, Model, option, with_groups
+from greenroom.cli.flags import ENGINE, SPEECH, Model, option, with_groups
 from greenroom.pipeline.errors import InputError, one_line
 from greenroom.pipeline.speech import subtitles
 
 if TYPE_CHECKING:
+    from greenroom.pipeline.speech.options import SpeechOptions
     from greenroom.pipeline.speech.transcript import TranscriptPiece
 
 Format = Literal["text", "json", "srt", "vtt"]
 
 
-@with_groups(engine=ENGINE)
+@with_groups(speech=SPEECH, engine=ENGINE)
 def transcribe(
     model: Model,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Audio or video, of any length.")],
-    language: Annotated[
-        str | None, option("Such as de, pt-BR, Spanish or auto. Default: the model's, or auto.")
-    ] = None,
     form: Annotated[
         Format | None, option("Default: as --output ends, or text.", "--format")
     ] = None,
     output: Annotated[Path | None, option("Write to this new file.")] = None,
     timestamps: Annotated[bool | None, option("Time each segment. On for srt and vtt.")] = None,
+    prompt: Annotated[str | None, option("Names and terms, spelt as they should be.")] = None,
+    temperature: Annotated[
+        float | None, option("Of the first try at a window. Default: 0.")
+    ] = None,
     *,
+    speech: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
     """Write down what is said in a recording."""
@@ -41,20 +44,23 @@ def transcribe(
     from greenroom.pipeline.options import EngineOptions
     from greenroom.pipeline.prompt.media.sounds import Sound
     from greenroom.pipeline.speech.model import SpeechModel
+    from greenroom.pipeline.speech.options import SpeechOptions
 
     form = form or _format_of(output)
-    if timestamps is False and form in ("srt", "vtt"):
-        raise InputError(f"{form} needs timestamps, so leave out --no-timestamps")
-    timestamps = bool(timestamps) or form in ("srt", "vtt")
-    options = EngineOptions.resolve(**engine)
-    sound = Sound.of(file)
+    speech |= {"prompt": prompt, "temperature": temperature, "timestamps": timestamps}
+    speech["subtitles"] = form in get_args(subtitles.Subtitles)
+    asked, options = SpeechOptions.of(speech), EngineOptions.resolve(**engine)
+    if timestamps is False and (asked.subtitles or asked.word_timestamps):
+        needy = form if asked.subtitles else "--word-timestamps"
+        raise InputError(f"{needy} needs timestamps, so leave out --no-timestamps")
+    sound = Sound.of(file).on_track(asked.track)
     sound.check()  # a mistake should have to wait neither for a download nor for Ray
     with _writer(output) as write:
         spec = open_package(model, options)
-        SpeechModel(spec).checked_language(language)
+        SpeechModel(spec).brief(asked)
         with Pipeline(spec, options) as pipe:
-            pieces = pipe.stream_transcript(sound, language=language, timestamps=timestamps)
-            for text in _render(_with_progress(pieces), form, timestamps=timestamps):
+            pieces = pipe.stream_transcript(sound, **speech)
+            for text in _render(_with_progress(pieces), form, asked):
                 write(text)
 
 
@@ -64,21 +70,16 @@ def _format_of(output: Path | None) -> Format:
 
 
 def _render(
-    pieces: Iterable["TranscriptPiece"], form: Format, *, timestamps: bool
+    pieces: Iterable["TranscriptPiece"], form: Format, asked: "SpeechOptions"
 ) -> Iterator[str]:
+    segments = (each for piece in pieces for each in piece.segments if subtitles.line(each.text))
     if form == "json":
         yield from (json.dumps(asdict(piece.result)) + "\n" for piece in pieces if piece.result)
-        return
-    if form == "vtt":
-        yield subtitles.VTT_HEADER
-    spoken = (segment for piece in pieces for segment in piece.segments if subtitles.line(segment))
-    for number, segment in enumerate(spoken, 1):
-        if form == "text":
-            yield (subtitles.timed_line if timestamps else subtitles.line)(segment) + "\n"
-        else:
-            yield (
-                subtitles.srt_cue(segment, number) if form == "srt" else subtitles.vtt_cue(segment)
-            )
+    elif form == "text":
+        for segment in segments:
+            yield from subtitles.text_lines(segment, is_timed=asked.timestamps)
+    else:
+        yield from subtitles.written(subtitles.cues_of(segments), form)
 
 
 def _with_progress(pieces: Iterable["TranscriptPiece"]) -> Iterator["TranscriptPiece"]:

@@ -12,10 +12,8 @@ from greenroom.protocols.allocator import return_large_blocks
 from greenroom.protocols.endpoints import CHAT, COMPLETIONS, ENDPOINTS
 from greenroom.protocols.errors import ApiError, Json
 from greenroom.protocols.exchange import Context, Exchange, MediaLoader
-from greenroom.protocols.openai.transcriptions import Transcription, TranscriptionBody
+from greenroom.protocols.openai.transcriptions import UPLOADS, Transcription, TranscriptionBody
 from greenroom.protocols.parameters import unsupported
-
-TRANSCRIPTIONS = "/v1/audio/transcriptions"
 
 
 class Service:
@@ -54,9 +52,9 @@ class Service:
         context = Context(self._driver, name, trace, self._load_media, self._heavy_turns)
         return endpoint.exchange(context, given)
 
-    def transcription(self, form: object, trace: Trace) -> Transcription:
-        transcription = TranscriptionBody.read(form)
-        return Transcription(self._transcriber, transcription, trace)
+    def transcription(self, url: str, form: object, trace: Trace) -> Transcription:
+        """At one of the `UPLOADS`."""
+        return Transcription(self._transcriber, TranscriptionBody.read(form), UPLOADS[url], trace)
 
     def model(self, name: str | None = None) -> Json:
         modalities = {component.modality for component in self._driver.spec.order}

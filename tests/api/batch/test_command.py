@@ -96,6 +96,32 @@ def test_a_speech_model_transcribes_a_folder(batch, tmp_path):
     assert "noise.mp3 is not audio" in broken["error"]
 
 
+def test_a_folder_gets_segments_and_subtitles_and_corrections_stay(batch, tmp_path, caplog):
+    (tmp_path / "in/more").mkdir(parents=True)
+    for name in ("talk.wav", "Talk.mp3", "more/a.b.wav"):
+        shutil.copy(REFERENCES / "english.wav", tmp_path / "in" / name)
+    command = package_or_skip("openai/whisper-tiny"), "in", "out.parquet", "--word-timestamps"
+    folder = tmp_path / "out.parquet.subtitles"
+    folder.mkdir()
+    assert batch(*command, "--subtitles=srt")[0] == 2  # it is somebody else's
+    folder.rmdir()
+    assert batch(*command, "--subtitles=srt")[0] == 0
+    files = [folder / name for name in ("more/a.b.srt", "Talk.mp3.srt", "talk.wav.srt")]
+    [text] = {file.read_text() for file in files}
+    assert text.startswith("1\n00:00:00,000 --> 00:00:02,")
+    table = pq.read_table(tmp_path / "out.parquet")
+    for row in table.to_pylist():
+        said = [word["word"] for segment in row["segments"] for word in segment["words"]]
+        assert "".join(said).strip() == row["text"] != ""
+
+    files[0].unlink()
+    files[1].write_text("corrected")
+    assert batch(*command, "--subtitles=srt")[0] == 0
+    assert [file.read_text() for file in files] == [text, "corrected", text]
+    assert "Talk.mp3.srt has changed" in caplog.text
+    assert pq.read_table(tmp_path / "out.parquet") == table
+
+
 def test_parquet_keeps_the_types_of_its_columns(batch, tiny_llama, tmp_path):
     columns = {
         "prompt": pa.array(["a"]).dictionary_encode(),

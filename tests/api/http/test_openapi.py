@@ -8,7 +8,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from greenroom.protocols.endpoints import CHAT, COMPLETIONS
-from greenroom.protocols.service import TRANSCRIPTIONS
+from greenroom.protocols.openai.transcriptions import TRANSCRIPTIONS
 
 CHECKS = [not_a_server_error, checks.content_type_conformance, checks.response_schema_conformance]
 

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from greenroom import GreenroomError, UnavailableError
 from greenroom.pipeline.results import Piece
 from greenroom.protocols.endpoints import CHAT
-from greenroom.protocols.service import TRANSCRIPTIONS
+from greenroom.protocols.openai.transcriptions import TRANSCRIPTIONS
 from greenroom.serve.http import gate
 from greenroom.serve.settings import HttpSettings
 from support.http_server import HELLO, asking, image_part, png, serving

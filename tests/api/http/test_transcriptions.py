@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from itertools import pairwise
 
 import numpy as np
 import openai
@@ -10,6 +11,8 @@ import pytest
 from openai.types.audio import TranscriptionVerbose
 
 from greenroom.protocols.openai import transcriptions
+from greenroom.protocols.openai.transcriptions import TRANSLATIONS
+from greenroom.serve.http import gate
 from support.http_server import NAME
 from support.recordings import REFERENCES, clip, silence, write
 
@@ -70,6 +73,42 @@ def test_a_segment_tells_where_its_window_began_and_how_warm_it_was(whisper, tmp
         assert (segment.seek, segment.temperature) == (pytest.approx(3960, abs=5), 0.1)
 
 
+def test_words_in_openais_form(whisper):
+    answer = verbose(whisper, ENGLISH, timestamp_granularities=["word", "segment"])
+    assert [word.word for word in answer.words] == SAID[True].split()
+    assert all(a.start < a.end <= b.start for a, b in pairwise(answer.words))
+
+
+def test_a_translation(whisper):
+    """Tiny gives Spanish all the same, but less surely."""
+    files, form = {"file": (REFERENCES / "spanish.wav").read_bytes()}, "verbose_json"
+    answer = whisper.http.post(TRANSLATIONS, files=files, data={"response_format": form}).json()
+    assert (answer["task"], answer["language"]) == ("translate", "es")
+    assert answer["segments"][0]["avg_logprob"] < SCORES[1]["avg_logprob"] - 0.05
+
+
+def test_a_stream_has_times_and_progress_and_ends_with_the_subtitles(whisper, tmp_path):
+    late = write(tmp_path / "late.wav", np.concatenate([silence(70), clip()]))
+    *deltas, done = transcribe(whisper, late, stream=True, include=["subtitles"])
+    assert (deltas[0].delta, 0 < deltas[0].progress < 70) == ("", True)
+    assert {round(event.duration) for event in (*deltas, done)} == {75}
+    spoken = [event.segment for event in deltas if event.delta]
+    assert spoken[0]["start"] == pytest.approx(70, abs=0.5)
+    assert "".join(segment["text"] for segment in spoken).strip() == done.text
+    assert done.subtitles["srt"] == transcribe(whisper, late, response_format="srt")
+
+
+def test_an_upload_has_limits_of_its_own(whisper, monkeypatch):
+    monkeypatch.setattr(gate, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(gate, "MAX_HELD_BYTES", 1000)
+    assert transcribe(whisper).text == SAID[False]
+    for limit, status in [("MAX_SPOOLED_BYTES", 429), ("MAX_UPLOAD_BYTES", 413)]:
+        monkeypatch.setattr(gate, limit, 1000)
+        with pytest.raises(openai.APIStatusError) as refusal:
+            transcribe(whisper, bytes(2000))
+        assert refusal.value.status_code == status
+
+
 def test_a_recording_past_the_limit_is_refused(whisper, tmp_path, monkeypatch):
     monkeypatch.setattr(transcriptions, "MAX_RECORDING_SECONDS", 60)
     told = write(tmp_path / "told.flac", silence(61), "flac")
@@ -86,9 +125,10 @@ def test_a_recording_past_the_limit_is_refused(whisper, tmp_path, monkeypatch):
         ({"file": b"not a sound"}, "not audio in a known format"),
         ({"file": b""}, "not audio in a known format"),
         ({"language": "elvish"}, "has no 'elvish'"),
-        ({"prompt": "Names"}, "prompt: this parameter is not supported"),
+        ({"prompt": "word " * 300}, "prompt: it has 300 tokens"),
+        ({"extra_body": {"track": 2}, "stream": True}, "has no audio track 2"),
         ({"temperature": 1.5}, "temperature"),
-        ({"timestamp_granularities": ["word"]}, "word is not supported"),
+        ({"timestamp_granularities": ["word"]}, "word needs the response_format verbose_json"),
         ({"include": ["logprobs"]}, "include"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"response_format": "srt", "stream": True}, "stream"),

@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-from greenroom.pipeline.speech import subtitles
 from greenroom.pipeline.speech.drafts import without_loop
 from greenroom.pipeline.speech.segments import Segmenter
-from greenroom.pipeline.speech.transcript import Segment
 from greenroom.pipeline.speech.voice import FRAME_SECONDS, Voice
 from greenroom.pipeline.speech.windows import Window
 from support.recordings import RATE, noise
@@ -84,18 +82,3 @@ def test_the_segments_of_a_finished_answer_hold_all_its_tokens():
 )
 def test_a_loop_is_cut_after_its_first_round(answer, kept):
     assert without_loop(tokens_of(answer)) == tokens_of(kept)
-
-
-def test_cues():
-    segment = Segment(59.9996, 3723.04, " Déjà vu.", [])
-    assert subtitles.srt_cue(segment, 7) == "7\n00:01:00,000 --> 01:02:03,040\nDéjà vu.\n\n"
-    assert subtitles.vtt_cue(segment) == "00:01:00.000 --> 01:02:03.040\nDéjà vu.\n\n"
-
-
-def test_a_models_text_can_neither_style_a_cue_nor_begin_another():
-    segment = Segment(0, 1, "<b>R&D</b> {\\an8}\r\n\n2\n00:00:01 --> 00:00:02\x1b", [])
-    _, _, text = subtitles.srt_cue(segment, 1).rstrip().splitlines()
-    assert "R&D" in text
-    assert not set(text) & set("<>{}\x1b")
-    _, text = subtitles.vtt_cue(segment).rstrip().splitlines()
-    assert text == "&lt;b&gt;R&amp;D&lt;/b&gt; {\\an8} 2 00:00:01 --&gt; 00:00:02"

@@ -39,7 +39,6 @@ class NativeDecoder(PipelineDecoderComponent):
         self._lowered = lowered
         self.engine = Engine("native", target.device, target.description)
         self.embeds_tokens, self.runs_ahead = lowered.embeds_tokens, target.runs_ahead
-        self.gives_queries = bool(lowered.queries)
 
         limits = replace(limits, context=min(limits.context, lowered.context))
         sizes = {g: target.block_bytes(plan, g) for g in dict.fromkeys(plan.groups.values())}

@@ -19,10 +19,11 @@ from greenroom.batch.read.folder import KINDS
 from greenroom.batch.read.media import load_image, load_sound, load_video
 from greenroom.batch.rows import ADAPTER, Question, files_named, without_videos
 from greenroom.batch.task import Task, transcribes
-from greenroom.batch.write.columns import AnswerColumns, parse_answer
+from greenroom.batch.write.columns import parse_answer
 from greenroom.pipeline.errors import GreenroomError, InputError, one_line
 from greenroom.pipeline.prompt.media.pictures import MAX_IMAGE_BYTES
 from greenroom.pipeline.request import Request, build_request
+from greenroom.pipeline.speech.transcript import described
 from greenroom.protocols.service import Service
 
 # For each decoder: a full step of 64, and as many again to take the places that come free.
@@ -37,7 +38,7 @@ class Answerer:
     def __init__(self, driver: Driver, task: Task) -> None:
         self._driver = driver
         self._task = task
-        self._columns = AnswerColumns(task.schema)
+        self._columns = task.columns
         self._transcriber = Transcriber(driver) if transcribes(driver.spec) else None
         self._service = Service(driver, None, self._fetch)
         self._places = asyncio.Semaphore(ROWS_IN_FLIGHT)
@@ -132,10 +133,13 @@ class Answerer:
     async def _transcribe(self, transcriber: Transcriber, question: Question) -> Outcome:
         if question.images or len(question.audio) != 1:
             raise InputError("this model transcribes, so a row needs one recording and no image")
+        options = self._task.speech(question.conversation)
         sound = await asyncio.to_thread(load_sound, question.audio[0], self._task.base)
-        async with aclosing(transcriber.stream(sound, language=self._task.language)) as pieces:
+        async with aclosing(transcriber.stream(sound, options)) as pieces:
             [result] = [piece.result async for piece in pieces if piece.result]
-        return Outcome(text=result.text.strip(), finish_reason="stop", tokens=len(result.tokens))
+        outcome = Outcome(text=result.text.strip(), finish_reason="stop", tokens=len(result.tokens))
+        segments = [described(segment, with_tokens=False) for segment in result.segments]
+        return replace(outcome, segments=segments) if options.is_timed else outcome
 
     async def _respond(self, url: str, body: dict[str, Any]) -> Outcome:
         body = bodies.completed(url, body, self._task, self._driver.spec.adapter_names)

@@ -33,7 +33,7 @@ _UNSEALED_VERSION = 1
 SAVE_SECONDS = 1.0  # some stores allow one write a second to a name
 _PART_BYTES = 1 << 20
 _MAX_FILE_BYTES = 2 << 30
-_SAVED = ("text", "finish_reason", "error", "value", "status", "body", "tokens")
+_SAVED = ("text", "finish_reason", "error", "value", "segments", "status", "body", "tokens")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,10 @@ class Progress:
         self._job_files = self.folder / "job.json", self.folder / "job.copy.json"
         self._state: dict[str, Any] = {}
         self._tag = "local" if output.is_local else secrets.token_hex(4)  # see _locked
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._state)
 
     def check_ownership(self) -> None:
         """Neither the output nor the folder may be anyone else's."""

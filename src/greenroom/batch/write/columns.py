@@ -10,6 +10,7 @@ import pyarrow as pa
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.write.cells import as_arrow, as_text
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.speech.options import SpeechOptions
 
 _SCALARS = {
     "string": pa.string(),
@@ -22,13 +23,20 @@ _MAX_TYPED_DEPTH = 4  # below it, and so in a recursive schema, a value is JSON 
 
 
 class AnswerColumns:
-    """`text`, a column for each field of the JSON Schema, `finish_reason` and `error`."""
+    """`text`, a column for each field of the JSON Schema, `finish_reason` and `error`.
 
-    def __init__(self, schema: Mapping[str, Any] | None) -> None:
+    A recording that is timed has `segments` in place of the fields.
+    """
+
+    def __init__(
+        self, schema: Mapping[str, Any] | None, speech: SpeechOptions | None = None
+    ) -> None:
         self._schema = schema
         self._is_object = schema is not None and bool(self._properties(schema))
         self.fields: dict[str, pa.DataType] = {}
-        if schema is not None:
+        if speech and speech.is_timed:
+            self.fields = {"segments": pa.list_(_segment_type(speech))}
+        elif schema is not None:
             parts = self._properties(schema) or {"value": schema}
             self.fields = {name: self._type(part, _MAX_TYPED_DEPTH) for name, part in parts.items()}
 
@@ -47,7 +55,8 @@ class AnswerColumns:
         return pa.schema([text, *fields, *ending])
 
     def cells(self, outcome: Outcome) -> list[Any]:
-        return [outcome.text, *self._values(outcome.value), outcome.finish_reason, outcome.error]
+        value = outcome.value if outcome.segments is None else outcome.segments
+        return [outcome.text, *self._values(value), outcome.finish_reason, outcome.error]
 
     def appended(self, table: pa.Table, outcomes: Sequence[Outcome]) -> pa.Table:
         rows = list(map(self.cells, outcomes))
@@ -100,6 +109,17 @@ class AnswerColumns:
             else:
                 return part
         return {}
+
+
+def _segment_type(speech: SpeechOptions) -> pa.DataType:
+    times = dict.fromkeys(("start", "end"), pa.float64())
+    fields = cue = times | {"text": pa.string()}
+    if speech.word_timestamps:
+        word = {"word": pa.string(), **times, "probability": pa.float64()}
+        fields = fields | {"words": pa.list_(pa.struct(word))}
+    if speech.subtitles:
+        fields = fields | {"cues": pa.list_(pa.struct(cue))}
+    return pa.struct(fields | ({"channel": pa.int64()} if speech.split_channels else {}))
 
 
 def parse_answer(text: str, finish_reason: str) -> Any:

@@ -3,19 +3,20 @@
 import codecs
 import io
 import re
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
 
 from pydantic_core import from_json
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
-from greenroom.pipeline.errors import one_line
+from greenroom.pipeline.errors import UnavailableError, one_line
 from greenroom.protocols.errors import ApiError, Json
 
 # A value takes a few bytes in a body and a hundred in memory, and parsing holds up every stream.
 MAX_JSON_MARKS = 1_000_000
 MAX_HALF_CHARACTERS = 100_000
-_MAX_FIELDS = 64
+_MAX_FIELDS, _FIELD_BYTES = 64, 16 << 10
 
 # The escape of a surrogate that lacks its partner, as where JavaScript has cut a string.
 _HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -58,19 +59,27 @@ def _without_half_characters(body: bytes) -> bytes:
     return mended.getvalue()
 
 
-async def read_form(request: Request, lists: Collection[str]) -> Json:
-    """The fields that are `lists` may come several times, with or without [] after their names."""
+@asynccontextmanager
+async def read_form(request: Request, lists: Collection[str]) -> AsyncIterator[Json]:
+    """The fields that are `lists` may come several times, with or without [] after their names.
+
+    Its file is spooled to a temporary one, which has no name and so cannot be left behind.
+    """
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError(400, "the body must be multipart/form-data, with the recording as `file`")
-    fields: Json = {}
     try:
-        async with request.form(max_files=1, max_fields=_MAX_FIELDS) as form:
-            for spelt, given in form.multi_items():
-                value = await given.read() if isinstance(given, UploadFile) else given
-                if (name := spelt.removesuffix("[]")) in lists:
-                    fields.setdefault(name, []).append(value)
-                else:
-                    fields[name] = value
+        form = await request.form(max_files=1, max_fields=_MAX_FIELDS, max_part_size=_FIELD_BYTES)
     except ValueError as error:
         raise ApiError(400, f"the form is not valid: {one_line(error)}") from None
-    return fields
+    except OSError as error:
+        raise UnavailableError(f"the server cannot keep the upload: {error.strerror}") from None
+
+    fields: Json = {}
+    for spelt, given in form.multi_items():
+        name = spelt.removesuffix("[]")
+        value = given.file if isinstance(given, UploadFile) else given
+        fields[name] = [*fields.get(name, ()), value] if name in lists else value
+    try:
+        yield fields
+    finally:
+        await form.close()

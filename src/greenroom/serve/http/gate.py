@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 
 from starlette.datastructures import Headers
@@ -13,7 +14,7 @@ from greenroom.actors.driver.trace import Trace
 from greenroom.pipeline.errors import OverloadedError
 from greenroom.protocols.endpoints import ENDPOINTS
 from greenroom.protocols.errors import ApiError
-from greenroom.protocols.service import TRANSCRIPTIONS
+from greenroom.protocols.openai.transcriptions import UPLOADS
 from greenroom.serve.http import pace
 from greenroom.serve.http.access import Access
 from greenroom.serve.http.queues import MAX_HELD_BYTES, Place, Queue
@@ -21,13 +22,30 @@ from greenroom.serve.http.replies import CLIENT_LEFT, refusal
 from greenroom.serve.settings import HttpSettings
 
 MAX_BODY_BYTES = 64 << 20
+# A recording is kept on disk, so it has limits of its own: for one, and for all under way.
+MAX_UPLOAD_BYTES, MAX_SPOOLED_BYTES = 2 << 30, 8 << 30
 
 # Gets the route, the status and the trace of each request to /v1, at its end.
 Observer = Callable[[str, int, Trace], None]
 
-_POSTS = (*ENDPOINTS, TRANSCRIPTIONS)
+_POSTS = (*ENDPOINTS, *UPLOADS)
 _PUBLIC = re.compile(r"/?|/health|/openapi\.json|/page/(vendor/)?[\w.-]+")
 _TAME_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
+
+
+@dataclass
+class _Store:
+    """Where the bodies of requests under way are kept. Sizes are in bytes."""
+
+    is_disk: bool
+    used: int = 0
+
+    def check(self, size: int) -> None:
+        if size > (largest := MAX_UPLOAD_BYTES if self.is_disk else MAX_BODY_BYTES):
+            message = f"the body is larger than the limit of {largest >> 20} MiB"
+            raise ApiError(413, message, code="request_too_large")
+        if self.used > (capacity := MAX_SPOOLED_BYTES if self.is_disk else MAX_HELD_BYTES):
+            raise OverloadedError(f"the requests under way hold {capacity >> 20} MiB")
 
 
 class Gate:
@@ -40,7 +58,7 @@ class Gate:
         self._access = Access(settings)
         self._observer = observer
         self._entrance = entrance
-        self._held_bytes = 0
+        self._memory, self._disk = _Store(is_disk=False), _Store(is_disk=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -68,7 +86,8 @@ class Gate:
             if not _PUBLIC.fullmatch(path):
                 self._access.check_key(headers)
             if scope["method"] == "POST":
-                with self._admitted(headers, receive) as (state["place"], limited):
+                store = self._disk if path in UPLOADS else self._memory
+                with self._admitted(headers, receive, store) as (state["place"], limited):
                     await self._app(scope, limited, send_with_id)
             else:
                 await self._app(scope, receive, send_with_id)
@@ -85,12 +104,14 @@ class Gate:
                 self._observer(route, state.get("status", CLIENT_LEFT), trace)
 
     @contextmanager
-    def _admitted(self, headers: Headers, receive: Receive) -> Iterator[tuple[Place, Receive]]:
+    def _admitted(
+        self, headers: Headers, receive: Receive, store: _Store
+    ) -> Iterator[tuple[Place, Receive]]:
         """A place in the queue, and a way to the body that keeps to the limits."""
-        is_whole, patience = False, pace.Patience()
+        size, is_whole, patience = 0, False, pace.Patience()
 
         async def limited() -> Message:
-            nonlocal is_whole
+            nonlocal size, is_whole
             if is_whole:
                 return await receive()
             try:
@@ -100,21 +121,19 @@ class Gate:
                 raise ApiError(408, f"the body stalled, or came at less than {least}") from None
             count, is_whole = len(message.get("body", b"")), not message.get("more_body")
             patience.earn(count)
-            place.body_bytes += count
-            self._held_bytes += count
-            _check_size(place.body_bytes)
-            if self._held_bytes > MAX_HELD_BYTES:
-                raise OverloadedError(f"the requests under way hold {MAX_HELD_BYTES >> 20} MiB")
+            size, store.used = size + count, store.used + count
+            place.body_bytes = 0 if store.is_disk else size
+            store.check(size)
             return message
 
         if (declared := headers.get("content-length", "")).isdecimal():
-            _check_size(int(declared[:20]))
+            store.check(int(declared[:20]))
         place = Place(self._entrance)
         try:
             yield place, limited
         finally:
             place.leave()
-            self._held_bytes -= place.body_bytes
+            store.used -= size
 
 
 async def _next_message(receive: Receive) -> Message:
@@ -123,9 +142,3 @@ async def _next_message(receive: Receive) -> Message:
         return await receive()
     except Exception:
         return {"type": "http.disconnect"}
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        message = f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
-        raise ApiError(413, message, code="request_too_large")

@@ -5,14 +5,13 @@ from pydantic.json_schema import models_json_schema
 
 from greenroom.protocols.endpoints import ENDPOINTS
 from greenroom.protocols.errors import Json
-from greenroom.protocols.openai.transcriptions import TranscriptionBody
+from greenroom.protocols.openai.transcriptions import UPLOADS, TranscriptionBody
 from greenroom.protocols.parameters import CALLER_NAMES, Body
-from greenroom.protocols.service import TRANSCRIPTIONS
 from greenroom.serve.settings import HttpSettings
 
 _BODIES: dict[str, tuple[str, type[Body]]] = {
     **{url: ("application/json", endpoint.body) for url, endpoint in ENDPOINTS.items()},
-    TRANSCRIPTIONS: ("multipart/form-data", TranscriptionBody),
+    **dict.fromkeys(UPLOADS, ("multipart/form-data", TranscriptionBody)),
 }
 _REFERENCE = "#/components/schemas/{model}"
 _DETAILS = {
@@ -47,7 +46,8 @@ def describe(app: FastAPI, settings: HttpSettings, models: list[str]) -> None:
             content = {kind: {"schema": _reference(body.__name__)}}
             operation["requestBody"] = {"required": True, "content": content}
             operation["responses"]["200"]["content"]["text/event-stream"] = {}
-    document["paths"][TRANSCRIPTIONS]["post"]["responses"]["200"]["content"]["text/plain"] = {}
+        if path in UPLOADS:
+            operation["responses"]["200"]["content"]["text/plain"] = {}
 
 
 def _schemas(models: list[str]) -> Json:

@@ -1,16 +1,17 @@
 """The HTTP application over a catalog of models. It needs no Ray, so any ASGI server can run it."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from greenroom.actors.driver.trace import Trace
 from greenroom.protocols.endpoints import ENDPOINTS
-from greenroom.protocols.errors import ApiError
-from greenroom.protocols.service import TRANSCRIPTIONS, Service
+from greenroom.protocols.errors import ApiError, Json
+from greenroom.protocols.openai.transcriptions import LIST_FIELDS, UPLOADS
+from greenroom.protocols.service import Service
 from greenroom.serve.http.bodies import read_form, read_json
 from greenroom.serve.http.catalog import Catalog
 from greenroom.serve.http.gate import Gate, Observer
@@ -92,11 +93,19 @@ def _add_endpoints(app: FastAPI, catalog: Catalog, settings: HttpSettings) -> No
             service, trace = await admit(request, body := await read_json(request))
             return Reply(service.begin(url, body, trace), trace)
 
+    def add_upload(url: str) -> None:
+        @app.post(url)
+        async def listen(request: Request, form: Annotated[Json, Depends(_form)]) -> Response:
+            service, trace = await admit(request, form)
+            return Reply(service.transcription(url, form, trace), trace)
+
     for url in ENDPOINTS:
         add(url)
+    for url in UPLOADS:
+        add_upload(url)
 
-    @app.post(TRANSCRIPTIONS)
-    async def create_transcription(request: Request) -> Response:
-        form = await read_form(request, ["timestamp_granularities"])
-        service, trace = await admit(request, form)
-        return Reply(service.transcription(form, trace), trace)
+
+async def _form(request: Request) -> AsyncIterator[Json]:
+    """FastAPI ends a dependency once the reply is sent, and so the file lasts until then."""
+    async with read_form(request, LIST_FIELDS) as form:
+        yield form
