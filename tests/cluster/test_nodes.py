@@ -15,7 +15,7 @@ from greenroom import UnavailableError, load
 from greenroom.actors.driver.replica import Parcel
 from greenroom.actors.driver.routing import Prefixes
 from greenroom.actors.driver.trace import Trace
-from greenroom.cluster import placement
+from greenroom.cluster import sharing
 from greenroom.cluster.actors import started_actors
 from greenroom.cluster.package import SharedPackage
 from greenroom.pipeline.adapters.loading import with_adapters
@@ -40,7 +40,7 @@ REQUEST = {"images": [noise(0)], "max_tokens": 30, "ignore_eos": True, "temperat
 @pytest.fixture(scope="module")
 def cluster():
     with local_cluster(gpus=(2, 2)) as cluster, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(placement, "find_spec", lambda name: True)  # whether or not CuPy is here
+        patch.setattr(sharing, "find_spec", lambda name: True)  # whether or not CuPy is here
         yield cluster
 
 

@@ -1,4 +1,4 @@
-"""Placing Qwen3.5-35B-A3B, from its config and without weights, on clusters that are only counts."""
+"""Placing Qwen3.5-35B-A3B, from its config alone, on clusters that are only counts."""
 
 import json
 from itertools import pairwise
@@ -113,7 +113,9 @@ def test_a_model_in_stages_has_whole_gpus_beside_another(large, tiny_llama):
 
 @pytest.mark.parametrize("name", [name for name in RECIPES if "-" not in name])
 def test_a_sketch_needs_what_the_converted_checkpoint_does(tmp_path, name):
-    checkpoint = RECIPES[name].write(tmp_path / "checkpoint", read_record(name))
+    record = read_record(name)
+    record["config"]["dtype"] = "bfloat16"  # as a recipe's weights are
+    checkpoint = RECIPES[name].write(tmp_path / "checkpoint", record)
     convert(checkpoint, tmp_path / "package", name)
     (checkpoint / "model.safetensors").unlink()
     specs = read_package(tmp_path / "package"), sketch(checkpoint, tmp_path, name)

@@ -20,7 +20,11 @@ def peak_bytes() -> dict[str, int]:
 
 def actors() -> list[tuple[str, psutil.Process]]:
     """Ray titles a worker by its actor's class."""
-    kinds = {"ray::Decoder": "decoder", "ray::Component": "other components"}
+    kinds = {
+        "ray::Decoder": "decoder",
+        "ray::Stage": "other stages",
+        "ray::Component": "other components",
+    }
     found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):

@@ -8,6 +8,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -321,6 +322,7 @@ def test_serve_deploys_several_models_and_scales_one(cluster, tiny_llama, tmp_pa
     scaling = {"decoder": {"max_replicas": 2}}
     declined = {"model": str(toy_graphs.forgetful(tmp_path / "p")), "backend": "native"}
     models = {"tiny": {"model": str(tiny_llama), "components": scaling}, "org/other": declined}
+    models["cut"] = {"model": str(tiny_llama), "stages": 2, "decoders": 1}
     app["args"] |= {"model": None, "models": models}
     eager = {"max_replicas": 2, "target_ongoing_requests": 2, "upscale_delay_s": 0}
     eager |= {"min_replicas": 1, "look_back_period_s": 2}
@@ -337,6 +339,12 @@ def test_serve_deploys_several_models_and_scales_one(cluster, tiny_llama, tmp_pa
     eventually(lambda: decoders() == 1, PATIENCE)
     with pytest.raises(openai.InternalServerError, match="org/other failed to load: native decl"):
         service.openai.completions.create(model="org/other", prompt="a")
+    eventually(lambda: service.health()["models"]["cut"]["status"] == "ready", PATIENCE)
+    ask = partial(service.openai.completions.create, prompt="a", temperature=1, seed=1)
+    for stage in live_actors("Stage"):  # all of its stages start anew, and the request waits
+        os.kill(stage["Pid"], signal.SIGKILL)
+    assert ask(model="cut").choices == ask(model="tiny").choices
+    assert [again["Pid"] != stage["Pid"] for again in live_actors("Stage")] == [True]
     with answers_held("tiny.decoder"):
         streams = [Stream(service) for _ in range(6)]
         eventually(lambda: decoders() == 2, PATIENCE)
