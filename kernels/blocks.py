@@ -45,6 +45,7 @@ class Quantized:
     load: Callable[[], Blocks]
     exact: Callable[[], NDArray[np.float32]] | None = None  # the matrix, if the blocks round it
     is_computed: bool = False  # `load` quantises it, which is slow
+    unrounded: Callable[[], NDArray[Any]] | None = None  # for a target that rounds in its own way
 
     @property
     def shape(self) -> tuple[int, int]:

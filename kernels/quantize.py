@@ -28,7 +28,14 @@ def rounded(
     depth, columns = shape
     name = name and f"{name} as int{bits}, method {METHOD}"
     return Quantized(
-        name, bits, columns, depth, lambda: quantize(exact(), bits), exact, is_computed=True
+        name,
+        bits,
+        columns,
+        depth,
+        lambda: quantize(exact(), bits),
+        exact,
+        is_computed=True,
+        unrounded=exact,
     )
 
 

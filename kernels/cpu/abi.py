@@ -4,7 +4,17 @@ from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
 # number_format
-FORMATS = ("float32", "float16", "bfloat16", "bfloat16 dot", "int16", "int8", "int4")
+FORMATS = (
+    "float32",
+    "float16",
+    "bfloat16",
+    "bfloat16 dot",
+    "int16",
+    "int8",
+    "int4",
+    "int8 short",
+    "int4 short",
+)
 
 
 def _struct(name: str, /, **fields: Any) -> type[Structure]:
@@ -139,5 +149,10 @@ Experts = _struct(
     **dict.fromkeys(("alpha", "beta", "limit"), c_float),
 )
 Ceiling = _struct(
-    "ceiling_args", data=c_void_p, amount=c_int64, streams=c_int32, format=c_int32, results=c_void_p
+    "ceiling_args",
+    data=c_void_p,
+    amount=c_int64,
+    streams=c_int32,
+    instruction=c_int32,
+    results=c_void_p,
 )

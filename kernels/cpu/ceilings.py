@@ -7,10 +7,11 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu import abi
-from greenroom.kernels.cpu.library import Library, ThreadPool
+from greenroom.kernels.cpu.library import Library, ThreadPool, forced_build, usable_libraries
 
 _SCANNED_BYTES = 512 << 20  # more than a last-level cache
-_ROUNDS = 20_000_000  # long enough for the system to give each thread a core
+_ROUNDS = 10_000_000  # long enough for the system to give each thread a core
+_MOST_OPERATIONS = 1 << 37  # for matrix instructions, whose rounds are long
 
 
 def read_bandwidth(library: Library, threads: int) -> float:
@@ -21,11 +22,19 @@ def read_bandwidth(library: Library, threads: int) -> float:
     return each * threads / min(times)
 
 
-def peak_arithmetic(library: Library, threads: int, number_format: str) -> float:
-    """Operations a second, in the instructions that multiply weights of this format."""
-    code, halves = abi.FORMATS.index(number_format), np.full(64, 0.5, np.float32)
-    operations: int = library.dll.gr_round_operations(code) * _ROUNDS * threads
-    return operations / _best_time(library, threads, "multiply", halves, _ROUNDS, format=code)
+def peak_arithmetic(library: Library, threads: int, bits: int) -> float:
+    """Operations a second, in the processor's best instruction for numbers of `bits`.
+
+    It need not be one that the kernels use, but a build that was forced is held to its own.
+    """
+    is_free, halves, rates = not forced_build(), np.full(64, 0.5, np.float32), []
+    for build in usable_libraries()[:2] if is_free else [library]:  # the second may have bfloat16
+        for number in range(ctypes.c_int.in_dll(build.dll, "gr_instruction_count").value):
+            if operations := build.dll.gr_round_operations(number, bits, is_free):
+                rounds = min(_ROUNDS, _MOST_OPERATIONS // operations)
+                seconds = _best_time(build, threads, "multiply", halves, rounds, instruction=number)
+                rates.append(operations * rounds * threads / seconds)
+    return float(max(rates))
 
 
 def _best_time(

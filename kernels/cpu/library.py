@@ -1,6 +1,7 @@
 """Finding and loading the compiled kernels that suit this processor."""
 
 import ctypes
+import os
 import weakref
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_uint64, c_void_p
 from functools import cache
@@ -13,6 +14,11 @@ from greenroom.kernels.arrays import Array
 from greenroom.kernels.draw import Draw
 
 NOT_COMPILED = "the CPU kernels were not compiled; install a C compiler and reinstall greenroom"
+_FORCING_VARIABLE = "GREENROOM_CPU_KERNELS"
+
+
+class NoSuchBuildError(ValueError):
+    """The environment asks for kernels that this processor, or this install, lacks."""
 
 
 class Library:
@@ -27,6 +33,8 @@ class Library:
         self.dll.gr_run.argtypes = [*[c_void_p] * 2, c_int, c_void_p, c_int64, *[c_int] * 3, c_bool]
         self.dll.gr_draw.argtypes = [c_void_p, c_int, c_float, c_uint64, c_int, c_float, c_float]
         self.tile_rows = c_int.in_dll(self.dll, "gr_tile_rows").value
+        self.few_rows = c_int.in_dll(self.dll, "gr_few_rows").value
+        self.sums_in_shorts = name == "avx2"  # see short_tile.h
         self.has_bf16_dot = name.endswith("bf16")
         self.has_fast_words = name in ("avx2", "avx512_vnni", "avx512_bf16")  # faster than floats
 
@@ -63,6 +71,17 @@ def usable_libraries() -> list[Library]:
     return [library for name in names if (library := _load(name))]
 
 
+def forced_build() -> str | None:
+    return os.environ.get(_FORCING_VARIABLE) or None
+
+
 @cache
 def best_library() -> Library | None:
-    return next(iter(usable_libraries()), None)
+    """The fastest, unless the environment names another."""
+    usable, forced = {library.name: library for library in usable_libraries()}, forced_build()
+    if forced and forced not in usable:
+        raise NoSuchBuildError(
+            f"{_FORCING_VARIABLE} is {forced!r}, but the builds that can run here are: "
+            + (", ".join(usable) or "none")
+        )
+    return usable[forced] if forced else next(iter(usable.values()), None)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.cpu import memory
 from greenroom.kernels.cpu.library import Library
 from greenroom.kernels.cpu.panels import LAYOUT_VERSION, pack, packed_bytes
@@ -26,14 +27,18 @@ class Packer:
         if exact:
             self._formats = {"int8": "float32", "int4": "float32"}
             return
-        if in_words:
+        if in_words or library.sums_in_shorts:
             self._formats = {"float16": "int16", "bfloat16": "int16"}
         if library.has_bf16_dot:
             self._formats["bfloat16"] = "bfloat16 dot"
+        if library.sums_in_shorts:
+            self._formats |= {"int8": "int8 short", "int4": "int4 short"}
 
     def format(self, op: Linear) -> str:
         """What the kernels will multiply in: one of abi.FORMATS."""
-        return self._formats.get(op.format, op.format)
+        chosen = self._formats.get(op.format, op.format)
+        came_quantized = any(isinstance(w, Quantized) and not w.unrounded for w in op.weights)
+        return "int8" if chosen == "int8 short" and came_quantized else chosen  # codes are kept
 
     def load(self, ops: Sequence[Linear]) -> list[Array]:
         """Each operation's panels. Those that an earlier plan has loaded are shared with it."""
@@ -48,7 +53,7 @@ class Packer:
         names = [[weight.name for weight in op.weights] for op in ops]
         blob = None
         if ops and self._folder and all(map(all, names)):
-            recipe = LAYOUT_VERSION, names, offsets, [op.gated for op in ops]
+            recipe = LAYOUT_VERSION, names, offsets, [(self.format(op), op.gated) for op in ops]
             blob = cached_bytes(self._folder, recipe, ".panels", self._pack_each(ops), offsets[-1])
         if blob is None:
             blob = memory.untouched_zeros((offsets[-1],), np.uint8)

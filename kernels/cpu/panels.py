@@ -1,16 +1,29 @@
-"""Weights as the panels of `csrc/tile.h` and `csrc/block_tile.h`."""
+"""Weights as the panels of `csrc/tile.h`, `csrc/block_tile.h` and `csrc/short_tile.h`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK, Quantized
-from greenroom.kernels.plan import Constant, Linear
+from greenroom.kernels.blocks import BLOCK, Quantized, split_nibbles
+from greenroom.kernels.cpu.short_panels import paired_nibbles, rotated_bytes
+from greenroom.kernels.plan import Linear, Weight
 
 PANEL = 32
-LAYOUT_VERSION = 1
-_BLOCK_BYTES = {"float32": 4 * BLOCK, "int8": BLOCK + 3, "int4": BLOCK // 2 + 3}  # else 16 bits
+LAYOUT_VERSION = 2
+_NUMBERS_AT_ONCE = 1 << 17  # the work then stays in the processor's cache
+
+
+class _Layout(NamedTuple):
+    """`arrange` gets some panels of each array that `read` gives for a weight's columns."""
+
+    read: Callable[[Weight], Sequence[Array]]
+    arrange: Callable[..., list[Array]]  # gives any scales of columns, then the fields of blocks
+    block_bytes: int  # for one column
+    block_depth: int = BLOCK
+    scale_bytes: int = 0
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -18,75 +31,118 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def packed_bytes(op: Linear, number_format: str) -> int:
-    columns = round_up(2 * op.out.width if op.gated else op.out.width, PANEL)
-    size = columns * -(-op.x.width // BLOCK) * _BLOCK_BYTES.get(number_format, 2 * BLOCK)
-    size += 4 * columns * (number_format == "int16")
-    return round_up(size, 64)  # the next weights start on a cache line
+    return round_up(_panel_count(op) * _panel_bytes(op, _LAYOUTS[number_format]), 64)
 
 
 def pack(op: Linear, number_format: str) -> Array:
-    """The operation's weights as bytes, panel after panel, padded with zeros."""
-    quantized = [weight for weight in op.weights if isinstance(weight, Quantized)]
-    if number_format == "int16":
-        panels = _pack_words([w.array for w in op.weights if isinstance(w, Constant)], op.gated)
-    elif number_format.startswith("int"):
-        panels = _pack_blocks(quantized, op.gated)
-    else:
-        matrices = [
-            (w.exact or w.matrix)() if isinstance(w, Quantized) else w.array for w in op.weights
-        ]
-        panels = _pack_floats(matrices, op.gated, 2 if "bfloat16" in number_format else 1)
-    packed = np.ascontiguousarray(panels).reshape(-1).view(np.uint8)
-    missing = packed_bytes(op, number_format) - len(packed)
-    return np.pad(packed, (0, missing)) if missing else packed
+    """The operation's weights as bytes, panel after panel, padded with zeros to a cache line."""
+    layout, count = _LAYOUTS[number_format], _panel_count(op)
+    packed = np.zeros(packed_bytes(op, number_format), np.uint8)
+    panels = packed[: count * _panel_bytes(op, layout)].reshape(count, -1)
+    sources = list(zip(*map(layout.read, op.weights), strict=True))
+    step = max(1, _NUMBERS_AT_ONCE // (PANEL * op.x.width))
+    for first in range(0, count, step):
+        own = panels[first : first + step]
+        chosen = range(first, first + len(own))
+        fields = layout.arrange(*(_in_panels(parts, op.gated, chosen) for parts in sources))
+        scales, blocks = np.split(own, [PANEL * layout.scale_bytes], axis=1)
+        if layout.scale_bytes:
+            scales[:] = _as_bytes(fields.pop(0), 1)
+        blocks[:] = _as_bytes(np.concatenate([_as_bytes(field, 2) for field in fields], 2), 1)
+    return packed
 
 
-def _in_panels(parts: Sequence[Array], gated: bool) -> Array:
+def _panel_count(op: Linear) -> int:
+    return -(-op.out.width * (1 + op.gated) // PANEL)
+
+
+def _panel_bytes(op: Linear, layout: _Layout) -> int:
+    return PANEL * (layout.scale_bytes + -(-op.x.width // layout.block_depth) * layout.block_bytes)
+
+
+def _as_bytes(array: Array, kept_axes: int) -> Array:
+    return np.ascontiguousarray(array).reshape(*array.shape[:kept_axes], -1).view(np.uint8)
+
+
+def _in_panels(parts: Sequence[Array], gated: bool, chosen: range) -> Array:
     """From arrays of [columns, ...] to one of [panels, PANEL, ...]."""
-
-    def grouped(array: Array, size: int) -> Array:
-        return _padded(array, 0, size).reshape(-1, size, *array.shape[1:])
-
     if gated:
-        return np.concatenate([grouped(part, PANEL // 2) for part in parts], axis=1)
-    return grouped(np.concatenate(parts) if len(parts) > 1 else parts[0], PANEL)
+        return np.concatenate([_grouped([part], PANEL // 2, chosen) for part in parts], axis=1)
+    return _grouped(parts, PANEL, chosen)
+
+
+def _grouped(parts: Sequence[Array], size: int, chosen: range) -> Array:
+    """Some groups of `size` columns, from parts that lie side by side."""
+    start, stop, taken = chosen.start * size, chosen.stop * size, []
+    for part in parts:
+        taken.append(part[max(0, start) : max(0, stop)])
+        start, stop = start - len(part), stop - len(part)
+    return _padded(np.concatenate(taken), 0, size).reshape(-1, size, *parts[0].shape[1:])
 
 
 def _padded(array: Array, axis: int, multiple: int) -> Array:
-    """Not copied if it is whole: a large model's head takes gigabytes."""
     padding = [(0, -size % multiple if n == axis else 0) for n, size in enumerate(array.shape)]
     return np.pad(array, padding) if array.shape[axis] % multiple else array
 
 
-def _pack_floats(matrices: Sequence[Array], gated: bool, depths_in_line: int) -> Array:
-    bits = np.dtype(f"u{matrices[0].itemsize}")  # NumPy moves integers faster than bfloat16
-    panels = _in_panels([_padded(matrix.view(bits).T, 1, BLOCK) for matrix in matrices], gated)
-    return panels.reshape(len(panels), PANEL, -1, depths_in_line).swapaxes(1, 2)
+def _numbers(weight: Weight) -> list[Array]:
+    return [
+        (weight.exact or weight.matrix)().T if isinstance(weight, Quantized) else weight.array.T
+    ]
 
 
-def _pack_words(matrices: Sequence[Array], gated: bool) -> Array:
-    scales, codes = zip(*map(_as_words, matrices), strict=True)
-    fields = _in_panels(scales, gated), _pack_floats(codes, gated, depths_in_line=2)
-    return np.hstack([np.ascontiguousarray(a).reshape(len(a), -1).view(np.uint8) for a in fields])
+def _unrounded(weight: Weight) -> list[Array]:
+    assert isinstance(weight, Quantized) and weight.unrounded
+    return [weight.unrounded().T]
 
 
-def _as_words(matrix: Array) -> tuple[Array, Array]:
-    """Each column's scale, and its codes (see `csrc/words.h`)."""
-    numbers = matrix.astype(np.float32)
-    squares = np.einsum("ij,ij->j", numbers, numbers, dtype=np.float64)
+def _blocks(weight: Weight) -> Sequence[Array]:
+    assert isinstance(weight, Quantized)
+    return weight.load()
+
+
+def _as_lines(columns: Array, depths_in_line: int = 1) -> list[Array]:
+    # NumPy moves one integer faster than two bfloat16.
+    lanes = np.ascontiguousarray(_padded(columns, 2, BLOCK))
+    return [lanes.view(f"u{depths_in_line * columns.itemsize}").swapaxes(1, 2)]
+
+
+def _as_words(columns: Array) -> list[Array]:
+    """See `csrc/words.h`."""
+    numbers = columns.astype(np.float32)
+    squares = np.einsum("pcd,pcd->pc", numbers, numbers, dtype=np.float64)
     scales = (np.sqrt(squares + 2.0**-100) / np.iinfo(np.int16).max).astype(np.float32)
     with np.errstate(invalid="ignore"):  # NaN or infinity reaches the result through the scale
-        numbers /= scales
-        return scales, np.rint(numbers, out=numbers).astype(np.int16)
+        numbers /= scales[..., None]
+        return [scales, *_as_lines(np.rint(numbers, out=numbers).astype(np.int16), 2)]
 
 
-def _pack_blocks(weights: Sequence[Quantized], gated: bool) -> Array:
-    loaded = [weight.load() for weight in weights]
-    scales = _in_panels([blocks.scales.astype(np.float16) for blocks in loaded], gated)
-    zeros = _in_panels([blocks.zeros for blocks in loaded], gated)
-    codes = _in_panels([blocks.byte_codes() for blocks in loaded], gated)
-    fours: Array = np.ascontiguousarray(codes).view(np.uint32)  # [panels, PANEL, blocks, BLOCK / 4]
-    if weights[0].bits == 4:
+def _as_blocks(codes: Array, scales: Array, zeros: Array) -> list[Array]:
+    if codes.shape[-1] == BLOCK:
+        fours: Array = np.ascontiguousarray(codes).view(np.uint32)
+    else:
+        fours = np.ascontiguousarray(split_nibbles(codes)).view(np.uint32)
         fours = fours[..., ::2] | fours[..., 1::2] << 4
-    fields = [np.ascontiguousarray(np.moveaxis(a, 1, -1)) for a in (scales, zeros, fours)]
-    return np.concatenate([a.reshape(*a.shape[:2], -1).view(np.uint8) for a in fields], axis=2)
+    return [np.moveaxis(field, 1, -1) for field in (scales.astype(np.float16), zeros, fours)]
+
+
+def _as_rotated_bytes(columns: Array) -> list[Array]:
+    return rotated_bytes(_padded(columns, 2, BLOCK))
+
+
+def _as_paired_nibbles(*fields: Array) -> list[Array]:
+    return paired_nibbles(*(_padded(field, 2, 2) for field in fields))
+
+
+_IN_PAIRS = _Layout(_numbers, partial(_as_lines, depths_in_line=2), 2 * BLOCK)
+_LAYOUTS = {
+    "float32": _Layout(_numbers, _as_lines, 4 * BLOCK),
+    "float16": _Layout(_numbers, _as_lines, 2 * BLOCK),
+    "bfloat16": _IN_PAIRS,
+    "bfloat16 dot": _IN_PAIRS,
+    "int16": _Layout(_numbers, _as_words, 2 * BLOCK, scale_bytes=4),
+    "int8": _Layout(_blocks, _as_blocks, BLOCK + 3),
+    "int4": _Layout(_blocks, _as_blocks, BLOCK // 2 + 3),
+    "int8 short": _Layout(_unrounded, _as_rotated_bytes, BLOCK + 2, scale_bytes=4),
+    "int4 short": _Layout(_blocks, _as_paired_nibbles, BLOCK + 6, 2 * BLOCK, scale_bytes=4),
+}

@@ -152,7 +152,7 @@ class CpuExecutor(Executor):
         def replay(extent: Extent) -> None:
             sizes = extent.rows, extent.segments, extent.wanted
             with target.pool_lock:
-                if extent.rows <= target.library.tile_rows:
+                if extent.rows <= target.library.few_rows:
                     short_steps(*sizes)()
                 else:
                     run(*sizes, False)

@@ -428,6 +428,8 @@ LINEAR = [
     linear(2, 64, [1, 1], F32, "gated", "residual"),
     *(linear(rows, 33, [41, 41], BF16, "norm", "gated", "bias", "residual") for rows in (1, 9)),
     linear(70, 128, [700], BF16),
+    linear(14, 1600, [33], F32, "residual"),
+    linear(270, 33, [35], "int4"),
     linear(7, 45, [37], F32, "layer norm", "bias", "gelu"),
     linear(1, 64, [20, 20], BF16, "gated", "gelu_tanh"),
     linear(3, 64, [4], F32, "norm", "tanh"),

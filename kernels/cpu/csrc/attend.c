@@ -97,7 +97,7 @@ static void clear_sums(const attend_args *op, int count, softmax_sums *sums) {
 }
 
 static void score_page(const kv_cache *cache, const step *step, const queries *block, const char *keys, tile *scores) {
-    const char *q = (const char *)block->q + scales_bytes(cache->format);
+    const char *q = (const char *)block->q + staged_offset(cache->format, 0);
     const word_keys *words = cache->format == I16 ? (const word_keys *)keys : NULL;
     multiply_tile(cache->format, block->count, q, words ? (const char *)words->codes : keys, cache->head_size, false,
                   bytes_ahead(step), scores);

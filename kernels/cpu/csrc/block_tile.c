@@ -54,13 +54,7 @@ INLINE void multiply(number_format format, int rows, const staged_block *left, c
                      bool accumulate, int ahead, tile *out) {
     // Unpacking the codes takes registers that a float32 tile would give to sums.
     const int vectors = (rows + 1) * PANEL_VECTORS <= ACCUMULATORS || PANEL_VECTORS == 2 ? PANEL_VECTORS : PANEL_VECTORS / 2;
-    if (!accumulate)
-        UNROLLED for (int r = 0; r < rows; r++)
-            for (int i = 0; i < PANEL; i += LANES) {
-                vec zeros = {0};
-                KEEP_IN_REGISTER(zeros);  // or this becomes a call to memset, which is slow to start
-                store(&out->at[r][i], zeros);
-            }
+    if (!accumulate) clear_rows(rows, out);
     for (int b = 0; b < blocks; b++, panel += block_panel_bytes(format))
         ROLLED for (int column = 0; column < PANEL; column += vectors * LANES)
             add_block(format, rows, vectors, left + b, (const block_panel *)panel, column, ahead, out);

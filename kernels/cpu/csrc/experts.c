@@ -31,7 +31,7 @@ typedef struct {
 static int width_of(const experts_args *op) { return op->out.width / op->choices.width; }
 static int panel_outputs(const experts_args *op) { return op->gated ? PANEL / 2 : PANEL; }
 static int panel_count(const experts_args *op) { return ceil_div(width_of(op), panel_outputs(op)); }
-static char *staged_group(const experts_args *op, int group) { return op->staged + group * staged_tile_bytes(op->depth); }
+static char *staged_group(const experts_args *op, int group) { return op->staged + group * staged_tile_bytes(op->format, op->depth); }
 
 static int expert_of(const experts_args *op, int choice) {
     const float expert = row_of(op->choices, choice / op->choices.width)[choice % op->choices.width];

@@ -12,12 +12,22 @@ enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 512 };
 // How numbers are stored. BF16_DOT is BF16 multiplied in 16 bits, with activations rounded to match.
 // I16 is signed words, with a scale for each column of weights and each row of activations (see words.h).
 // Q8 and Q4 are unsigned codes in blocks, each with a scale and a zero (see blocks.py).
-typedef enum { F32, F16, BF16, BF16_DOT, I16, Q8, Q4 } number_format;
+// The last three are their like for AVX2 (see short_tile.h).
+typedef enum { F32, F16, BF16, BF16_DOT, I16, Q8, Q4, Q8_SHORT, Q4_SHORT, Q4_SPREAD } number_format;
 enum { BLOCK = 32 };
 
 static inline int is_quantized(number_format format) { return format >= Q8; }
 static inline bool multiplies_pairs(number_format format) { return format == BF16_DOT || format == I16; }
+#if defined(GR_AVX2)
+static inline bool sums_in_shorts(number_format format) { return format >= Q8_SHORT; }
+#else
+#define sums_in_shorts(format) false  // so that nothing calls what this build lacks, even unoptimised
+#endif
 static inline int format_bytes(number_format format) { return format == F32 ? 4 : 2; }
+
+typedef struct {
+    int first, end;
+} span;
 
 typedef struct {
     float *data;
@@ -72,7 +82,7 @@ typedef struct {
     const char *records;
     int64_t record_bytes;
     int32_t rows, segments, threads;  // in the head, the rows are the wanted ones
-    bool in_streams;                  // fetch weights far ahead, from several panels at once; only if the rows fit one tile
+    bool in_streams;                  // fetch weights far ahead, from several panels at once; only in a step of few rows
     bool is_in_head;
 } step;
 

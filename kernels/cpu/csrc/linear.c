@@ -7,6 +7,10 @@
 enum {
     STREAMS = 4,               // some cores fetch more from several places than from one, and some less
     CACHED_BYTES = 192 << 10,  // of panels, to stay in any second-level cache
+    BAND_TILES = 264 / TILE_ROWS,
+    SPREAD_BLOCKS = 16,    // of Q4_SHORT, at once
+    FEWEST_TO_SPREAD = 4,  // tiles, for that to pay
+    STAGED_IN_TASK = 2048,  // numbers: fewer are not worth sharing out
 };
 
 typedef struct {
@@ -21,17 +25,27 @@ typedef struct {
 static int panel_outputs(const linear_args *op) { return op->gated ? PANEL / 2 : PANEL; }
 static int panel_count(const linear_args *op) { return ceil_div(op->out.width, panel_outputs(op)); }
 
-static char *staged_tile(const linear_args *op, int first_row) {
-    return op->staged + first_row / TILE_ROWS * staged_tile_bytes(op->x.width);
+static int tile_count(const step *step) { return ceil_div(step->rows, TILE_ROWS); }
+static int tile_height(const step *step, int number) { return min(TILE_ROWS, step->rows - number * TILE_ROWS); }
+static char *staged_tile(const linear_args *op, int number) { return op->staged + number * staged_tile_bytes(op->format, op->x.width); }
+static const char *panel_at(const linear_args *op, int panel) { return op->panels + panel * panel_bytes(op->format, op->x.width); }
+
+// Part `number` of `count` things, cut into `parts` that are as even as can be.
+static span share(int count, int parts, int number) { return (span){count * number / parts, count * (number + 1) / parts}; }
+
+// With fewer tiles than threads, each is cut along its depth.
+static int parts_in_tile(const linear_args *op, const step *step) {
+    return max(1, min(step->threads / max(1, tile_count(step)), min(TILE_ROWS, step->rows) * op->x.width / STAGED_IN_TASK));
 }
 
-static int count_tiles(const void *args, const step *step) { return ceil_div(step->rows, TILE_ROWS); }
+static int count_stagers(const void *args, const step *step) { return tile_count(step) * parts_in_tile(args, step); }
 
 static void stage_tile(const void *args, const step *step, int task) {
     const linear_args *op = args;
-    const int first = task * TILE_ROWS;
-    for (int r = 0; r < min(TILE_ROWS, step->rows - first); r++)
-        stage_row(op->format, row_of(op->x, first + r), op->x.width, &op->norm, staged_tile(op, first), r);
+    const int parts = parts_in_tile(op, step), number = task / parts;
+    const span blocks = share(block_count(op->format, op->x.width), parts, task % parts);
+    for (int r = 0; r < tile_height(step, number); r++)
+        stage_blocks(op->format, row_of(op->x, number * TILE_ROWS + r), op->x.width, &op->norm, blocks, staged_tile(op, number), r);
 }
 
 // `columns` is a constant for all but a last, ragged panel.
@@ -76,57 +90,98 @@ static void prefetch_results(const linear_args *op, int first_row, int rows, int
     }
 }
 
-static int count_panel_runs(const void *args, const step *step) {
-    return min(panel_count(args), (waits_for_memory(step) ? 2 : 6) * step->threads);
+static void end_product(const linear_args *op, const step *step, int number, int panel, tile *products) {
+    apply_scales(op->format, tile_height(step, number), staged_tile(op, number), panel_at(op, panel), products);
+    finish_tile(op, products, number * TILE_ROWS, tile_height(step, number), panel);
 }
 
-// Runs taper: long ones keep the memory streaming, and short last ones let the threads end together.
-static int first_panel(const linear_args *op, const step *step, int task) {
-    const int64_t tasks = count_panel_runs(op, step), spare = panel_count(op) - tasks, left = tasks - task;
-    return task + spare - spare * left * left / (tasks * tasks);
-}
-
-static const char *panel_at(const linear_args *op, int panel) {
-    return op->panels + panel * panel_bytes(op->format, op->x.width);
-}
-
-// Cuts the run into STREAMS parts, and takes a block from each in turn.
-static void stream_panels(const linear_args *op, int rows, int ahead, int first, int end) {
-    const int part = ceil_div(end - first, STREAMS), blocks = ceil_div(op->x.width, BLOCK);
-    for (int lead = first; lead < first + part; lead++) {
-        const int streams = ceil_div(end - lead, part);
-        tile products[STREAMS];
-        for (int block = 0; block < blocks; block++)
-            for (int s = 0; s < streams; s++)
-                multiply_blocks(op->format, rows, op->staged, panel_at(op, lead + s * part), block, 1, ahead, &products[s]);
-        for (int s = 0; s < streams; s++) {
-            if (op->format == I16) scale_sums(rows, (const float *)op->staged, (const float *)panel_at(op, lead + s * part), &products[s]);
-            finish_tile(op, &products[s], 0, rows, lead + s * part);
+// For few rows. All their tiles take a slice of a panel while the next is on its way from memory.
+// In streams, the run is cut into STREAMS parts, which give a slice each in turn.
+static void stream_panels(const linear_args *op, const step *step, span run) {
+    const int part = ceil_div(run.end - run.first, step->in_streams ? STREAMS : 1), tiles = tile_count(step);
+    const int blocks = block_count(op->format, op->x.width), ahead = bytes_ahead(step);
+    const int slice = step->in_streams ? 1 : takes_one_pass(step->rows) ? blocks : 2;
+    const size_t bytes = panel_bytes(op->format, op->x.width), tile_bytes = staged_tile_bytes(op->format, op->x.width);
+    for (int lead = run.first; lead < run.first + part; lead++) {
+        const int streams = ceil_div(run.end - lead, part);
+        tile products[STREAMS][FEW_ROWS / TILE_ROWS];
+        for (int first = 0; first < blocks; first += slice) {
+            const span own = {first, min(first + slice, blocks)};
+            const char *weights = op->panels + lead * bytes + panel_offset(op->format, first);
+            for (int s = 0; s < streams; s++, weights += part * bytes)
+                for (int t = 0; t < tiles; t++)
+                    multiply_blocks(op->format, tile_height(step, t), op->staged + t * tile_bytes, weights, own, ahead, &products[s][t]);
         }
+        for (int s = 0; s < streams; s++)
+            for (int t = 0; t < tiles; t++) end_product(op, step, t, lead + s * part, &products[s][t]);
     }
 }
 
-// Takes all the tiles past a few panels, which stay in the cache, and then past the next few.
-static void sweep_panels(const linear_args *op, int rows, int ahead, int first, int end) {
-    const int cached = max(1, CACHED_BYTES / panel_bytes(op->format, op->x.width));
-    for (; first < end; first += cached) {
-        for (int row = 0; row < rows; row += TILE_ROWS) {
-            for (int panel = first; panel < min(first + cached, end); panel++) {
-                const int height = min(TILE_ROWS, rows - row);
-                tile products;
-                prefetch_results(op, row, height, panel);
-                multiply_panel(op->format, height, staged_tile(op, row), panel_at(op, panel), op->x.width, ahead, &products);
-                finish_tile(op, &products, row, height, panel);
+static void prefetch_lines(const char *from, span lines) {
+    for (int line = lines.first; line < lines.end; line++) __builtin_prefetch(from + line * CACHE_LINE, 0, 2);
+}
+
+// For many rows. All of a band's tiles pass a few panels, which stay in the cache, and then the next few. A panel that is
+// too deep for the cache, or whose nibbles are spread first, is taken alone and in slices.
+static void sweep_panels(const linear_args *op, const step *step, span band, span run) {
+    const int tiles = band.end - band.first, blocks = block_count(op->format, op->x.width);
+    const size_t bytes = panel_bytes(op->format, op->x.width);
+    const bool spreads = sums_in_shorts(op->format) && op->format == Q4_SHORT && tiles >= FEWEST_TO_SPREAD;
+    const int slices = spreads ? ceil_div(blocks, SPREAD_BLOCKS) : ceil_div(bytes, CACHED_BYTES);
+    const int together = spreads ? 1 : max(1, CACHED_BYTES / bytes);
+    _Alignas(CACHE_LINE) char spread[SPREAD_BLOCKS * short_panel_bytes(Q4_SPREAD)];
+    tile sums[BAND_TILES];
+
+    for (int first = run.first; first < run.end; first += together) {
+        const int count = min(together, run.end - first);
+        for (int slice = 0; slice < slices; slice++) {
+            const span own = share(blocks, slices, slice);
+            const char *weights = panel_at(op, first) + panel_offset(op->format, own.first);
+            const char *next = panel_at(op, first + count - 1) + panel_offset(op->format, own.end);
+            if (spreads) spread_nibbles(weights, own.end - own.first, spread);
+            for (int t = 0; t < tiles; t++) {
+                const int number = band.first + t, height = tile_height(step, number);
+                tile *products = &sums[slices > 1 ? t : 0];
+                for (int p = 0; p < count; p++) {
+                    prefetch_lines(next, share((next - weights) / CACHE_LINE, tiles * count, t * count + p));
+                    if (own.end == blocks) prefetch_results(op, number * TILE_ROWS, height, first + p);
+                    multiply_blocks(spreads ? Q4_SPREAD : op->format, height, staged_tile(op, number),
+                                    spreads ? spread : weights + p * bytes, own, FAR_BYTES, products);
+                    if (own.end == blocks) end_product(op, step, number, first + p, products);
+                }
             }
         }
     }
 }
 
-static void multiply_panels(const void *args, const step *step, int task) {
-    const int first = first_panel(args, step, task), end = first_panel(args, step, task + 1);
-    (step->in_streams ? stream_panels : sweep_panels)(args, step->rows, bytes_ahead(step), first, end);
+// A task is a run of panels for a band of rows. Bands stay in the cache, and make tasks where panels are too few.
+static int band_count(const linear_args *op, const step *step) {
+    const int for_threads = min(ceil_div(4 * step->threads, panel_count(op)), step->rows / (2 * FEW_ROWS));
+    return max(ceil_div(tile_count(step), BAND_TILES), for_threads);
 }
 
-EXPORT const int gr_tile_rows = TILE_ROWS;
-EXPORT const kernel gr_stage_rows = {count_tiles, stage_tile};
-EXPORT const kernel gr_linear = {count_panel_runs, multiply_panels};
+static int run_count(const linear_args *op, const step *step) {
+    return min(panel_count(op), (waits_for_memory(step) ? 2 : 6) * step->threads);
+}
+
+// Runs taper: long ones keep the memory streaming, and short last ones let the threads end together.
+static int first_panel(const linear_args *op, int runs, int run) {
+    const int64_t spare = panel_count(op) - runs, left = runs - run;
+    return run + spare - spare * left * left / ((int64_t)runs * runs);
+}
+
+static int count_products(const void *args, const step *step) { return band_count(args, step) * run_count(args, step); }
+
+static void multiply_panels(const void *args, const step *step, int task) {
+    const linear_args *op = args;
+    const int runs = run_count(op, step);
+    const span run = {first_panel(op, runs, task % runs), first_panel(op, runs, task % runs + 1)};
+    if (waits_for_memory(step))
+        stream_panels(op, step, run);
+    else
+        sweep_panels(op, step, share(tile_count(step), band_count(op, step), task / runs), run);
+}
+
+EXPORT const int gr_tile_rows = TILE_ROWS, gr_few_rows = FEW_ROWS;
+EXPORT const kernel gr_stage_rows = {count_stagers, stage_tile};
+EXPORT const kernel gr_linear = {count_products, multiply_panels};

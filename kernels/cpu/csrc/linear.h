@@ -2,37 +2,65 @@
 #pragma once
 
 #include "block_tile.h"
+#include "short_tile.h"
 #include "words.h"
 
-// Room for TILE_ROWS staged rows, whatever the format.
-static inline size_t staged_tile_bytes(int depth) { return ceil_div(depth, PANEL) * sizeof(tile); }
+// Both sides of a product are cut into blocks along its depth.
+static inline int block_depth(number_format format) { return sums_in_shorts(format) ? 4 * short_steps(format) : BLOCK; }
+static inline int block_count(number_format format, int depth) { return ceil_div(depth, block_depth(format)); }
 
-// In I16, both a panel and a staged tile start with their scales, and a product needs scale_sums at its end.
-static inline size_t scales_bytes(number_format format) { return format == I16 ? PANEL * sizeof(float) : 0; }
-
-static inline size_t panel_bytes(number_format format, int depth) {
-    const size_t block_bytes = is_quantized(format) ? block_panel_bytes(format) : BLOCK * PANEL * format_bytes(format);
-    return scales_bytes(format) + ceil_div(depth, BLOCK) * block_bytes;
+// Where a block starts in a panel, which may begin with a scale for each column.
+static inline size_t panel_offset(number_format format, int block) {
+    const size_t scales = PANEL * sizeof(float);
+    if (sums_in_shorts(format)) return scales + (size_t)block * short_panel_bytes(format);
+    if (is_quantized(format)) return (size_t)block * block_panel_bytes(format);
+    return (format == I16 ? scales : 0) + (size_t)block * BLOCK * PANEL * format_bytes(format);
 }
 
-// Normalises `x`, if `norm` has a weight, and makes it row `row` of a staged tile.
-void stage_row(number_format format, const float *x, int depth, const row_norm *norm, void *staged, int row);
-
-// out (+)= the first `rows` rows of a staged tile @ panel, over `count` blocks of depth from block `first`.
-// It adds to `out` unless `first` is 0. How the depth is cut does not change the result.
-static inline void multiply_blocks(number_format format, int rows, const void *staged, const void *panel, int first,
-                                   int count, int ahead, tile *out) {
-    panel = (const char *)panel + panel_bytes(format, first * BLOCK);
-    if (is_quantized(format)) {
-        multiply_block_tile(format, rows, (const staged_block *)staged + first, panel, count, first > 0, ahead, out);
-    } else {
-        staged = (const char *)staged + scales_bytes(format) + first * (multiplies_pairs(format) ? sizeof(tile) / 2 : sizeof(tile));
-        multiply_tile(format, rows, staged, panel, count * BLOCK, first > 0, ahead, out);
-    }
+// Where a block starts in a staged tile, which in I16 begins with a scale for each row.
+static inline size_t staged_offset(number_format format, int block) {
+    if (sums_in_shorts(format)) return block * short_block_bytes(format);
+    if (is_quantized(format)) return block * sizeof(staged_block);
+    return (format == I16 ? PANEL * sizeof(float) : 0) + block * (multiplies_pairs(format) ? sizeof(tile) / 2 : sizeof(tile));
 }
 
-static inline void multiply_panel(number_format format, int rows, const void *staged, const void *panel, int depth,
-                                  int ahead, tile *out) {
-    multiply_blocks(format, rows, staged, panel, 0, ceil_div(depth, BLOCK), ahead, out);
+static inline size_t panel_bytes(number_format format, int depth) { return panel_offset(format, block_count(format, depth)); }
+
+// Never more than in F32.
+static inline size_t staged_tile_bytes(number_format format, int depth) {
+    return ceil_div(staged_offset(format, block_count(format, depth)), CACHE_LINE) * CACHE_LINE;
+}
+
+// Normalises `x`, if `norm` has a weight, and makes it row `row` of some blocks of a staged tile.
+void stage_blocks(number_format format, const float *x, int depth, const row_norm *norm, span blocks, void *staged, int row);
+
+static inline void stage_row(number_format format, const float *x, int depth, const row_norm *norm, void *staged, int row) {
+    stage_blocks(format, x, depth, norm, (span){0, block_count(format, depth)}, staged, row);
+}
+
+// out (+)= the first `rows` rows of a staged tile @ `weights`, which are those blocks of a panel.
+// It adds to `out` unless they start at 0. How the depth is cut does not change the result.
+static inline void multiply_blocks(number_format format, int rows, const void *staged, const void *weights, span blocks,
+                                   int ahead, tile *out) {
+    const int count = blocks.end - blocks.first;
+    staged = (const char *)staged + staged_offset(format, blocks.first);
+    if (sums_in_shorts(format))
+        multiply_short_tile(format, rows, staged, weights, count, blocks.first > 0, ahead, out);
+    else if (is_quantized(format))
+        multiply_block_tile(format, rows, staged, weights, count, blocks.first > 0, ahead, out);
+    else
+        multiply_tile(format, rows, staged, weights, count * BLOCK, blocks.first > 0, ahead, out);
+}
+
+// After the last block.
+static inline void apply_scales(number_format format, int rows, const void *staged, const void *panel, tile *out) {
     if (format == I16) scale_sums(rows, staged, panel, out);
+    for (int r = 0; sums_in_shorts(format) && r < rows; r++)
+        UNROLLED for (int i = 0; i < PANEL; i += LANES) store(&out->at[r][i], load(&out->at[r][i]) * load((const float *)panel + i));
+}
+
+static inline void multiply_panel(number_format format, int rows, const void *staged, const char *panel, int depth,
+                                  int ahead, tile *out) {
+    multiply_blocks(format, rows, staged, panel + panel_offset(format, 0), (span){0, block_count(format, depth)}, ahead, out);
+    apply_scales(format, rows, staged, panel, out);
 }

@@ -16,12 +16,12 @@
 enum { SPINS_BEFORE_YIELD = 256, IDLE_NS_BEFORE_PARKING = 1000000 };
 
 typedef struct {
-    // Tickets only grow, so a late thread cannot mistake an old task for a new one.
-    _Alignas(128) atomic_llong claimed;
-    atomic_llong opened, finished;
+    // Each has its own cache line, so that threads which wait for a task do not slow those that finish one.
+    _Alignas(128) atomic_int unclaimed;  // below 0 if several threads reached for the last
+    _Alignas(128) atomic_int unfinished;
 
-    // Written only between instructions, and read only by the holder of a ticket.
-    long long first_ticket;
+    // Written only between instructions, and read only by the holder of a task.
+    _Alignas(128) int tasks;
     const instruction *current, *end;
     step step;
     int rows, wanted;
@@ -62,8 +62,9 @@ static void open_from(pool *pool, const instruction *next) {
         int tasks = next->kernel->count_tasks(next->args, &pool->step);
         if (tasks > 1 && pool->workers) {
             pool->current = next;
-            pool->first_ticket = atomic_load(&pool->opened);
-            atomic_store_explicit(&pool->opened, pool->first_ticket + tasks, memory_order_release);
+            pool->tasks = tasks;
+            atomic_store_explicit(&pool->unfinished, tasks, memory_order_relaxed);
+            atomic_store_explicit(&pool->unclaimed, tasks, memory_order_release);
             return;
         }
         for (int task = 0; task < tasks; task++) next->kernel->run_task(next->args, &pool->step, task);
@@ -71,16 +72,14 @@ static void open_from(pool *pool, const instruction *next) {
     atomic_store(&pool->running, false);
 }
 
+// A claim never has to be tried again, however many threads make one at once. It is for whichever instruction is open.
 static bool try_task(pool *pool) {
-    long long ticket = atomic_load(&pool->claimed), end;
-    do {
-        end = atomic_load(&pool->opened);
-        if (ticket >= end) return false;
-    } while (!atomic_compare_exchange_weak(&pool->claimed, &ticket, ticket + 1));
+    const int unclaimed = atomic_load(&pool->unclaimed) > 0 ? atomic_fetch_sub(&pool->unclaimed, 1) : 0;
+    if (unclaimed <= 0) return false;
 
     const instruction *current = pool->current;
-    current->kernel->run_task(current->args, &pool->step, (int)(ticket - pool->first_ticket));
-    if (atomic_fetch_add(&pool->finished, 1) + 1 == end) open_from(pool, current + 1);
+    current->kernel->run_task(current->args, &pool->step, pool->tasks - unclaimed);
+    if (atomic_fetch_sub(&pool->unfinished, 1) == 1) open_from(pool, current + 1);
     return true;
 }
 

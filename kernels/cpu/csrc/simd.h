@@ -10,14 +10,16 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 12")
+#define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 
 // Integer sums may be reordered, and the compiler's order needs more registers than there are.
 #if defined(__AVX2__)
 #define KEEP_IN_REGISTER(v) __asm__("" : "+v"(v))
+#define KEEP_IN_ORDER(v) __asm__ volatile("" : "+v"(v))
 #else
 #define KEEP_IN_REGISTER(v)
+#define KEEP_IN_ORDER(v)
 #endif
 
 // A matrix tile is TILE_ROWS high and keeps at most ACCUMULATORS vectors in registers.
@@ -60,7 +62,7 @@ INLINE vec smaller(vec a, vec b) { return blend(a < b, a, b); }
 
 INLINE ivec lane_numbers(void) {
     ivec numbers;
-    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) numbers[i] = i;
+    UNROLLED for (int i = 0; i < LANES; i++) numbers[i] = i;
     return numbers;
 }
 

@@ -39,7 +39,7 @@ INLINE vec prepared(const float *x, int i, int depth, const row_norm *norm, row_
     return norm->weight ? normalized(x, i, norm, moments) : load_some(x + i, depth - i);
 }
 
-static void stage_words(const float *x, int depth, const row_norm *norm, row_moments moments, float *staged, int row) {
+static void stage_words(const float *x, int depth, const row_norm *norm, row_moments moments, span blocks, float *staged, int row) {
     block_vectors squares = {0};
     for (int b = 0; b * BLOCK < depth; b++) {
         UNROLLED for (int v = 0; v < BLOCK / LANES; v++) {
@@ -47,22 +47,38 @@ static void stage_words(const float *x, int depth, const row_norm *norm, row_mom
             squares[v] = fmadd(numbers, numbers, squares[v]);
         }
     }
-    const float scale = staged[row] = word_scale(squares);
+    const float scale = word_scale(squares);
+    if (blocks.first == 0) staged[row] = scale;
 
-    for (int b = 0; b * BLOCK < depth; b++) {
+    for (int b = blocks.first; b < blocks.end; b++) {
         float block[BLOCK];
         UNROLLED for (int i = 0; i < BLOCK; i += LANES) store(block + i, prepared(x, b * BLOCK + i, depth, norm, moments));
         store_words((int16_t *)(staged + PANEL) + (b * TILE_ROWS + row) * BLOCK, block, 1 / scale);
     }
 }
 
-void stage_row(number_format format, const float *x, int depth, const row_norm *norm, void *staged, int row) {
+static void stage_for_shorts(number_format format, const float *x, int depth, const row_norm *norm, row_moments moments,
+                             span blocks, char *staged, int row) {
+    float numbers[16 * BLOCK];
+    const int size = block_depth(format), at_once = 16 * BLOCK / size;
+    for (int b = blocks.first; b < blocks.end; b += at_once) {
+        const int count = min(at_once, blocks.end - b);
+        for (int i = 0; i < count * size; i += LANES) store(numbers + i, prepared(x, b * size + i, depth, norm, moments));
+        stage_shorts(format, numbers, count, staged + staged_offset(format, b), row);
+    }
+}
+
+void stage_blocks(number_format format, const float *x, int depth, const row_norm *norm, span blocks, void *staged, int row) {
     const row_moments moments = norm->weight ? moments_of(x, norm) : (row_moments){0};
     if (format == I16) {
-        stage_words(x, depth, norm, moments, staged, row);
+        stage_words(x, depth, norm, moments, blocks, staged, row);
         return;
     }
-    for (int b = 0; b * BLOCK < depth; b++) {
+    if (sums_in_shorts(format)) {
+        stage_for_shorts(format, x, depth, norm, moments, blocks, staged, row);
+        return;
+    }
+    for (int b = blocks.first; b < blocks.end; b++) {
         block_vectors block;
         UNROLLED for (int v = 0; v < BLOCK / LANES; v++) block[v] = prepared(x, b * BLOCK + v * LANES, depth, norm, moments);
         if (is_quantized(format) && stages_words(format)) {

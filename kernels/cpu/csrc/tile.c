@@ -40,7 +40,7 @@ INLINE void add_outer_product(number_format format, int rows, int vectors, const
 // The right side is one panel, or with `is_stack` a panel for each PANEL of the depth.
 INLINE void multiply(number_format format, int rows, const char *left, const char *const *panels, bool is_stack,
                      int depth, bool accumulate, int ahead, tile *out) {
-    const int vectors = rows * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : PANEL_VECTORS / 2;
+    const int vectors = takes_one_pass(rows) ? PANEL_VECTORS : PANEL_VECTORS / 2;
     const int depths_in_line = format >= BF16 ? 2 : 1, left_bytes = multiplies_pairs(format) ? 2 : 4;
     const int line_bytes = PANEL * depths_in_line * format_bytes(format), tile_bytes = TILE_ROWS * PANEL * left_bytes;
     if (rows == TILE_ROWS) ahead = FAR_BYTES;  // a constant, since a full tile has no register to spare
@@ -60,8 +60,7 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
                 for (int i = 0; i < tile_bytes; i += CACHE_LINE) __builtin_prefetch(x + 3 * tile_bytes + i);
             const char *end = x + min(PANEL, depth - start) * left_bytes;
             for (; x < end; x += depths_in_line * left_bytes, line += line_bytes) {
-                // I16 serves many rows, whose panel is cached, and has no slot to spare for a prefetch.
-                for (int i = 0; format != I16 && i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + ahead + i);
+                for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + ahead + i);
                 add_outer_product(format, rows, vectors, x, line, column, false, sums);
                 if (format == BF16) add_outer_product(format, rows, vectors, x + 4, line, column, true, sums);
             }

@@ -13,11 +13,27 @@ typedef struct {
     _Alignas(64) float at[TILE_ROWS][PANEL];
 } tile;
 
-static inline bool waits_for_memory(const step *step) { return step->rows <= TILE_ROWS; }
+INLINE void clear_rows(int rows, tile *out) {
+    UNROLLED for (int r = 0; r < rows; r++)
+        for (int i = 0; i < PANEL; i += LANES) {
+            vec zeros = {0};
+            KEEP_IN_REGISTER(zeros);  // or this becomes a call to memset, which is slow to start
+            store(&out->at[r][i], zeros);
+        }
+}
 
-// How far ahead of a product its panel is fetched. Zen 4 reads one stream a fifth slower at FAR than at NEAR.
+enum { FEW_ROWS = 12 };
+static inline bool waits_for_memory(const step *step) { return step->rows <= FEW_ROWS; }
+
+// Or a tile has too few registers for a panel's width, and reads it twice.
+static inline bool takes_one_pass(int rows) { return rows * PANEL_VECTORS <= ACCUMULATORS; }
+
+// How far ahead of a product its panel is fetched. The processor's own prefetcher does best if left the long view: Zen 4
+// reads one stream a fifth slower at FAR than at NEAR, and Zen 3 several streams too.
 enum { NEAR_BYTES = 256, FAR_BYTES = 1024 };
-static inline int bytes_ahead(const step *step) { return waits_for_memory(step) && !step->in_streams ? NEAR_BYTES : FAR_BYTES; }
+static inline int bytes_ahead(const step *step) {
+    return takes_one_pass(step->rows) && (!step->in_streams || LANES == 8) ? NEAR_BYTES : FAR_BYTES;
+}
 
 // Runs `call` with `rows` as the constant HEIGHT, so that the compiler can keep the sums in registers.
 #define WITH_CONSTANT_HEIGHT(rows, call)                                                          \

@@ -15,6 +15,8 @@ from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 
+_MULTIPLIED_BITS = {"float32": 32, "int8": 8, "int4": 8}
+
 
 @dataclass(frozen=True)
 class Ceilings:
@@ -22,7 +24,7 @@ class Ceilings:
 
     bandwidth: float  # bytes a second
     arithmetic: float  # operations a second
-    number_format: str
+    bits: int  # of the numbers that are multiplied
     weight_bytes: int  # that one token reads
     body_operations: int  # for each token
     head_operations: int  # for each token that is drawn
@@ -44,11 +46,12 @@ class Ceilings:
             return None
         exact, threads = options.precision == "f32", options.thread_count
         packer = Packer(library, exact=exact, folder=None)
-        number_format = packer.format(max(_products(plan.body) or plan.products, key=_operations))
+        largest = max(_products(plan.body) or plan.products, key=_operations)
+        bits = 32 if exact else _MULTIPLIED_BITS.get(largest.format, 16)
         return cls(
             read_bandwidth(library, threads),
-            peak_arithmetic(library, threads, number_format),
-            number_format,
+            peak_arithmetic(library, threads, bits),
+            bits,
             sum(packed_bytes(op, packer.format(op)) for op in _products(plan.body + plan.head)),
             sum(map(_operations, _products(plan.body))),
             sum(map(_operations, _products(plan.head))),

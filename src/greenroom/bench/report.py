@@ -108,5 +108,5 @@ def _describe(ceilings: Ceilings | None) -> str:
         return "Speeds have ceilings only on this machine's CPU, for a decoder that native runs."
     return (
         f"This machine reads {ceilings.bandwidth / 1e9:.1f} GB/s, and does "
-        f"{ceilings.arithmetic / 1e9:,.0f} GOP/s on {ceilings.number_format} weights."
+        f"{ceilings.arithmetic / 1e9:,.0f} GOP/s in {ceilings.bits} bits."
     )

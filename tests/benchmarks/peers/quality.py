@@ -15,6 +15,8 @@ import numpy as np
 
 from compare import SMOLLM
 from contenders import Peers
+from greenroom.kernels.cpu.library import best_library
+from greenroom.kernels.cpu.packing import Packer
 from greenroom.kernels.cpu.panels import packed_bytes
 from greenroom.kernels.draw import Want
 from greenroom.pipe import open_package
@@ -55,7 +57,10 @@ def ours():
         for number, decoder in enumerate(others):
             gaps = np.exp(wanted) * (wanted - log_probabilities(decoder, ids))
             divergences[number] += gaps.sum(axis=1).mean() / CHUNKS
-    sizes = [sum(packed_bytes(op, op.format) for op in d.executor.plan.products) for d in others]
+    packer = Packer(best_library(), exact=False, folder=None)
+    sizes = [
+        sum(packed_bytes(op, packer.format(op)) for op in d.executor.plan.products) for d in others
+    ]
     return dict(zip(RIVALS, zip(divergences, sizes, strict=True), strict=True))
 
 

@@ -5,6 +5,7 @@ import platform
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,10 @@ import pytest
 import support
 from greenroom.kernels.cpu.builds import BUILDS
 from greenroom.kernels.cpu.library import best_library, usable_libraries
+from greenroom.pipeline.backends.select import open_decoder
+from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.reader import read_package
 from support.c_builds import compile_library, need
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these use Linux's tools")
@@ -35,6 +40,24 @@ def test_the_usable_builds_are_those_that_linux_reports_features_for():
     names = [library.name for library in usable_libraries()]
     assert set(names) == {name for name in BUILDS if NEEDED_FEATURES[name] <= features}
     assert names[-1] == "portable"
+
+
+@pytest.fixture
+def force_build(monkeypatch):
+    best_library.cache_clear()
+    yield partial(monkeypatch.setenv, "GREENROOM_CPU_KERNELS")
+    best_library.cache_clear()
+
+
+def test_the_environment_can_force_a_slower_build(force_build):
+    force_build("portable")
+    assert best_library().name == "portable"
+
+
+def test_a_build_that_cannot_run_is_refused_by_name(force_build, tiny_llama):
+    force_build("avx3")
+    with pytest.raises(InputError, match=r"GREENROOM_CPU_KERNELS is 'avx3'.*portable"):
+        open_decoder(read_package(tiny_llama), EngineOptions(device="cpu"))
 
 
 @pytest.mark.parametrize("name", ["neon", "neon_dot"])

@@ -18,6 +18,8 @@ LINEAR = [
     cases.linear(40, 130, [70, 70], "int8", "layer norm", "gated"),
     cases.linear(40, 67, [45], "int4", "bias", "gelu"),
     cases.linear(40, 70, [1000], "int8"),
+    cases.linear(40, 3100, [33], BF16, "norm"),  # in slices, and staged in parts
+    cases.linear(40, 1100, [33], "int4", "layer norm"),
 ]
 CASES = [
     *LINEAR,
@@ -86,7 +88,7 @@ def test_products_in_words_give_the_bits_of_a_row_alone(library, case):
 @pytest.mark.parametrize("case", LINEAR, ids=str)
 def test_reading_weights_in_streams_changes_no_bit(library, case):
     target = CpuTarget(library, threads=2, exact=False)
-    for rows in range(1, library.tile_rows + 1):
+    for rows in range(1, library.few_rows + 1):
         step = [Span(0, 0, rows)]  # its second run is the trial of streams
         in_streams = runs.run(target, case, [step, step])
         assert in_streams.tobytes() == runs.run(target, case, [step]).tobytes()

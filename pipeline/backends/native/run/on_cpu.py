@@ -1,8 +1,9 @@
 """The CPU target for a package."""
 
-from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
+from greenroom.kernels.cpu.library import NOT_COMPILED, NoSuchBuildError, best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.pipeline.backends.seams import DeclinedError
+from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.packed import packed_folder
 from greenroom.pipeline.package.spec import PipelineSpec
 
@@ -10,7 +11,10 @@ from greenroom.pipeline.package.spec import PipelineSpec
 def cpu_target(
     spec: PipelineSpec, *, threads: int, exact: bool, in_words: bool = False, byte_kv: bool = False
 ) -> CpuTarget:
-    library = best_library()
+    try:
+        library = best_library()
+    except NoSuchBuildError as error:
+        raise InputError(str(error)) from None
     if library is None:
         raise DeclinedError(NOT_COMPILED)
     return CpuTarget(
