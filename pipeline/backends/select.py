@@ -137,11 +137,13 @@ def open_session(
         return NativeEncoder(Graph(component.path), open_trunk, precision, threads, cuda)
 
     def ort(on_cuda: bool) -> ComponentSession:
+        from greenroom.pipeline.backends.ort.blocked_attention import attend_in_blocks
         from greenroom.pipeline.backends.ort.cuda import CudaSettings
         from greenroom.pipeline.backends.ort.session import OrtSession
 
         cuda = CudaSettings(exact, own.memory_bytes) if on_cuda else None
-        return OrtSession(Graph(component.path), threads=threads, cuda=cuda)
+        edited = attend_in_blocks(graph := Graph(component.path))
+        return OrtSession(graph, threads=threads, edited=edited, cuda=cuda)
 
     return _choose(component, options, native, ort, must_be_native=own.backend == "native")
 

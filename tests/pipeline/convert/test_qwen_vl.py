@@ -7,8 +7,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import greenroom
+from greenroom.pipeline.backends.ort.blocked_attention import attend_in_blocks
+from greenroom.pipeline.backends.ort.session import OrtSession
 from greenroom.pipeline.convert import convert, read_recipe
 from greenroom.pipeline.errors import InputError, ModelError
+from greenroom.pipeline.package.graph import Graph
 from support.families import RECIPES
 from support.plain_ort import open_session
 from support.recipes import ANSWER_TOKENS, MEDIA, read_record
@@ -36,6 +39,21 @@ def test_packed_pictures_and_frames_get_the_features_that_each_gets_alone(tmp_pa
 
     alone = [features(each, np.array([frame])) for each, frame in zip(pixels, frames, strict=True)]
     np.testing.assert_allclose(features(np.vstack(pixels), grids), np.vstack(alone), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl"])
+def test_on_ort_no_mask_is_whole_and_the_features_are_the_same(tmp_path, name):
+    path = package_of(tmp_path, name) / "vision_encoder.onnx"
+    plain, graph = open_session(path), Graph(path)
+    assert attend_in_blocks(graph)
+    assert not {"MultiHeadAttention", "And"} & {node.op_type for node in graph.model.graph.node}
+    blocked = OrtSession(graph, threads=1, edited=True)
+    for grids in ([[1, 2, 2]], [[1, 16, 16]], [[1, 18, 22], [3, 10, 6]]):  # 256 are a block
+        shape = np.prod(grids, 1).sum(), plain.get_inputs()[0].shape[1]
+        pixels = np.random.default_rng(0).standard_normal(shape, np.float32)
+        feeds = {"pixel_values": pixels, "image_grid_thw": np.array(grids)}
+        [features] = blocked.run(feeds).values()
+        np.testing.assert_allclose(features, plain.run(None, feeds)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_vl", "qwen2_vl-published"])
