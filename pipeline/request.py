@@ -18,13 +18,18 @@ from greenroom.pipeline.prompt.media.pictures import ImageSource
 from greenroom.pipeline.prompt.media.sounds import AudioSource
 from greenroom.pipeline.prompt.media.video.source import VideoSource
 from greenroom.pipeline.prompt.processors.base import Resolution
-from greenroom.pipeline.prompt.text.channels import CHANNEL, FINAL
 from greenroom.pipeline.prompt.text.detokenizer import Detokenizer
+from greenroom.pipeline.prompt.text.template_options import TemplateOptions
+from greenroom.pipeline.prompt.text.thinking.base import Stage, Thinking
+from greenroom.pipeline.prompt.text.thinking.channels import Harmony
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.prompt.text.unicode import well_formed
 from greenroom.pipeline.schemas.schema import Schema
 
 MAX_CHOICES = 128
+
+# For the service alone, beside `n`.
+_OTHER_OPTIONS = ("n", "prompt_logprobs", "min_tokens", "thinking_budget")
 
 Conversation = messages.Conversation
 
@@ -38,6 +43,7 @@ class RequestOptions(TypedDict, total=False):
     videos: Sequence[VideoSource] | None
     audio: Sequence[AudioSource] | None
     tools: messages.Tools | None
+    template_options: Mapping[str, Any] | None
     input_ids: Sequence[int] | None
     tensors: Mapping[str, Any] | None
     detail: Literal["high", "low"] | None
@@ -82,6 +88,7 @@ class _Output(BaseModel):
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
     grammar: str | None = None
+    thinking_budget: int | None = Field(default=None, ge=0)
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,7 @@ class Request:
     hidden: Collection[int] = ()  # tokens that the text leaves out
     includes_stop: bool = False  # the text shows the string or the token that ended it
     continues: bool = False  # the answer is more of the prompt's text, not a turn of its own
-    channel_markers: Mapping[int, str] | None = None  # if the text is that of its channels
+    thinking: Thinking | None = None  # if thoughts are to be parted from the text
     check: Callable[[str], None] | None = None  # raises if a finished text breaks its schema
 
     def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
@@ -103,7 +110,8 @@ class Request:
             hidden=self.hidden,
             includes_stop=self.includes_stop,
             continues=self.continues,
-            channel_markers=self.channel_markers,
+            reader=self.thinking.reader(self.prompt.stage) if self.thinking else None,
+            min_tokens=self.choices[0].min_tokens,
         )
 
 
@@ -112,12 +120,15 @@ def build_request(
     builder: PromptBuilder,
     conversation: Conversation | None,
     options: Mapping[str, Any],
+    *,
+    only_counts: bool = False,
 ) -> Request:
     given = {name: value for name, value in options.items() if value is not None}
-    if unknown := sorted(given.keys() - {"n", "prompt_logprobs", *RequestOptions.__annotations__}):
+    if unknown := sorted(given.keys() - {*_OTHER_OPTIONS, *RequestOptions.__annotations__}):
         raise InputError(f"{unknown[0]}: unknown option")
     adapter = spec.adapter(given.get("adapter"))
     builder = builder.for_adapter(adapter)
+    builder = builder.for_counting if only_counts else builder
     try:
         output, resolution = _Output.model_validate(given), Resolution.model_validate(given)
         settings = {"seed": secrets.randbits(63), **spec.generation}
@@ -132,20 +143,22 @@ def build_request(
     if output.stop and builder.tokenizer is None:
         raise InputError("stop strings need a tokenizer, and this package has none")
 
+    if sampling.min_tokens > (sampling.max_tokens or sampling.min_tokens):
+        raise InputError(f"min_tokens is more than the {sampling.max_tokens} of max_tokens")
+
+    template = TemplateOptions.of(given.get("template_options", {}))
+    prompt = _build_prompt(builder, conversation, given, resolution, sampling.max_tokens, template)
     stop_tokens = [*sampling.stop_tokens, *(() if output.ignore_eos else spec.eos_tokens)]
+    grammar = _with_thoughts(builder, prompt, sampling.grammar, output, template, spec.eos_tokens)
+    shared = {"stop_tokens": stop_tokens, "grammar": grammar}
     choices = [
-        sampling.model_copy(
-            update={"seed": (sampling.seed + i) % 2**64, "stop_tokens": stop_tokens}
-        )
+        sampling.model_copy(update={"seed": (sampling.seed + i) % 2**64, **shared})
         for i in range(output.n)
     ]
-    markers = {} if "input_ids" in given else builder.channel_markers
-    is_final = bool(markers) and _leaves_out_channels(sampling.grammar, markers)
-    is_raw = output.keep_special_tokens or (
-        output.skip_special_tokens is False and "tools" not in given
-    )
-    lead = FINAL if is_final else ""
-    prompt = _build_prompt(builder, conversation, given, resolution, sampling.max_tokens, lead)
+    thinking = None if "input_ids" in given else builder.thinking
+    shows_channels = output.skip_special_tokens is False and "tools" not in given
+    is_raw = output.keep_special_tokens or (shows_channels and isinstance(thinking, Harmony))
+    check = schema.check_text if schema and schema.unenforced else None
     return Request(
         replace(prompt, adapter=adapter),
         choices,
@@ -153,15 +166,34 @@ def build_request(
         output.keep_special_tokens,
         hidden=_hidden_tokens(builder, output),
         includes_stop=output.include_stop_str_in_output,
-        channel_markers=None if is_final or is_raw else markers,
-        check=schema.check_text if schema and schema.unenforced else None,
+        continues=template.continues,
+        thinking=None if is_raw else thinking,
+        check=_past(thinking, check) if check and thinking and is_raw else check,
     )
 
 
-def _leaves_out_channels(grammar: str | None, markers: Mapping[int, str]) -> bool:
-    """Such a grammar is for the final channel, which the prompt must then open."""
-    number = next(number for number, name in markers.items() if name == CHANNEL)
-    return grammar is not None and CHANNEL not in grammar and f"<[{number}]>" not in grammar
+def _with_thoughts(
+    builder: PromptBuilder,
+    prompt: Prompt,
+    grammar: str | None,
+    output: _Output,
+    template: TemplateOptions,
+    ends: Collection[int],
+) -> str | None:
+    """The caller's grammar binds only what follows the thinking, and the budget only that."""
+    budget, is_open = output.thinking_budget, prompt.stage is Stage.OPEN
+    if budget is not None and budget >= builder.room.tokens:
+        budget = None
+    is_off = template.variables.get("enable_thinking") is False
+    if is_off and (grammar or not builder.templates.read("enable_thinking")):
+        budget = 0
+    if not (builder.thinking and (builder.thinks or is_open)) or (grammar, budget) == (None, None):
+        return grammar
+    return builder.thinking.grammar(grammar, prompt.stage, budget, ends)
+
+
+def _past(thinking: Thinking, check: Callable[[str], None]) -> Callable[[str], None]:
+    return lambda text: check(text.split(thinking.closing, 1)[-1])
 
 
 def _hidden_tokens(builder: PromptBuilder, output: _Output) -> frozenset[int]:
@@ -181,7 +213,7 @@ def _build_prompt(
     given: Mapping[str, Any],
     resolution: Resolution,
     max_tokens: int | None,
-    lead: str,
+    template: TemplateOptions,
 ) -> Prompt:
     images, videos, audio = (_listed(given, name) for name in ("images", "videos", "audio"))
     tools = given.get("tools")
@@ -190,6 +222,8 @@ def _build_prompt(
             raise InputError(
                 "input_ids stand alone: give no prompt, images, videos, audio or tools with them"
             )
+        if given.get("template_options"):
+            raise InputError("input_ids pass through no template, so give no template_options")
         prompt = builder.from_ids(given["input_ids"])
     elif conversation is None and not (images or videos or audio):
         raise InputError(
@@ -206,7 +240,7 @@ def _build_prompt(
             pages=given.get("pages"),
             tools=tools,
             max_tokens=max_tokens,
-            lead=lead,
+            options=template,
         )
 
     if not isinstance(tensors := given.get("tensors", {}), Mapping):

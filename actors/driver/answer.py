@@ -8,7 +8,7 @@ from greenroom.pipeline.decode.job import FinishReason, Update
 from greenroom.pipeline.decode.sampling.sampler import TokenLogprob
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.request import Request
-from greenroom.pipeline.results import AlignedResult, Piece, Result
+from greenroom.pipeline.results import AlignedResult, Piece, Result, Tally
 
 
 class Answer:
@@ -43,16 +43,23 @@ class Answer:
 
         text, count = self._spell(update.tokens)
         reason = update.finish_reason
+        reasoning, tally = "", Tally(self._cached_tokens, len(self.tokens) + count)
         if self._text:
             text += self._text.finish() if reason else ""
             reason = "stop" if self._text.has_stopped else reason
+            reasoning = self._text.take_thoughts()
+            tally = tally._replace(
+                reasoning_tokens=self._text.thought_tokens, stop_string=self._text.stopped_by
+            )
         tokens, logprobs = update.tokens[:count], update.logprobs[:count]
         piece = Piece(
             text=text,
+            reasoning=reasoning,
             tokens=tokens,
             logprobs=logprobs,
             prompt_logprobs=update.prompt_logprobs,
             index=self._index,
+            tally=tally,
         )
         self._pieces.append(piece)
         self.tokens += tokens
@@ -81,6 +88,7 @@ class Answer:
         decode_seconds = now - self._first_token_at
         return Result(
             text="".join(piece.text for piece in self._pieces),
+            reasoning="".join(piece.reasoning for piece in self._pieces) or None,
             tokens=tokens,
             input_ids=self._request.prompt.input_ids,
             finish_reason=reason,

@@ -25,16 +25,20 @@ from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
 from greenroom.pipeline.prompt.media.shrinking import shrunk
 from greenroom.pipeline.prompt.media.sounds import AudioSource
 from greenroom.pipeline.prompt.media.video.source import VideoSource
-from greenroom.pipeline.prompt.messages import Conversation, Tools, normalize
+from greenroom.pipeline.prompt.messages import Conversation, Tools, normalize, text_of
 from greenroom.pipeline.prompt.processors.base import Grid, Resolution
-from greenroom.pipeline.prompt.room import Room
-from greenroom.pipeline.prompt.text.channels import channel_markers
+from greenroom.pipeline.prompt.room import MAX_COUNTED_TOKENS, Room
 from greenroom.pipeline.prompt.text.framing import framing_tokens
 from greenroom.pipeline.prompt.text.template import ChatTemplate, ChatTemplates
+from greenroom.pipeline.prompt.text.template_options import TemplateOptions
+from greenroom.pipeline.prompt.text.thinking.base import Stage, Thinking
+from greenroom.pipeline.prompt.text.thinking.channels import Harmony
+from greenroom.pipeline.prompt.text.thinking.tags import Tagged
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.prompt.tools.prompt import for_template
 
 _NO_TEMPLATE = ChatTemplate("{{ messages[0].content }}", {})
+_NO_OPTIONS = TemplateOptions()
 _SHRINKING = {"image": "pictures", "video": "videos"}
 
 
@@ -60,6 +64,7 @@ class Prompt:
     warnings: Sequence[str] = ()  # of what the model does not see as it was given
     salt: bytes = b""
     adapter: Adapter | None = None
+    stage: Stage = Stage.OVER  # of the thinking, where the prompt ends
     # A video's features reach the embedding as a picture's do, so its placeholder stands for that.
     stand_ins: Mapping[int, int] = field(default_factory=dict)
 
@@ -111,9 +116,23 @@ class PromptBuilder:
         return framing_tokens(self._spec, self.tokenizer, self.templates.default)
 
     @cached_property
-    def channel_markers(self) -> dict[int, str]:
-        template, tokenizer = self.templates.default, self.tokenizer
-        return channel_markers(template.source, tokenizer.added) if template and tokenizer else {}
+    def thinking(self) -> Thinking | None:
+        """How the model marks its thoughts, if it can."""
+        if self.templates.default is None or self.tokenizer is None:
+            return None
+        source, added = self.templates.default.source, self.tokenizer.added
+        return Harmony.of(source, added) or Tagged.of(source, added)
+
+    @property
+    def thinks(self) -> bool:
+        return self.thinking is not None and self.thinking.is_expected
+
+    @cached_property
+    def for_counting(self) -> "PromptBuilder":
+        """One that also builds prompts that are too long to answer."""
+        builder = copy(self)
+        builder.room = replace(self.room, tolerated=MAX_COUNTED_TOKENS)
+        return builder
 
     def from_ids(self, input_ids: Sequence[int]) -> Prompt:
         try:
@@ -136,9 +155,8 @@ class PromptBuilder:
         pages: PageChoice | None = None,
         tools: Tools | None = None,
         max_tokens: int | None = None,
-        lead: str = "",
+        options: TemplateOptions = _NO_OPTIONS,
     ) -> Prompt:
-        """`lead` is written after the template's text, as the start of the answer."""
         tokenizer = self.tokenizer
         if tokenizer is None:
             raise InputError("this package has no tokenizer, so it takes only input_ids")
@@ -146,13 +164,16 @@ class PromptBuilder:
         if template is None and (tools or not isinstance(prompt, str)):
             raise InputError("this model has no chat template, so it takes no messages or tools")
         loose = {"image": images, "video": videos, "audio": audio}
-        messages, sources = normalize(prompt, loose, tools, pages)
+        messages, sources = normalize(prompt, loose, tools, pages, options.variables)
         intakes = {modality: self._intake(modality, tokenizer) for modality in sources}
         markers = {modality: intake.markup.marker for modality, intake in intakes.items()}
         encode = partial(tokenizer.encode_guarded, with_bos=template is None)
         template = template or _NO_TEMPLATE
         messages, tools = for_template(template, tokenizer, messages, tools)
-        text = template.render(messages, markers, tools) + lead
+        options = replace(options, variables=tokenizer.guard(options.variables))
+        text = template.render(messages, markers, tools, options)
+        begun = text_of(messages[-1]) if options.continues else ""
+        stage = self.thinking.stage(text, begun) if self.thinking else Stage.OVER
 
         attached = {name: intakes[name].attach(sources[name], resolution) for name in sources}
         words, order, given = _parted(text, intakes, attached)
@@ -180,7 +201,7 @@ class PromptBuilder:
         ids = self.from_ids(ids_with(fitted)).input_ids
         media = list(_placed(ids, order, fitted))
         stand_ins = {i.placeholder: i.carrier for i in order if i.placeholder != i.carrier}
-        return Prompt(ids, media, warnings=warnings, stand_ins=stand_ins)
+        return Prompt(ids, media, warnings=warnings, stage=stage, stand_ins=stand_ins)
 
     def takes_video(self) -> bool:
         try:

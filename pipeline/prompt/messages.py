@@ -15,6 +15,7 @@ MAX_MEDIA = 64  # of each modality
 MAX_PROMPT_CHARS = 4_000_000
 MAX_MESSAGE_DEPTH = 64
 PLURALS = {"image": "images", "video": "videos", "audio": "sounds"}
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -23,6 +24,7 @@ def normalize(
     loose: Mapping[str, Sequence[Any]],
     tools: Tools | None,
     pages: PageChoice | None = None,
+    variables: Mapping[str, Any] | None = None,
 ) -> tuple[list[Message], dict[str, list[Any]]]:
     """The messages, and in order the media of each modality that they have.
 
@@ -45,10 +47,19 @@ def normalize(
             media[modality] = sources
         if len(sources) > MAX_MEDIA:
             raise InputError(f"there are {len(sources)} {plural}, and the limit is {MAX_MEDIA}")
-    size = _characters(messages, MAX_MESSAGE_DEPTH) + _characters(tools, MAX_MESSAGE_DEPTH)
+    size = sum(_characters(each, MAX_MESSAGE_DEPTH) for each in (messages, tools, variables))
     if size > MAX_PROMPT_CHARS:
         raise InputError(f"the prompt has {size:,} characters; the limit is {MAX_PROMPT_CHARS:,}")
     return messages, media
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content", "")
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
+def thoughts_of(message: Message) -> Any:
+    return next((message[key] for key in THOUGHT_KEYS if key in message), None)
 
 
 def _fill(messages: list[Message], modality: str, sources: Sequence[Any]) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from greenroom.pipeline.errors import InputError
 
+MAX_COUNTED_TOKENS = 1 << 19  # of a prompt that is only measured, if the context is shorter
+
 _USUAL_ANSWER_TOKENS = 1024
 _TOO_LONG = re.compile(r"the prompt has (at least )?\d+ tokens, but")
 
@@ -18,6 +20,7 @@ def is_too_long(error: InputError) -> bool:
 class Room:
     context: int
     pool: int  # the longest sequence that the KV pages hold
+    tolerated: int = 0  # a prompt up to this length passes all the same
 
     @property
     def tokens(self) -> int:
@@ -25,6 +28,8 @@ class Room:
 
     def check(self, length: int, *, is_partial: bool = False) -> None:
         """There must be room for the prompt and one token of the answer."""
+        if length <= self.tolerated:
+            return
         problem = f"the prompt has {'at least ' * is_partial}{length} tokens, but"
         if length >= self.context:
             raise InputError(f"{problem} the context holds {self.context}")

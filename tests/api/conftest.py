@@ -5,6 +5,17 @@ import sys
 import pytest
 
 from greenroom.cli.main import main
+from support.http_server import write_coder, write_thinker
+
+
+@pytest.fixture(scope="session")
+def coder_package(tmp_path_factory):
+    return write_coder(tmp_path_factory.mktemp("coder"))
+
+
+@pytest.fixture(scope="session")
+def thinker_package(coder_package, tmp_path_factory):
+    return write_thinker(coder_package, tmp_path_factory.mktemp("thinker"))
 
 
 @pytest.fixture

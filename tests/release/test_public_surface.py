@@ -23,9 +23,9 @@ ERRORS = {
     "OverloadedError": (greenroom.UnavailableError,),
 }
 FIELDS = {
-    "Piece": "text tokens logprobs prompt_logprobs index progress result",
-    "Result": """text tokens input_ids finish_reason backend device captured_steps eager_steps
-        cached_tokens drafted_tokens accepted_tokens first_token_s decode_tok_s logprobs
+    "Piece": "text reasoning tokens logprobs prompt_logprobs index progress result tally",
+    "Result": """text reasoning tokens input_ids finish_reason backend device captured_steps
+        eager_steps cached_tokens drafted_tokens accepted_tokens first_token_s decode_tok_s logprobs
         fingerprint""",
     "Segment": "start end text tokens words cues channel",
     "Word": "word start end probability",
@@ -38,7 +38,7 @@ ENGINE = """backend device precision capture route_steps in_process threads addr
     kv_precision"""
 ANSWER = """detail max_pixels fps max_tokens temperature top_k top_p min_p repetition_penalty
     presence_penalty frequency_penalty seed stop ignore_eos keep_special_tokens
-    skip_special_tokens include_stop_str_in_output"""
+    skip_special_tokens include_stop_str_in_output template_options"""
 REQUEST = f"""{ANSWER} audio input_ids tensors logprobs logit_bias stop_tokens json_schema regex
     grammar pages"""
 
@@ -87,7 +87,9 @@ CONFIG_KEYS = {
 ROUTES = {
     "GET": """/ /page/{name:path} /health /metrics /openapi.json /v1/models
         /v1/models/{name:path}""",
-    "POST": "/v1/chat/completions /v1/completions /v1/audio/transcriptions /v1/audio/translations",
+    "POST": """/v1/chat/completions /v1/completions /v1/audio/transcriptions /v1/audio/translations
+        /v1/responses /v1/responses/input_tokens /v1/messages /v1/messages/count_tokens /tokenize
+        /detokenize""",
 }
 
 

@@ -4,11 +4,14 @@ import asyncio
 import base64
 import io
 import json
+import shutil
 import socket
 import threading
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from functools import cached_property
 
+import anthropic
 import httpx2
 import openai
 import uvicorn
@@ -29,7 +32,15 @@ NAME = "org/tiny"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 # These take the places of the tiny tokenizer's last special tokens.
-_EXTRAS = ["<tool_call>", "</tool_call>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+_EXTRAS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "<|fim_prefix|>",
+    "<|fim_suffix|>",
+    "<|fim_middle|>",
+]
 _REPLACED = dict(zip(_EXTRAS, SPECIAL_TOKENS[-len(_EXTRAS) :], strict=True))
 IDS = TOKEN_IDS | {extra: TOKEN_IDS[spare] for extra, spare in _REPLACED.items()}
 
@@ -38,6 +49,20 @@ _TOOL_TEMPLATE = (
     "{% for turn in messages %}{% for call in turn.tool_calls %}"
     "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
 ) + LLAMA_TEMPLATE
+
+
+# Thinking is on unless it is turned off, and then the prompt closes the thought, as Qwen3's does.
+_THINKING_TEMPLATE = (
+    "{{ reasoning_effort }}{% for turn in messages %}{{ turn.reasoning_content }}{% endfor %}"
+    f"{_TOOL_TEMPLATE}"
+    "{{ '<think>\n\n</think>\n\n' if add_generation_prompt and enable_thinking is false }}"
+)
+
+
+def write_thinker(coder, folder):
+    shutil.copytree(coder, folder, dirs_exist_ok=True)
+    (folder / "chat_template.jinja").write_text(_THINKING_TEMPLATE)
+    return folder
 
 
 def write_coder(folder):
@@ -120,6 +145,17 @@ class Server:
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, http_client=self.http
         )
+
+    @cached_property
+    def anthropic(self):
+        key = self.openai.api_key
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=key, max_retries=0, http_client=self.http
+        )
+
+    def last_prompt(self):
+        ids = self.model.requests[-1].prompt.input_ids
+        return self.model.driver.builder.tokenizer.compiled.decode(ids, skip_special_tokens=False)
 
     def chat(self, messages=HELLO, **parameters):
         parameters = {"max_tokens": 8, "temperature": 0} | parameters

@@ -3,6 +3,8 @@
 import json
 import shutil
 
+from greenroom.pipeline.decode.sampling.grammar import Constraints
+from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.prompt.builder import PromptBuilder
 from support.checkpoints import SPECIAL_TOKENS
@@ -17,3 +19,14 @@ def with_tokens(package, parent, tokens, template):
     (folder / "tokenizer.json").write_text(text)
     (folder / "chat_template.jinja").write_text(template)
     return PromptBuilder(read_package(folder))
+
+
+def allows(spec, builder, request, answer):
+    """Whether an answer may begin so, under the request's grammar."""
+    constraint = Constraints(spec).start(request.choices[0].grammar)
+    try:
+        for token in builder.tokenizer.encode(answer, as_text=False):
+            constraint.accept(token)
+    except InputError:
+        return False
+    return True

@@ -1,10 +1,12 @@
 """Constrained output, by llguidance."""
 
 import json
+import re
 from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, ModelError, one_line
@@ -14,6 +16,7 @@ from greenroom.pipeline.schemas.schema import Schema, checked_source, not_valid
 
 # Fixed text would be forced as the tokenizer spells it, which fails where that is an added token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
+_GBNF_START = re.compile(r"^[ \t]*root\s*::=", re.M)
 _MOST_SPELLINGS = 24
 
 
@@ -30,7 +33,9 @@ def compile_constraint(schema: Schema | None, regex: str | None, grammar: str | 
         text = checked_source(source)
         if regex is not None:
             text = json.loads(LLMatcher.grammar_from_regex(text))["grammars"][0]["lark_grammar"]
-    except ValueError as error:
+        elif _GBNF_START.search(text):
+            text = gbnf_to_lark(text)
+    except Exception as error:  # GBNF's reader raises nothing more specific
         raise not_valid(str(error)) from None
     return f"{text}\n{_NO_FORCING}"
 

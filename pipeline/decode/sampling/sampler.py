@@ -8,7 +8,7 @@ from typing import Self, TypedDict
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.draw import NO_TOKEN, Draw, Penalties, Want, draw_key
+from greenroom.kernels.draw import NO_TOKEN, Draw, Penalties, Want, draw_key, mask_of
 from greenroom.pipeline.decode.sampling.grammar import Constraint
 from greenroom.pipeline.decode.sampling.rules import TokenRules
 from greenroom.pipeline.decode.sampling.settings import Sampling
@@ -50,6 +50,8 @@ class Sampler:
         masks = [self.constraint.allowed()] if self.constraint else []
         if self._rules:
             masks.append(self._rules.allowed(is_opening=position == self._prompt_len))
+        if position < self._prompt_len + s.min_tokens:
+            masks.append(self._all_but_stops)
         return want._replace(allowed=np.bitwise_and.reduce(masks)) if masks else want
 
     def want_score_of(self, token: int) -> Want:
@@ -85,6 +87,10 @@ class Sampler:
             self.constraint.accept(guess)
             return not self.constraint.is_complete and self.constraint.allowed() is not None
         return False
+
+    @cached_property
+    def _all_but_stops(self) -> Array:
+        return mask_of(np.isin(np.arange(self.vocabulary), self.settings.stop_tokens, invert=True))
 
     @cached_property
     def _usual(self) -> Want:

@@ -11,6 +11,7 @@ class Sampling(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     max_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    min_tokens: int = Field(default=0, ge=0, lt=2**31)  # before any of the `stop_tokens`
     temperature: float = Field(default=0, ge=0, le=100)
     top_k: int = Field(default=0, ge=0, lt=2**31)
     top_p: float = Field(default=1, gt=0, le=1)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -17,13 +18,16 @@ from greenroom.pipeline.errors import InputError, ModelError, one_line
 from greenroom.pipeline.files import is_file, read_text
 from greenroom.pipeline.package.graph import file_within
 from greenroom.pipeline.package.layouts.completion import read_settings
-from greenroom.pipeline.prompt.messages import Message, Tools
+from greenroom.pipeline.prompt.messages import Message, Tools, thoughts_of
+from greenroom.pipeline.prompt.text.template_options import TemplateOptions
+from greenroom.pipeline.prompt.text.tokenizer import untypable
 from greenroom.pipeline.prompt.text.vocabulary import named_tokens, read_config
 
 _PROBE = "greenroom-probe"
+_CUT = untypable("cut")
+_NO_OPTIONS = TemplateOptions()
 _QUESTION = {"role": "user", "content": "?"}
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on this length
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _FILES = [
     ("default", "chat_template.jinja"),
@@ -54,10 +58,20 @@ def _calling(*names: str) -> Message:
 
 def _with_thoughts(message: Message) -> Message:
     """Templates know them by several names."""
-    thoughts = next((message[key] for key in _REASONING_KEYS if key in message), None)
-    if thoughts is None:
+    if (thoughts := thoughts_of(message)) is None:
         return message
     return {"thinking": thoughts} | message | {"reasoning_content": thoughts}
+
+
+def _with_cut(message: Message) -> Message:
+    """The space after the mark tells whether the template trims the text."""
+    content = message.get("content", "")
+    if isinstance(content, str):
+        return message | {"content": f"{content}{_CUT} "}
+    if not content or content[-1]["type"] != "text":
+        raise InputError("to be continued, the last message must end with a text")
+    last = content[-1] | {"text": f"{content[-1]['text']}{_CUT} "}
+    return message | {"content": [*content[:-1], last]}
 
 
 def _described(tool: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -134,8 +148,16 @@ class ChatTemplate:
         messages: list[Message],
         markers: Mapping[str, str] | None = None,
         tools: Tools | None = None,
+        options: TemplateOptions = _NO_OPTIONS,
     ) -> str:
         """A picture or sound comes out as its modality's marker, whatever the template knows."""
+        if options.continues:
+            marked = [*messages[:-1], _with_cut(messages[-1])]
+            whole = self.render(marked, markers, tools, replace(options, continues=False))
+            text, cut, rest = whole.rpartition(_CUT)
+            if not cut:
+                raise InputError("the last message cannot be continued: the template drops it")
+            return text if rest.startswith(" ") else text.rstrip()
         unknown = {
             modality: marker
             for modality, marker in (markers or {}).items()
@@ -143,14 +165,14 @@ class ChatTemplate:
         }
         messages = [self._readable(_with_thoughts(message), unknown) for message in messages]
         try:
-            return self._render(messages, tools)
+            return self._render(messages, tools, options)
         except InputError:
             # Many templates can only add strings, and these two may be missing.
             filled = [{"content": ""} | m for m in messages]
             described = tools and list(map(_described, tools))
             if (filled, described) == (messages, tools):
                 raise
-            return self._render(filled, described)
+            return self._render(filled, described, options)
 
     def _readable(self, message: Message, markers: Mapping[str, str]) -> Message:
         """Unchanged, if the template can read it as it is."""
@@ -197,11 +219,12 @@ class ChatTemplate:
         except InputError:
             return ""
 
-    def _render(self, messages: list[Message], tools: object) -> str:
+    def _render(
+        self, messages: list[Message], tools: object, options: TemplateOptions = _NO_OPTIONS
+    ) -> str:
+        own = {"messages": messages, "tools": tools, "add_generation_prompt": options.opens_turn}
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=tools, documents=None
-            )
+            return self._template.render({"documents": None, **options.variables, **own})
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template refused the messages: {one_line(error)}") from None
 
@@ -217,6 +240,9 @@ class ChatTemplates:
         self._sources: dict[str, str] = own or (base._sources if base else {})
         source = self._sources.get("default")
         self.default = ChatTemplate(source, self._tokens) if source else None
+
+    def read(self, variable: str) -> bool:
+        return any(variable in source for source in self._sources.values())
 
     def chosen(self, *, has_tools: bool) -> ChatTemplate | None:
         if has_tools and "tool_use" in self._sources:

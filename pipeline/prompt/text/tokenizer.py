@@ -107,14 +107,16 @@ class Tokenizer:
             return self.encode(plain, as_text=False, with_bos=with_bos)
         return self._join([part.replace(_GUARD, "") for part in parts], with_bos)
 
-    def encode_templated(self, text: str, placeholders: Collection[int]) -> list[int]:
+    def encode_templated(
+        self, text: str, placeholders: Collection[int], *, with_bos: bool = True
+    ) -> list[int]:
         """For a caller who is the template. `placeholders` stay text, and there is one BOS."""
         others = [token for token, number in self._special.items() if number not in placeholders]
         if self.special_tokens_in(text).issubset(others):
-            ids = self.encode(text, as_text=False, with_bos=True)
+            ids = self.encode(text, as_text=False, with_bos=with_bos)
         else:
-            ids = self._join(re.split(f"({_any_of(others)})", text), with_bos=True)
-        return ids[1:] if self.bos and ids[:2] == self.bos[:1] * 2 else ids
+            ids = self._join(re.split(f"({_any_of(others)})", text), with_bos)
+        return ids[1:] if with_bos and self.bos and ids[:2] == self.bos[:1] * 2 else ids
 
     def encode(self, text: str, *, as_text: bool = True, with_bos: bool = False) -> list[int]:
         """With `as_text`, special tokens are spelt out like any other words."""

@@ -10,3 +10,9 @@ def well_formed(text: str) -> str:
     if not _SURROGATE.search(text):
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def without_start_of(marker: str, text: str) -> str:
+    """A stream's text, less an end that may turn out to be the marker."""
+    starts = (marker[:length] for length in reversed(range(len(marker))))
+    return text.removesuffix(next(filter(text.endswith, starts), ""))

@@ -1,5 +1,6 @@
 """Parting an answer into its text and its tool calls, as it streams."""
 
+from greenroom.pipeline.prompt.text.unicode import without_start_of
 from greenroom.pipeline.prompt.tools.dialects import Dialect
 from greenroom.pipeline.prompt.tools.notations import Schemas, ToolCall
 
@@ -31,6 +32,13 @@ class CallReader:
         self._has_called |= bool(calls)
         return text, calls
 
+    def drafts(self) -> list[ToolCall]:
+        """The calls that are under way, as far as they go. They may yet turn out to be text."""
+        opening = self._dialect.opening
+        text = self._held.partition(opening)[2] if opening else self._held
+        calls = self._dialect.draft(text, self._schemas) if text else []
+        return calls if self._parallel else calls[: not self._has_called]
+
     def _bare(self, is_last: bool) -> tuple[str, list[ToolCall]]:
         start = "".join(self._held.split())
         may_call = any(start[: len(known)] == known[: len(start)] for known in _BARE_STARTS)
@@ -59,8 +67,7 @@ class CallReader:
         if is_last:
             is_only_space = (calls or self._has_called) and self._held.isspace()
             return text + ("" if is_only_space else self._held), calls
-        begun = next(n for n in reversed(range(len(opening))) if self._held.endswith(opening[:n]))
-        certain = self._held[: len(self._held) - begun].rstrip()
+        certain = without_start_of(opening, self._held).rstrip()
         return text + self._release(len(certain)), calls
 
     def _calls_from(self, inside: int, is_last: bool) -> list[ToolCall] | None:

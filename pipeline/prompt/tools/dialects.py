@@ -4,13 +4,14 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from itertools import takewhile
 
-from greenroom.pipeline.prompt.text.channels import CHANNEL
+from greenroom.pipeline.prompt.text.thinking.channels import CHANNEL
 from greenroom.pipeline.prompt.tools import notations
 from greenroom.pipeline.prompt.tools.notations import Schemas, ToolCall
 
 # Gives the calls in the text between an opening and its closing, or raises ValueError.
-Notation = Callable[[str, Schemas], Iterator[ToolCall]]
+Notation = Callable[[str, Schemas, bool], Iterator[ToolCall]]
 
 
 def _json_objects(calls: list[ToolCall]) -> list[str]:
@@ -52,10 +53,19 @@ class Dialect:
         """None unless all of it is calls, of functions that there are."""
         for notation in filter(None, (notations.json_calls, self.notation)):
             with suppress(ValueError, RecursionError):
-                calls = list(notation(text.strip(), schemas))
+                calls = list(notation(text.strip(), schemas, False))
                 if calls and all(call.name in schemas for call in calls):
                     return calls
         return None
+
+    def draft(self, text: str, schemas: Schemas) -> list[ToolCall]:
+        """The calls that a text under way has begun. The last one's arguments may go on."""
+        calls: list[ToolCall] = []
+        for notation in filter(None, (notations.json_calls, self.notation)):
+            with suppress(ValueError, RecursionError):
+                for call in () if calls else notation(text.strip(), schemas, True):
+                    calls.append(call)  # those before a failure count
+        return list(takewhile(lambda call: call.name in schemas, calls))
 
     def write(self, calls: list[ToolCall]) -> str:
         """For a template that leaves this to its caller."""

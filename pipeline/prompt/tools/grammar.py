@@ -4,14 +4,13 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from greenroom.pipeline.prompt.text import channels
+from greenroom.pipeline.prompt.text.thinking import channels
 from greenroom.pipeline.prompt.tools.dialects import Dialect
 from greenroom.pipeline.prompt.tools.notations import Schemas
 from greenroom.pipeline.schemas.schema import Schema
 
 _LIST = '"[" call (", " call)* "]"'
 _ANY_TEXT = "TEXT: /(?s:.*)/"
-_THOUGHT_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>")
 
 
 def calls_only(schemas: Schemas, *, parallel: bool) -> str:
@@ -50,10 +49,8 @@ def calls_or_answer(
     elif opening is None:
         rules += [r"start: calls | /\s*[^\s{\[](?s:.*)/"]
     elif opening in added:
-        thoughts = [spelt(marker) for marker in _THOUGHT_TAGS if marker in added]
         spelt_out = f"/(?s:.*)/ {json.dumps(opening)} /(?s:.*)/"
-        text = f"TEXT? (({' | '.join(thoughts)}) TEXT?)*" if thoughts else "TEXT?"
-        rules += [f"start: {text} ({spelt(opening)} calls)?", f"{_ANY_TEXT} & ~({spelt_out})"]
+        rules += [f"start: TEXT? ({spelt(opening)} calls)?", f"{_ANY_TEXT} & ~({spelt_out})"]
     else:
         rules += ["start: TEXT | head calls", f"head[lazy]: TEXT {spelt(opening)}", _ANY_TEXT]
     return "\n".join(rules)
@@ -62,10 +59,9 @@ def calls_or_answer(
 def _on_channels(
     schemas: Schemas, answer: Mapping[str, Any] | None, spelt: Callable[[str], str]
 ) -> str:
-    """Any number of messages of analysis or commentary, and then one call or the answer."""
-    start, channel, constrain, message, end = map(
-        spelt,
-        (channels.START, channels.CHANNEL, channels.CONSTRAIN, channels.MESSAGE, channels.END),
+    """The last message: one call, or the answer."""
+    channel, constrain, message = map(
+        spelt, (channels.CHANNEL, channels.CONSTRAIN, channels.MESSAGE)
     )
 
     def call(name: str, schema: Mapping[str, Any]) -> str:
@@ -75,8 +71,7 @@ def _on_channels(
 
     final = "TEXT?" if answer is None else Schema.of(answer).rule
     rules = [
-        f'start: aside* (call | {channel} "final" {message} {final})',
-        f'aside: {channel} ("analysis" | "commentary") {message} TEXT? {end} {start} "assistant"',
+        f'start: call | {channel} "final" {message} {final}',
         "call: " + " | ".join(call(name, schema) for name, schema in schemas.items()),
     ]
     return "\n".join([*rules, _ANY_TEXT])

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from greenroom.pipeline.errors import InputError, one_line
-from greenroom.pipeline.prompt.messages import Message, Tools
+from greenroom.pipeline.prompt.messages import THOUGHT_KEYS, Message, Tools, text_of, thoughts_of
 from greenroom.pipeline.prompt.text.template import ChatTemplate
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.prompt.tools.dialects import TAGGED, Dialect, dialect_of
@@ -38,8 +38,10 @@ def for_template(
         return tokenizer.guard(_explained(messages, tools or [])), None
 
     messages, tools = tokenizer.guard(messages), tokenizer.guard(tools)
+    dialect = dialect_for(template, tokenizer) if has_calls else TAGGED
+    if dialect.has_channels:
+        messages = list(map(_with_one_aside, messages))
     if has_calls and template.calls_a_turn == 0:
-        dialect = dialect_for(template, tokenizer)
         messages = [_with_calls_as_text(message, dialect) for message in messages]
     elif has_calls and template.calls_a_turn == 1:
         messages = list(_one_call_a_turn(messages))
@@ -78,6 +80,14 @@ def _with_calls_as_text(message: Message, dialect: Dialect) -> Message:
         return message
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return _around("", rest, dialect.write(list(map(_as_call, calls))))
+
+
+def _with_one_aside(message: Message) -> Message:
+    """Harmony's template takes thoughts or a text before a call, and writes either as analysis."""
+    if not (_calls_in(message) and (thoughts := thoughts_of(message)) and text_of(message)):
+        return message
+    rest = {key: value for key, value in message.items() if key not in THOUGHT_KEYS}
+    return _around(f"{thoughts}\n\n", rest, "")
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:

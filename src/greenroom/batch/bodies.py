@@ -15,7 +15,7 @@ from greenroom.protocols.endpoints import CHAT
 
 Json = dict[str, Any]
 
-_CHAT_ONLY = ("json_schema", "detail", "max_pixels", "fps")
+_CHAT_ONLY = ("json_schema", "detail", "max_pixels", "fps", "template_options")
 
 
 def check_task(task: Task) -> None:
@@ -34,6 +34,7 @@ def completed(url: str, body: Json, task: Task, adapters: Sequence[str] = ()) ->
             raise InputError(f"there is no model {model!r:.200}; this batch has {names}")
     if url == CHAT:
         defaults |= {name: task.options.get(name) for name in ("max_pixels", "fps")}
+        defaults["chat_template_kwargs"] = task.options.get("template_options")
     if task.schema is not None:
         schema = {"name": "answer", "schema": task.schema}
         defaults["response_format"] = {"type": "json_schema", "json_schema": schema}

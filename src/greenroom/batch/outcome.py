@@ -7,6 +7,7 @@ from typing import Any
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     text: str | None = None
+    reasoning: str | None = None
     finish_reason: str | None = None  # None if the model gave no answer
     error: str | None = None
     value: Any = None  # the text, parsed under a JSON Schema

@@ -79,8 +79,7 @@ def run_batch(batch: Batch) -> Summary:
         language=batch.language,
         options=options | ({"subtitles": True} if subtitles else {}),
         is_typed=form == "parquet",
-    )
-    task.check(spec)
+    ).checked(spec)
     if source.kind == "openai":
         bodies.check_task(task)
     if subtitles:

@@ -54,9 +54,10 @@ def process(
     )
     with ExitStack() as stack:
         if isinstance(model, Pipeline):
-            actors = _borrow(model, engine, task)
+            actors = _borrow(model, engine)
+            task = task.checked(actors.package.spec)
         else:
-            actors = _start(model, engine, task, stack)
+            actors, task = _start(model, engine, task, stack)
         return through_workers(dataset, Answer, actors, task, lease=_Lease(stack.pop_all()))
 
 
@@ -71,25 +72,24 @@ class Answer(Worker):
         return self.task.columns.appended(block, self.answer(cells))
 
 
-def _borrow(pipe: Pipeline, engine: dict[str, Any], task: Task) -> Actors:
+def _borrow(pipe: Pipeline, engine: dict[str, Any]) -> Actors:
     if engine:
         raise InputError(f"{min(engine)} is an option of `load`, and this model is loaded already")
     if pipe._actors is None:
         raise InputError(_NEEDS_ACTORS)
-    task.check(pipe._actors.package.spec)
     return pipe._actors
 
 
 def _start(
     model: str | os.PathLike[str], engine: dict[str, Any], task: Task, stack: ExitStack
-) -> Actors:
+) -> tuple[Actors, Task]:
     options = EngineOptions.resolve(engine.pop("config", None), **engine)
     if options.in_process:
         raise InputError(_NEEDS_ACTORS)
     spec = open_package(model, options)
-    task.check(spec)
+    task = task.checked(spec)
     stack.enter_context(connected(options.address))
-    return stack.enter_context(started_actors(spec, options, fill_cluster=True))
+    return stack.enter_context(started_actors(spec, options, fill_cluster=True)), task
 
 
 class _Lease:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from greenroom.batch.storage import Location
@@ -30,6 +30,7 @@ class Task:
     options: dict[str, Any]
     is_typed: bool  # the fields of an answer go to Arrow
     preprocessor: Preprocessor | None = None
+    thinks: bool = False  # the model does, as `checked` finds
 
     @property
     def schema(self) -> Mapping[str, Any] | None:
@@ -37,7 +38,8 @@ class Task:
 
     @property
     def columns(self) -> AnswerColumns:
-        return AnswerColumns(self.schema, self.speech() if self._for_speech else None)
+        speech = self.speech() if self._for_speech else None
+        return AnswerColumns(self.schema, speech, thinks=self.thinks)
 
     def speech(self, prompt: object = None) -> SpeechOptions:
         """For a row with this prompt of its own."""
@@ -51,7 +53,7 @@ class Task:
         given = {*self.options, *(["language"] if self.language is not None else [])}
         return sorted(given & SpeechOptions.model_fields.keys() - {"temperature"})
 
-    def check(self, spec: PipelineSpec) -> None:
+    def checked(self, spec: PipelineSpec) -> "Task":
         """A mistake that every row would meet is raised once, before any actor starts."""
         if name := next((name for name in _PER_ROW if name in self.options), None):
             raise InputError(f"{name} is not an option of a batch")
@@ -63,12 +65,14 @@ class Task:
             raise InputError("json_schema is empty, or in OpenAI's wrapper; give the schema itself")
         if transcribes(spec):
             self._check_for_speech(spec)
-            return
+            return self
         if names := self._for_speech:
             raise InputError(f"{names[0]} is for a model that transcribes, and this one does not")
-        request = build_request(spec, PromptBuilder(spec), self.prompt or "?", self.options)
+        builder = PromptBuilder(spec)
+        request = build_request(spec, builder, self.prompt or "?", self.options)
         if grammar := request.choices[0].grammar:
             Constraints(spec).start(grammar)
+        return replace(self, thinks=builder.thinks)
 
     def _check_for_speech(self, spec: PipelineSpec) -> None:
         SpeechModel(spec).brief(self.speech())

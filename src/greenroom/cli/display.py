@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
     from greenroom.pipeline.results import Piece, Result
@@ -16,7 +16,7 @@ def show(pieces: Iterable["Piece"], *, print_text: bool = True) -> list["Result"
     from tqdm import tqdm
 
     results: dict[int, Result] = {}
-    bar, is_mid_line = None, False
+    bar, open_line = None, None
     with ExitStack() as encoding:
         try:
             for piece in pieces:
@@ -30,22 +30,26 @@ def show(pieces: Iterable["Piece"], *, print_text: bool = True) -> list["Result"
                     bar.update(done - bar.n)
                     continue
                 encoding.close()
-                if print_text and piece.text:
-                    print(printable(piece.text), end="", flush=True)
-                    is_mid_line = True
+                for text, file in ((piece.reasoning, sys.stderr), (piece.text, sys.stdout)):
+                    if print_text and text:
+                        if open_line not in (None, file):
+                            print(file=open_line, flush=True)
+                        print(printable(text, file), end="", file=file, flush=True)
+                        open_line = file
                 if piece.result:
                     results[piece.index] = piece.result
         finally:
-            if is_mid_line:
-                print(flush=True)
+            if open_line:
+                print(file=open_line, flush=True)
     return [results[index] for index in sorted(results)]
 
 
-def printable(text: str) -> str:
+def printable(text: str, file: TextIO | None = None) -> str:
     """A model's text must not be able to drive the terminal, nor to break an old encoding."""
-    if sys.stdout.isatty():
+    file = file or sys.stdout
+    if file.isatty():
         text = _CONTROL_CHARACTERS.sub("", text)
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = file.encoding or "utf-8"
     return text.encode(encoding, "replace").decode(encoding)
 
 

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -54,6 +56,7 @@ ENGINE: Group = {
 }
 
 ANSWER: Group = {
+    "template_options": (dict, 'For the chat template, as JSON: {"enable_thinking": false}'),
     "detail": (Literal["high", "low"], "low encodes a picture as one tile."),
     "max_pixels": (int, "Cut a picture into tiles of at most this many pixels in all."),
     "fps": (float, "Take so many frames from each second of a video. Default: the model's."),
@@ -120,10 +123,18 @@ def with_groups(**groups: Group) -> Callable[[Callable[..., None]], Callable[...
     return decorate
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise typer.BadParameter('it must be a JSON object, such as {"enable_thinking": false}')
+
+
 def _flag(name: str, kind: Any, text: str, panel: str) -> inspect.Parameter:
     dashed = _IN_THE_SINGULAR.get(name, name).replace("_", "-")
     spelling = f"--{dashed}/--no-{dashed}" if name in _ON_BY_DEFAULT else f"--{dashed}"
-    annotation = Annotated[kind | None, option(text, spelling, panel=panel.capitalize())]
+    more = {"parser": _json_object, "metavar": "JSON"} if kind is dict else {}
+    annotation = Annotated[kind | None, option(text, spelling, panel=panel.capitalize(), **more)]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

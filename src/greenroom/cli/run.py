@@ -84,6 +84,8 @@ def run(
                 print(json.dumps(asdict(result)), flush=True)
                 continue
             if not streams_text:
+                if result.reasoning:
+                    print(printable(result.reasoning, sys.stderr), file=sys.stderr, flush=True)
                 print(printable(result.text) if spec.tokenizer else result.tokens, flush=True)
             print_summary(result)
 

@@ -9,7 +9,9 @@ from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.builder import PromptBuilder
+from greenroom.pipeline.prompt.messages import Message
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
+from greenroom.pipeline.request import Request, build_request
 from greenroom.protocols.errors import ApiError, Json
 
 # Gets each URL that is not a data: one, and raises InputError to refuse it.
@@ -38,6 +40,15 @@ class Context:
         if (tokenizer := self.driver.builder.tokenizer) is None:
             raise InputError("this package has no tokenizer, so it takes and gives only token ids")
         return tokenizer
+
+    def request(
+        self, messages: list[Message] | None, options: Json, *, only_counts: bool = False
+    ) -> Request:
+        """Every protocol's way to the pipeline."""
+        driver, options = self.driver, options | {"adapter": self.adapter}
+        return build_request(
+            driver.spec, driver.builder, messages, options, only_counts=only_counts
+        )
 
 
 class Exchange(ABC):

@@ -48,6 +48,8 @@ class Service:
         """At one of the `ENDPOINTS`."""
         endpoint = ENDPOINTS[url]
         given = endpoint.body.read(body)
+        if given.stream and not endpoint.can_stream:
+            raise unsupported("stream", "here, it")
         name = self._named(given.model)
         context = Context(self._driver, name, trace, self._load_media, self._heavy_turns)
         return endpoint.exchange(context, given)

@@ -110,7 +110,9 @@ class Front:
 
     async def _exchange(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._is_draining:
-            return await refusal(ApiError(503, "the server is shutting down"))(scope, receive, send)
+            return await refusal(ApiError(503, "the server is shutting down"), scope)(
+                scope, receive, send
+            )
         self._exchanges.add(ended := asyncio.Future[None]())
         try:
             await self._app(scope, receive, send)

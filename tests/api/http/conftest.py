@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from support.http_server import Model, serving, write_coder
+from support.http_server import Model, serving
 from support.media_packages import write_package
 from support.real_models import package_or_skip
 
@@ -12,14 +12,14 @@ def _served(package):
         yield server
 
 
-@pytest.fixture(scope="session")
-def coder_package(tmp_path_factory):
-    return write_coder(tmp_path_factory.mktemp("coder"))
-
-
 @pytest.fixture(scope="module")
 def coder(coder_package):
     yield from _served(coder_package)
+
+
+@pytest.fixture(scope="module")
+def thinker(thinker_package):
+    yield from _served(thinker_package)
 
 
 @pytest.fixture(scope="module")

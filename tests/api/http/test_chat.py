@@ -12,8 +12,8 @@ import pytest
 import tokenizers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from greenroom.protocols.chat import media as chat_media
 from greenroom.protocols.endpoints import CHAT
-from greenroom.protocols.openai import conversation
 from greenroom.protocols.service import Service
 from support import media, plain_ort, recordings
 from support.http_server import HELLO, IDS, NAME, asking, image_part, png
@@ -162,7 +162,7 @@ def test_each_picture_has_its_own_detail_and_its_own_pixels(vlm):
     ids=["in lines", "url-safe", "percent-encoded"],
 )
 def test_base64_is_read_as_tools_write_it(vlm, spell, monkeypatch):
-    monkeypatch.setattr(conversation, "_BLOCK_CHARS", 101)
+    monkeypatch.setattr(chat_media, "_BLOCK_CHARS", 101)
     file = png(noise(3)) + b"\0"
     vlm.chat(asking(image_part(file)))
     vlm.chat(asking({"type": "image_url", "image_url": f"DATA:image/jpg;BASE64,{spell(file)}"}))

@@ -3,7 +3,7 @@
 import httpx2
 import pytest
 
-from greenroom.protocols.endpoints import CHAT, COMPLETIONS
+from greenroom.protocols.endpoints import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from support import recordings
 from support.http_server import NAME, app_over, asking, image_part, png
 from support.pipelines import noise, token_ids
@@ -12,6 +12,7 @@ OTHERS = [
     {"peer": "192.0.2.8"},
     {"headers": {"x-forwarded-for": "192.0.2.7"}},
     {"headers": {"authorization": "Bearer other"}},
+    {"headers": {"x-api-key": "another"}},
     *({name: "other"} for name in ("user", "safety_identifier", "prompt_cache_key", "cache_salt")),
 ]
 
@@ -33,9 +34,12 @@ def found(vlm, apps):
             encodings.hits,
         )
         async with httpx2.AsyncClient(transport=transport, base_url="http://it") as client:
-            response = await client.post(path, json=body | {"max_tokens": 1}, headers=headers)
+            body["max_output_tokens" if path == RESPONSES else "max_tokens"] = 1
+            response = await client.post(path, json=body, headers=headers)
         usage = response.json()["usage"]
-        return usage["prompt_tokens_details"]["cached_tokens"], encodings.hits - hits
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        cached = details["cached_tokens"] if details else usage["cache_read_input_tokens"]
+        return cached, encodings.hits - hits
 
     return lambda *path, **given: vlm.model.run(post(*path, **given))
 
@@ -45,6 +49,13 @@ def test_a_prefix_is_found_only_by_its_sender(found):
     for expected in (0, 64):
         for sender in [{}, *OTHERS]:
             assert found(COMPLETIONS, prompt=prompt, **sender) == (expected, 0), sender
+
+
+@pytest.mark.parametrize(("path", "key"), [(MESSAGES, "messages"), (RESPONSES, "input")])
+def test_in_every_protocol(found, path, key):
+    body = {key: [{"role": "user", "content": path * 6}]}
+    senders = [{}, {"peer": "192.0.2.8"}, {"metadata": {"user_id": "other"}}, {}]
+    assert [found(path, **body, **sender)[0] > 0 for sender in senders] == [False] * 3 + [True]
 
 
 def test_so_is_a_picture(found):

@@ -48,7 +48,7 @@ def test_what_holds_a_pictures_place_is_not_shown(tiny_vlm):
     assert shown(tiny_vlm, [*places, "<end_of_utterance>", "<|endoftext|>", "a"]) == "a"
 
 
-def test_frames_are_found_in_the_template_but_thoughts_keep_their_tags(tiny_llama, tmp_path):
+def test_frames_are_found_in_the_template_but_tags_that_open_no_thought_stay(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "package")
     names = {"<row_1_col_1>": "<think>", "<row_1_col_2>": "</think>", "<row_1_col_3>": "[TURN]"}
     text = (folder / "tokenizer.json").read_text()
@@ -57,4 +57,4 @@ def test_frames_are_found_in_the_template_but_thoughts_keep_their_tags(tiny_llam
     (folder / "tokenizer.json").write_text(text)
     turns = "{% for m in messages %}[TURN]<think></think>{{ m.content }}{% endfor %}"
     (folder / "chat_template.jinja").write_text(turns)
-    assert shown(folder, names) == "<think></think>"
+    assert shown(folder, [*names][::-1]) == "</think><think>"

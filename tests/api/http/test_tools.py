@@ -31,11 +31,6 @@ def calls_of(choice):
     return [(function.name, json.loads(function.arguments)) for function in functions]
 
 
-def prompt_of(server):
-    ids = server.model.requests[-1].prompt.input_ids
-    return server.model.driver.builder.tokenizer.compiled.decode(ids, skip_special_tokens=False)
-
-
 def test_calls_are_parted_from_the_text_streamed_or_not(coder):
     with coder.model.saying(*TWO_CALLS):
         whole = coder.chat(**TOOLS)
@@ -62,7 +57,7 @@ def test_a_call_that_is_cut_off_is_not_made(coder):
 
 def test_with_the_choice_none_the_model_is_not_told_of_the_tools(coder):
     coder.chat(tools=[WEATHER], tool_choice="none")
-    assert "weather" not in prompt_of(coder)
+    assert "weather" not in coder.last_prompt()
 
 
 @pytest.mark.parametrize("server", ["coder", "vlm"])
@@ -79,7 +74,7 @@ def test_calls_and_their_results_come_back_into_the_prompt(request, server):
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "3 °C"}
     server.chat([*HELLO, message, result], tools=[CLOCK], max_tokens=1)
     call = json.dumps(named | {"arguments": arguments}, ensure_ascii=False)
-    assert all(text in prompt_of(server) for text in ('{"name": "clock"}', call, "3 °C"))
+    assert all(text in server.last_prompt() for text in ('{"name": "clock"}', call, "3 °C"))
 
 
 def test_a_required_call_is_one_of_the_tools(coder):

@@ -2,13 +2,11 @@
 
 import pytest
 
-from greenroom.pipeline.decode.sampling.grammar import Constraints
-from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.request import build_request
+from greenroom.protocols.chat.tools import ToolUse
 from greenroom.protocols.openai.chat_body import ChatBody
-from greenroom.protocols.openai.tools import ToolUse
-from support.vocabularies import with_tokens
+from support.vocabularies import allows, with_tokens
 
 TOKENS = [f"<|{name}|>" for name in ("start", "end", "message", "channel", "constrain", "call")]
 TEMPLATE = (
@@ -43,7 +41,7 @@ def spec(builder, folder):
 @pytest.fixture(scope="module")
 def tool_use(builder):
     body = ChatBody(model="m", messages=[{"role": "user", "content": "?"}], tools=[TOOL])
-    return ToolUse(body, builder.templates, builder.tokenizer)
+    return ToolUse(body.request().toolbox, {}, builder.templates, builder.tokenizer)
 
 
 def shown(builder, request, answer):
@@ -69,22 +67,40 @@ def test_the_text_is_what_is_meant_for_the_user(spec, builder, answer, options, 
     assert shown(builder, build_request(spec, builder, "?", options), answer) == expected
 
 
+def test_the_analysis_is_the_thinking(spec, builder):
+    text = build_request(spec, builder, "?", {}).detokenizer(builder.tokenizer)
+    for token in builder.tokenizer.encode(f"{THOUGHT}{THOUGHT}{FINAL}Yes.", as_text=False):
+        text.push(token)
+    assert text.take_thoughts() == "Hm, stop.\n\nHm, stop."
+
+
+@pytest.mark.parametrize(
+    ("options", "answer", "is_allowed"),
+    [
+        ({"regex": "[0-9]"}, f"{THOUGHT}{FINAL}1", True),
+        ({"regex": "[0-9]"}, f"{FINAL}1", True),
+        ({"regex": "[0-9]"}, f"{THOUGHT}{FINAL}x", False),
+        ({"json_schema": {"const": 1, "title": "<|channel|>"}}, FINAL, True),
+        ({"thinking_budget": 9}, THOUGHT + CALL, True),
+        ({"thinking_budget": 9}, THOUGHT + ADDRESSED, True),
+        ({"thinking_budget": 8}, THOUGHT, False),
+        ({"template_options": {"enable_thinking": False}}, THOUGHT, False),
+        ({"template_options": {"enable_thinking": False}}, f"{FINAL}Yes.", True),
+    ],
+)
+def test_a_constraint_binds_only_the_final_channel(spec, builder, options, answer, is_allowed):
+    assert allows(spec, builder, build_request(spec, builder, "?", options), answer) == is_allowed
+
+
 def test_a_completion_has_no_channels(spec, builder):
     assert "Hm" in shown(builder, build_request(spec, builder, None, {"input_ids": [1]}), THOUGHT)
 
 
 @pytest.mark.parametrize("call", [CALL, ADDRESSED, f"{CALL}<|call|>"])
 def test_a_message_to_a_function_is_a_call(spec, builder, tool_use, call):
-    request = build_request(spec, builder, "?", {"tools": [TOOL], **tool_use.constraint()})
+    request = build_request(spec, builder, "?", tool_use.options())
     text, [found] = tool_use.reader().read(shown(builder, request, THOUGHT + call), is_last=True)
     assert (text, found.name, found.arguments) == ("", "get-time", {"city": "é"})
-
-
-def test_a_constrained_answer_starts_in_the_final_channel(spec, builder):
-    request = build_request(spec, builder, "?", {"regex": " to=.*"})
-    prompt = builder.tokenizer.compiled.decode(request.prompt.input_ids, skip_special_tokens=False)
-    assert prompt.endswith(f"<|start|>assistant{FINAL}")
-    assert shown(builder, request, " to=x") == " to=x"
 
 
 @pytest.mark.parametrize(
@@ -98,16 +114,9 @@ def test_a_constrained_answer_starts_in_the_final_channel(spec, builder):
     ],
 )
 def test_a_strict_tool_is_held_to_its_schema(spec, builder, tool_use, answer, is_allowed):
-    request = build_request(spec, builder, "?", {"tools": [TOOL], **tool_use.constraint()})
+    request = build_request(spec, builder, "?", tool_use.options())
     assert (
         request.prompt.input_ids
         == build_request(spec, builder, "?", {"tools": [TOOL]}).prompt.input_ids
     )
-    constraint = Constraints(spec).start(request.choices[0].grammar)
-    try:
-        for token in builder.tokenizer.encode(answer, as_text=False):
-            constraint.accept(token)
-    except InputError:
-        assert not is_allowed
-    else:
-        assert is_allowed
+    assert allows(spec, builder, request, answer) == is_allowed

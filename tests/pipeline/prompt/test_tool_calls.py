@@ -1,6 +1,8 @@
 """Tool calls as each family's template writes them."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +14,8 @@ from greenroom.pipeline.prompt.tools.calls import CallReader
 from greenroom.pipeline.prompt.tools.dialects import BARE, TAGGED, dialect_of
 from greenroom.pipeline.prompt.tools.grammar import calls_or_answer
 from greenroom.pipeline.prompt.tools.notations import ToolCall
+from greenroom.pipeline.results import Piece
+from greenroom.protocols.chat.turn import Turn
 
 _PROPERTIES = {
     "zip": {"type": "string"},
@@ -61,6 +65,38 @@ def test_each_dialect_is_read_whole_and_a_character_at_a_time(family):
     assert read(dialect, [written]) == read(dialect, written) == ("", CALLS)
     if dialect.opening:
         assert read(dialect, f"Wait.\n\n{written}") == ("Wait.", CALLS)
+
+
+def streamed(written, ending="stop", **options):
+    """The blocks of a stream, and the growths of the first, fed a character at a time."""
+    reader = CallReader(dialect_of(written), SCHEMAS, **options)
+    turn = Turn(SimpleNamespace(reader=lambda: reader, new_id=lambda: "id"), shows_drafts=True)
+    last = Piece(result=SimpleNamespace(finish_reason=ending))
+    events = [e for piece in (*(Piece(text=c) for c in written), last) for e in turn.take(piece)]
+    assert re.fullmatch("(og*c)*", "".join(event.kind[0] for event in events))
+    blocks = [(block.name, block.text, block.is_whole) for block in turn.blocks]
+    return blocks, [e.text for e in events if e.kind == "grow" and e.block is turn.blocks[0]]
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+def test_arguments_stream_as_they_come(family):
+    written = WRITTEN[family].replace("8001", "80 <01} é")
+    arguments = json.dumps(ARGUMENTS | {"zip": "80 <01} é"}, ensure_ascii=False)
+    blocks, growths = streamed(written)
+    assert blocks == [("weather", arguments, True), ("clock", "{}", True)]
+    assert {"0", "1", "}"} <= set(growths)
+    assert streamed(written, parallel=False)[0] == blocks[:1]
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+def test_a_call_that_is_cut_off_in_a_stream_stays_unfinished(family):
+    blocks, _ = streamed(WRITTEN[family].partition("01")[0], "length")
+    assert blocks == [("weather", '{"zip": "80', False)]
+
+
+def test_a_call_that_goes_wrong_in_a_stream_is_also_given_as_text():
+    written = '<tool_call>{"name": "weather", "arguments": {"zip": "1" oops}}</tool_call>'
+    assert streamed(written)[0] == [("weather", '{"zip": "1', False), ("", written, True)]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +165,7 @@ def test_the_cuts_between_pieces_change_nothing(text, size):
 
 
 _CALL = '{"name": "clock", "arguments": {}}'
-_ADDED = {"<tool_call>": 270, "</tool_call>": 271, "<think>": 272}
+_ADDED = {"<tool_call>": 270, "</tool_call>": 271}
 
 
 @pytest.mark.parametrize(
@@ -143,7 +179,7 @@ _ADDED = {"<tool_call>": 270, "</tool_call>": 271, "<think>": 272}
             True,
         ),
         (TAGGED, {}, ["So <tool_call>words"], False),
-        (TAGGED, _ADDED, [272, "Hm.", 270, _CALL, 271], True),
+        (TAGGED, _ADDED, ["Hm.", 270, _CALL, 271], True),
         (TAGGED, _ADDED, [270, _CALL.replace("{}", '{"x": 1}'), 271], False),
         (TAGGED, _ADDED, ["Spelt out: <tool_call>"], False),
         (BARE, {}, [" Just {words}."], True),

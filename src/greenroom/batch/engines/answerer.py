@@ -97,7 +97,12 @@ class Answerer:
         async with aclosing(self._driver.serve(lambda: self._request(question, options))) as pieces:
             [result] = [piece.result async for piece in pieces if piece.result]
         tokens = len(result.tokens)
-        outcome = Outcome(text=result.text, finish_reason=result.finish_reason, tokens=tokens)
+        outcome = Outcome(
+            text=result.text,
+            reasoning=result.reasoning,
+            finish_reason=result.finish_reason,
+            tokens=tokens,
+        )
         if self._task.schema is None:
             return outcome
         try:

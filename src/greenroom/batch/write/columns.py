@@ -25,13 +25,19 @@ _MAX_TYPED_DEPTH = 4  # below it, and so in a recursive schema, a value is JSON 
 class AnswerColumns:
     """`text`, a column for each field of the JSON Schema, `finish_reason` and `error`.
 
-    A recording that is timed has `segments` in place of the fields.
+    A recording that is timed has `segments` in place of the fields. A model that `thinks` has
+    `reasoning` after them.
     """
 
     def __init__(
-        self, schema: Mapping[str, Any] | None, speech: SpeechOptions | None = None
+        self,
+        schema: Mapping[str, Any] | None,
+        speech: SpeechOptions | None = None,
+        *,
+        thinks: bool = False,
     ) -> None:
         self._schema = schema
+        self._thinks = thinks
         self._is_object = schema is not None and bool(self._properties(schema))
         self.fields: dict[str, pa.DataType] = {}
         if speech and speech.is_timed:
@@ -52,11 +58,13 @@ class AnswerColumns:
 
         text, *ending = ((free(name), pa.string()) for name in ("text", "finish_reason", "error"))
         fields = [(free(as_text(name)), kind) for name, kind in self.fields.items()]
-        return pa.schema([text, *fields, *ending])
+        thoughts = [(free("reasoning"), pa.string())] * self._thinks
+        return pa.schema([text, *fields, *thoughts, *ending])
 
     def cells(self, outcome: Outcome) -> list[Any]:
         value = outcome.value if outcome.segments is None else outcome.segments
-        return [outcome.text, *self._values(value), outcome.finish_reason, outcome.error]
+        thoughts = [outcome.reasoning] * self._thinks
+        return [outcome.text, *self._values(value), *thoughts, outcome.finish_reason, outcome.error]
 
     def appended(self, table: pa.Table, outcomes: Sequence[Outcome]) -> pa.Table:
         rows = list(map(self.cells, outcomes))

@@ -1,20 +1,19 @@
 """/v1/chat/completions."""
 
 from collections.abc import AsyncGenerator, Collection
-from contextlib import AsyncExitStack, aclosing
-from dataclasses import replace
+from contextlib import aclosing
 
 from greenroom.pipeline.decode.sampling.sampler import TokenLogprob
-from greenroom.pipeline.prompt.messages import Message
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
-from greenroom.pipeline.request import Request, build_request
 from greenroom.pipeline.results import Piece
+from greenroom.protocols.chat.chat import Chat
+from greenroom.protocols.chat.turn import Block, Event, Turn
 from greenroom.protocols.errors import Json
 from greenroom.protocols.exchange import Context
 from greenroom.protocols.openai.chat_body import ChatBody
-from greenroom.protocols.openai.conversation import ConversationReader
-from greenroom.protocols.openai.generation import Generation, finite, token_text
-from greenroom.protocols.openai.tools import ToolUse
+from greenroom.protocols.openai.generation import Generation, finite, ranked, token_text
+
+_REASONING_KEYS = ("reasoning", "reasoning_content")  # vLLM's name, and the one that it had before
 
 
 class ChatCompletion(Generation):
@@ -24,98 +23,88 @@ class ChatCompletion(Generation):
 
     def __init__(self, context: Context, body: ChatBody) -> None:
         super().__init__(context, body)
-        body.check()
         self._body = body
-        self._conversation = ConversationReader(body.messages, context.load_media)
-        self._tools = ToolUse(body, context.builder.templates, context.tokenizer)
+        self._chat = Chat(context, body.request())
+        self._prompt_logprobs: list[TokenLogprob] = []
+
+    async def whole(self) -> Json:
+        whole = await super().whole()
+        if (count := self._body.prompt_logprobs) is not None:
+            whole["prompt_logprobs"] = ranked(self._context.tokenizer, self._prompt_logprobs, count)
+        return whole
 
     async def _pieces(self) -> AsyncGenerator[Piece]:
-        messages = await self._conversation.read()
-        pieces = self._context.driver.serve(lambda: self._request(messages), self._context.trace)
-        async with aclosing(pieces):
-            # The first piece follows the decoding of the media, which may take gigabytes.
-            async with AsyncExitStack() as turn:
-                turn.callback(self._conversation.close)
-                if self._conversation.has_media:
-                    await turn.enter_async_context(self._context.heavy_turns)
-                first = await anext(pieces)
-            yield first
+        async with aclosing(self._chat.pieces()) as pieces:
             async for piece in pieces:
+                self._prompt_logprobs = self._prompt_logprobs or piece.prompt_logprobs
                 yield piece
-
-    def _request(self, messages: list[Message]) -> Request:
-        body, driver = self._body, self._context.driver
-        options = body.options() | {
-            "max_tokens": body.max_completion_tokens or body.max_tokens,
-            "logprobs": body.top_logprobs if body.logprobs else None,
-            "max_pixels": body.max_pixels,
-            "fps": body.fps,
-            "adapter": self._context.adapter,
-            "tools": self._tools.offered(),
-            **self._tools.constraint(),
-        }
-        request = build_request(driver.spec, driver.builder, messages, options)
-        hidden = {*request.hidden}.difference(self._tools.markers)
-        return replace(request, hidden=hidden, check=request.check or self._tools.checker())
 
     def _start_choice(self, index: int) -> "_ChatChoice":
         ends = {*self._context.driver.spec.eos_tokens, *self._body.stop_token_ids}
-        tokenizer = self._context.tokenizer if self._body.logprobs else None
-        return _ChatChoice(index, self._tools, tokenizer, ends)
+        turn = self._chat.turn(streams=self.streams)
+        return _ChatChoice(index, turn, self._body, self._context.tokenizer, ends)
 
 
 class _ChatChoice:
-    """Logprobs are given if there is a `tokenizer`, but not of the token that `ends` the turn."""
+    """No logprob is given of the token that `ends` the turn."""
 
     def __init__(
-        self, index: int, tools: ToolUse, tokenizer: Tokenizer | None, ends: Collection[int]
+        self, index: int, turn: Turn, body: ChatBody, tokenizer: Tokenizer, ends: Collection[int]
     ) -> None:
         self._index = index
-        self._tools = tools
-        self._reader = tools.reader()
-        self._tokenizer = tokenizer
+        self._turn = turn
+        self._tokenizer = tokenizer if body.logprobs else None
+        self._reasoning_keys = _REASONING_KEYS if body.include_reasoning else ()
         self._ends = ends
-        self._texts: list[str] = []
-        self._calls: list[Json] = []
+        self._has_begun = False
+        self._calls: dict[Block, int] = {}  # each with its index
         self._logprobs: list[Json] = []
-        self._finish_reason: str | None = None
 
     def take(self, piece: Piece) -> list[Json]:
-        deltas = [] if self._texts else [self._choice(delta={"role": "assistant", "content": ""})]
-        text, calls = piece.text, []
-        if self._reader:
-            text, found = self._reader.read(text, is_last=piece.result is not None)
-            calls = [self._tools.describe(call) for call in found]
+        choices = (
+            [] if self._has_begun else [self._choice(delta={"role": "assistant", "content": ""})]
+        )
+        self._has_begun = True
+        deltas = list(filter(None, map(self._delta, self._turn.take(piece))))
         logprobs = self._spelt(piece)
-
-        delta: Json = {"content": text} if text else {}
-        if calls:
-            numbered = enumerate(calls, len(self._calls))
-            delta["tool_calls"] = [{"index": number, **call} for number, call in numbered]
-        if delta or logprobs:
-            deltas.append(self._choice(logprobs, delta=delta))
-        self._texts.append(text)
-        self._calls += calls
         self._logprobs += logprobs or ()
-
+        if deltas or logprobs:
+            first, *rest = deltas or [{}]
+            choices += [self._choice(logprobs, delta=first), *(self._choice(delta=d) for d in rest)]
         if piece.result:
-            reason = piece.result.finish_reason
-            self._finish_reason = "tool_calls" if self._calls and reason == "stop" else reason
-            deltas.append(self._choice(delta={}))
-        return deltas
+            choices.append(self._choice(delta={}) | {"finish_reason": self._turn.ending})
+        return choices
 
     def whole(self) -> Json:
-        message: Json = {"role": "assistant", "content": "".join(self._texts), "refusal": None}
-        if self._calls:
-            message |= {"content": message["content"] or None, "tool_calls": self._calls}
-        return self._choice(self._logprobs if self._tokenizer else None, message=message)
+        turn = self._turn
+        message: Json = {"role": "assistant", "content": turn.text_of("text"), "refusal": None}
+        if thoughts := turn.text_of("reasoning"):
+            message |= dict.fromkeys(self._reasoning_keys, thoughts)
+        if calls := [_call(block, block.text) for block in self._calls]:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        logprobs = self._logprobs if self._tokenizer else None
+        return self._choice(logprobs, message=message) | {"finish_reason": turn.ending}
+
+    def _delta(self, event: Event) -> Json:
+        match event.kind, (block := event.block).kind:
+            case "grow", "reasoning":
+                return dict.fromkeys(self._reasoning_keys, event.text)
+            case "grow", "text":
+                return {"content": event.text}
+            case "open", "call":
+                self._calls[block] = len(self._calls)
+                return {"tool_calls": [{"index": self._calls[block], **_call(block, "")}]}
+            case "grow", "call":
+                more = {"index": self._calls[block], "function": {"arguments": event.text}}
+                return {"tool_calls": [more]}
+        return {}
 
     def _choice(self, logprobs: list[Json] | None = None, **content: Json) -> Json:
         return {
             "index": self._index,
             **content,
             "logprobs": None if logprobs is None else {"content": logprobs, "refusal": None},
-            "finish_reason": self._finish_reason,
+            "finish_reason": None,
         }
 
     def _spelt(self, piece: Piece) -> list[Json] | None:
@@ -126,6 +115,11 @@ class _ChatChoice:
         if has_stopped and entries and entries[-1]["token"] in self._ends:
             entries = entries[:-1]
         return [_with_alternatives(self._tokenizer, entry) for entry in entries]
+
+
+def _call(block: Block, arguments: str) -> Json:
+    function = {"name": block.name, "arguments": arguments}
+    return {"id": block.call_id, "type": "function", "function": function}
 
 
 def _with_alternatives(tokenizer: Tokenizer, entry: TokenLogprob) -> Json:

@@ -12,15 +12,22 @@ from greenroom.actors.driver.streams import merge
 from greenroom.kernels.draw import MAX_ALTERNATIVES
 from greenroom.pipeline.decode.sampling.sampler import TokenLogprob
 from greenroom.pipeline.prompt.messages import MAX_PROMPT_CHARS
+from greenroom.pipeline.prompt.room import Room
 from greenroom.pipeline.prompt.text.detokenizer import Detokenizer
 from greenroom.pipeline.prompt.text.infill import Infill
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
-from greenroom.pipeline.request import MAX_CHOICES, Request, build_request
+from greenroom.pipeline.request import MAX_CHOICES, Request
 from greenroom.pipeline.results import Piece
 from greenroom.protocols.errors import Json
 from greenroom.protocols.exchange import Context
-from greenroom.protocols.openai.generation import Generation, finite, token_text
-from greenroom.protocols.parameters import GenerationBody, TokenId, invalid, unsupported
+from greenroom.protocols.openai.generation import (
+    Generation,
+    GenerationBody,
+    finite,
+    ranked,
+    token_text,
+)
+from greenroom.protocols.parameters import TokenId, invalid, unsupported
 
 Text = Annotated[str, Field(max_length=MAX_PROMPT_CHARS)]
 Tokens = Annotated[list[TokenId], Field(min_length=1, fail_fast=True)]
@@ -35,6 +42,7 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_ALTERNATIVES)
     best_of: int | None = None
+    add_special_tokens: bool = Field(default=True, description="Such as BOS, to a text.")
 
     def prompts(self) -> list[str | list[int]]:
         is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
@@ -74,21 +82,25 @@ class Completion(Generation):
     def _request(self, number: int) -> Request:
         body, driver, prompt = self._body, self._context.driver, self._prompts[number]
         tokenizer, room = self._tokenizer, driver.builder.room
-        encode = partial(tokenizer.encode_templated, placeholders=driver.spec.placeholders.values())
-        ids = tokenizer.within(room, encode, prompt) if isinstance(prompt, str) else prompt
+        with_bos = body.add_special_tokens
+        ids = (
+            encode_prompt(self._context, room, prompt, with_bos)
+            if isinstance(prompt, str)
+            else prompt
+        )
+        alternatives = [body.prompt_logprobs, body.logprobs if body.echo else None]
         ends: list[int] = []
         if self._infill:
             suffix = tokenizer.within(room, tokenizer.encode, body.suffix)
             ids, ends = self._infill.prompt(ids, suffix), self._infill.ends
         options = body.options() | {
             "input_ids": ids,
-            "adapter": self._context.adapter,
             "max_tokens": max(1, body.max_tokens),
             "logprobs": body.logprobs,
-            "prompt_logprobs": body.logprobs if body.echo else None,
+            "prompt_logprobs": max((n for n in alternatives if n is not None), default=None),
             "stop_tokens": [*body.stop_token_ids, *(() if body.ignore_eos else ends)],
         }
-        request = build_request(driver.spec, driver.builder, None, options)
+        request = self._context.request(None, options)
         self._requests[number] = replace(request, continues=True)
         return self._requests[number]
 
@@ -98,6 +110,12 @@ class Completion(Generation):
         if not isinstance(prompt, str):
             prompt = self._tokenizer.compiled.decode(prompt, skip_special_tokens=False)
         return _TextChoice(index, self._body, self._tokenizer, prompt, request)
+
+
+def encode_prompt(context: Context, room: Room, text: str, with_bos: bool) -> list[int]:
+    tokenizer, placeholders = context.tokenizer, context.driver.spec.placeholders.values()
+    encode = partial(tokenizer.encode_templated, placeholders=placeholders, with_bos=with_bos)
+    return tokenizer.within(room, encode, text)
 
 
 def _without_its_token(piece: Piece) -> Piece:
@@ -128,12 +146,14 @@ class _TextChoice:
             "logprobs": None if self._body.logprobs is None else self._columns(piece, echoes),
             "finish_reason": piece.result and piece.result.finish_reason,
         }
+        if (count := self._body.prompt_logprobs) is not None and not self._deltas:
+            delta["prompt_logprobs"] = ranked(self._tokenizer, piece.prompt_logprobs, count)
         self._deltas.append(delta)
         return [delta]
 
     def whole(self) -> Json:
         deltas = self._deltas
-        whole = deltas[-1] | {"text": "".join(delta["text"] for delta in deltas)}
+        whole = deltas[0] | deltas[-1] | {"text": "".join(delta["text"] for delta in deltas)}
         if columns := whole["logprobs"]:
             whole["logprobs"] = {c: [x for d in deltas for x in d["logprobs"][c]] for c in columns}
         return whole
@@ -165,8 +185,8 @@ class _TextChoice:
 
     def _likeliest(self, entry: TokenLogprob) -> dict[str, float]:
         """The chosen token is always among them."""
-        tokens = [*entry["top_tokens"], entry["token"]]
-        logprobs = [*entry["top_logprobs"], entry["logprob"]]
+        tokens = [*entry["top_tokens"][: self._body.logprobs], entry["token"]]
+        logprobs = [*entry["top_logprobs"][: self._body.logprobs], entry["logprob"]]
         likeliest: dict[str, float] = {}
         for token, logprob in zip(tokens, logprobs, strict=True):
             likeliest.setdefault(token_text(self._tokenizer, token), finite(logprob))

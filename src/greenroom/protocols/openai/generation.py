@@ -7,13 +7,36 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import ClassVar, Protocol
 
+from pydantic import Field
+
+from greenroom.kernels.draw import MAX_ALTERNATIVES
+from greenroom.pipeline.decode.sampling.sampler import TokenLogprob
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
+from greenroom.pipeline.request import MAX_CHOICES
 from greenroom.pipeline.results import Piece, Result
 from greenroom.protocols.errors import Json
 from greenroom.protocols.exchange import Context, Exchange
-from greenroom.protocols.parameters import GenerationBody, StreamOptions
+from greenroom.protocols.parameters import Part, Stop, Stops, unsupported
+from greenroom.protocols.sampling import SamplingBody
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class StreamOptions(Part):
+    include_usage: bool | None = None
+    include_stages: bool | None = Field(
+        default=None, description="Each chunk tells the seconds so far in each component."
+    )
+
+
+class GenerationBody(SamplingBody):
+    stream_options: StreamOptions | None = None
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    stop: Stop | Stops | None = None
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_ALTERNATIVES)
+
+    def options(self, schema: Json | None = None) -> Json:
+        return super().options(schema) | self.model_dump(include={"n", "stop", "prompt_logprobs"})
 
 
 class Choice(Protocol):
@@ -38,6 +61,9 @@ class Generation(Exchange):
         self._results: dict[int, Result] = {}
         self._id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._created = int(time.time())
+        self._reasoning_tokens = 0
+        if body.stream and body.prompt_logprobs is not None:
+            raise unsupported("prompt_logprobs", "in a stream, it")
 
     @abstractmethod
     def _pieces(self) -> AsyncGenerator[Piece]:
@@ -70,6 +96,7 @@ class Generation(Exchange):
             self._choices[piece.index] = self._start_choice(piece.index)
         if piece.result:
             self._results[piece.index] = piece.result
+            self._reasoning_tokens += piece.tally.reasoning_tokens
         return self._choices[piece.index].take(piece)
 
     def _chunk(self, choices: list[Json]) -> Json:
@@ -101,6 +128,7 @@ class Generation(Exchange):
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
         return {"usage": usage, "system_fingerprint": results[0].fingerprint}
 
@@ -108,6 +136,20 @@ class Generation(Exchange):
 def token_text(tokenizer: Tokenizer, token: int) -> str:
     """Bytes that are only part of a character come as escapes."""
     return tokenizer.spelling(token).decode(errors="backslashreplace")
+
+
+def ranked(tokenizer: Tokenizer, entries: list[TokenLogprob], count: int) -> list[Json | None]:
+    """A prompt's logprobs, as vLLM gives them. Past the likeliest, a token's rank is not known."""
+
+    def one(token: int, logprob: float, rank: int | None) -> tuple[str, Json]:
+        text = token_text(tokenizer, token)
+        return str(token), {"logprob": finite(logprob), "rank": rank, "decoded_token": text}
+
+    def place(entry: TokenLogprob) -> Json:
+        likeliest = map(one, entry["top_tokens"], entry["top_logprobs"], range(1, count + 1))
+        return dict([one(entry["token"], entry["logprob"], None), *likeliest])
+
+    return [None, *map(place, entries)]
 
 
 def finite(logprob: float) -> float:

@@ -38,9 +38,10 @@ class Access:
             raise ApiError(403, message, code="origin_not_allowed")
 
     def check_key(self, headers: Headers) -> None:
-        given = key_in(headers)
-        if self._key and not secrets.compare_digest(given, self._key):
-            problem = "the API key is wrong" if given else "send an API key: Authorization: Bearer"
+        given = keys_in(headers)
+        if self._key and not any(secrets.compare_digest(key, self._key) for key in given):
+            ways = "Authorization: Bearer, or X-Api-Key"
+            problem = "the API key is wrong" if given else f"send an API key: {ways}"
             raise ApiError(401, problem, code="invalid_api_key")
 
     def _is_own(self, host: str) -> bool:
@@ -51,6 +52,8 @@ class Access:
         return is_loopback(name) or name in self._names
 
 
-def key_in(headers: Headers) -> bytes:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+def keys_in(headers: Headers) -> list[bytes]:
+    """OpenAI's header and Anthropic's. A client may fill both, one with another service's key."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [key.strip().encode("latin-1") for key in keys if key.strip()]

@@ -25,7 +25,7 @@ MAX_BODY_BYTES = 64 << 20
 # A recording is kept on disk, so it has limits of its own: for one, and for all under way.
 MAX_UPLOAD_BYTES, MAX_SPOOLED_BYTES = 2 << 30, 8 << 30
 
-# Gets the route, the status and the trace of each request to /v1, at its end.
+# Gets the route, the status and the trace of each request to the API, at its end.
 Observer = Callable[[str, int, Trace], None]
 
 _POSTS = (*ENDPOINTS, *UPLOADS)
@@ -67,7 +67,8 @@ class Gate:
         given_id = headers.get("x-request-id", "")
         trace = Trace(id=given_id) if _TAME_ID.fullmatch(given_id) else Trace()
         state = scope["state"] = {**scope.get("state", {}), "trace": trace}
-        own = [(b"x-request-id", trace.id.encode()), (b"x-content-type-options", b"nosniff")]
+        own = [(name, trace.id.encode()) for name in (b"x-request-id", b"request-id")]
+        own.append((b"x-content-type-options", b"nosniff"))
         patience, receive = pace.Patience(), partial(_next_message, receive)
 
         async def send_with_id(message: Message) -> None:
@@ -94,12 +95,12 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as error:  # none may escape to a log, as it may quote a prompt
-            reply = refusal(ApiError.of(error))
+            reply = refusal(ApiError.of(error), scope)
             if "status" not in state:
                 with suppress(ClientDisconnect):
                     await reply(scope, receive, send_with_id)
         finally:
-            if self._observer and path.startswith("/v1/"):
+            if self._observer and (path.startswith("/v1/") or path in _POSTS):
                 route = getattr(scope.get("route"), "path", path if path in _POSTS else "other")
                 self._observer(route, state.get("status", CLIENT_LEFT), trace)
 

@@ -6,17 +6,17 @@ import secrets
 from pydantic_core import to_json
 from starlette.requests import Request
 
-from greenroom.protocols.parameters import CALLER_NAMES
-from greenroom.serve.http.access import key_in
+from greenroom.protocols.parameters import caller_names
+from greenroom.serve.http.access import keys_in
 from greenroom.serve.http.addresses import is_forwarded
 
 
 def cache_salt(request: Request, body: object) -> bytes:
     """The same for two requests only if nothing tells their senders apart."""
-    names = [body.get(name) for name in CALLER_NAMES] if isinstance(body, dict) else []
+    names = caller_names(body)
     if request.client is None and not any(names):
         return secrets.token_bytes()  # it could be anyone
     # A client on loopback can claim any address, and must not pass for the one that has it.
     address = request.client and (request.client.host, is_forwarded(request.scope))
-    sender = to_json([key_in(request.headers), address, names], bytes_mode="hex")
+    sender = to_json([keys_in(request.headers), address, names], bytes_mode="hex")
     return hashlib.sha256(sender).digest()

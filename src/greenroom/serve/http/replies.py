@@ -6,11 +6,14 @@ import re
 from collections.abc import Mapping
 from contextlib import aclosing
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from greenroom.actors.driver.trace import Trace
+from greenroom.protocols.anthropic.errors import anthropic_error
+from greenroom.protocols.endpoints import MESSAGES
 from greenroom.protocols.errors import ApiError, Json
 from greenroom.protocols.exchange import Exchange
 
@@ -91,12 +94,15 @@ def json_response(
     return Response(_encode(dict(body)), status, headers, "application/json")
 
 
-def refusal(error: ApiError) -> Response:
-    """OpenAI's clients repeat any request that got a 5xx, unless they are told not to."""
+def refusal(error: ApiError, scope: Scope) -> Response:
+    """Clients repeat any request that got a 5xx, unless they are told not to."""
     headers = {"retry-after": "1"} if error.retryable else {"x-should-retry": "false"}
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
-    return json_response(error.body, error.status, headers)
+    is_anthropic = MESSAGES in scope["path"] or "anthropic-version" in Headers(scope=scope)
+    return json_response(
+        anthropic_error(error) if is_anthropic else error.body, error.status, headers
+    )
 
 
 async def _disconnection(receive: Receive) -> None:

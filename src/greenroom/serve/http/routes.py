@@ -51,9 +51,12 @@ def create_app(
             return Response(await metrics(), media_type=_PROMETHEUS)
 
     @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: HTTPException) -> Response:
-        code = "unknown_url" if error.status_code == 404 else None
-        response = refusal(ApiError(error.status_code, error.detail, code=code))
+    async def refuse(request: Request, error: HTTPException) -> Response:
+        problem = ApiError(error.status_code, error.detail)
+        if error.status_code in (404, 405):
+            code = "unknown_url" if error.status_code == 404 else None
+            problem = ApiError(error.status_code, _no_such_route(app, request), code=code)
+        response = refusal(problem, request.scope)
         response.headers.update(error.headers or {})
         return response
 
@@ -64,10 +67,22 @@ def create_app(
             allow_origins=settings.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["retry-after", "server-timing", "x-request-id", "x-should-retry"],
+            expose_headers=[
+                "retry-after",
+                "server-timing",
+                "request-id",
+                "x-request-id",
+                "x-should-retry",
+            ],
         )
     describe(app, settings, list(catalog.by_name))
     return app
+
+
+def _no_such_route(app: FastAPI, request: Request) -> str:
+    paths = app.openapi()["paths"]
+    known = ", ".join(f"{method.upper()} {path}" for path in paths for method in paths[path])
+    return f"there is no {request.method[:20]} {request.scope['path'][:200]}; there are {known}"
 
 
 def _add_endpoints(app: FastAPI, catalog: Catalog, settings: HttpSettings) -> None:

@@ -1,7 +1,8 @@
-"""From OpenAI's messages to a conversation that a template can render, with its media loaded."""
+"""Loading the pictures, videos and sounds that a request's messages name."""
 
 import asyncio
 import binascii
+from dataclasses import dataclass
 from urllib.parse import unquote
 
 from greenroom.pipeline.errors import InputError
@@ -10,18 +11,6 @@ from greenroom.pipeline.prompt.media.pictures import read_header
 from greenroom.pipeline.prompt.messages import MAX_MEDIA, PLURALS, Message
 from greenroom.protocols.errors import Json
 from greenroom.protocols.exchange import MediaLoader
-from greenroom.protocols.openai.chat_body import (
-    AudioPart,
-    AudioUrlPart,
-    ChatMessage,
-    ContentPart,
-    ImagePart,
-    MediaPart,
-    MediaUrl,
-    RefusalPart,
-    TextPart,
-    VideoPart,
-)
 from greenroom.protocols.parameters import invalid
 
 MAX_REQUEST_MEDIA_BYTES = 256 << 20
@@ -31,61 +20,62 @@ _BLOCK_CHARS = 1 << 20  # decoding one holds up the other threads, and so every 
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
 
 
-class ConversationReader:
+@dataclass(frozen=True)
+class Link:
+    source: str  # a URL, or the content itself if it `is_base64`
+    param: str  # where the body has it
+    is_low: bool = False  # in detail
+    is_base64: bool = False
+
+    def part(self, modality: str) -> Json:
+        return {"type": modality, modality: self}
+
+
+class MediaReader:
     """For one request. Media reach the pipeline as bytes, so it never takes a URL for a path."""
 
-    def __init__(self, messages: list[ChatMessage], load: MediaLoader | None) -> None:
+    def __init__(self, messages: list[Message], load: MediaLoader | None) -> None:
         self._messages = messages
         self._load = load
         self._bytes = self._pixels = 0
         self._is_closed = False
-        parts = [p for m in messages if isinstance(m.content, list) for p in m.content]
-        modalities = [_modality(part) for part in parts if isinstance(part, MediaPart)]
+        parts = (p for m in messages if isinstance(m.get("content"), list) for p in m["content"])
+        modalities = [part["type"] for part in parts if part["type"] != "text"]
         self.has_media = bool(modalities)
         for modality, plural in PLURALS.items():
             if (count := modalities.count(modality)) > MAX_MEDIA:
                 raise invalid("messages", f"there are {count} {plural}; the limit is {MAX_MEDIA}")
 
     async def read(self) -> list[Message]:
-        return [await self._message(m, f"messages[{n}]") for n, m in enumerate(self._messages)]
+        return [await self._message(message) for message in self._messages]
 
     def close(self) -> None:
         """No more of its media are opened. The thread that does so cannot be cancelled."""
         self._is_closed = True
 
-    async def _message(self, given: ChatMessage, param: str) -> Message:
-        message = given.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
-        if given.role == "developer":  # few templates know it by this name
-            message["role"] = "system"
-        if given.tool_calls:
-            message["tool_calls"] = [call.for_template() for call in given.tool_calls]
-        if isinstance(given.content, str):
-            message["content"] = given.content
-        elif given.content is not None:
-            parts = enumerate(given.content)
-            message["content"] = [await self._part(p, f"{param}.content[{n}]") for n, p in parts]
-        return message
+    async def _message(self, message: Message) -> Message:
+        if not isinstance(parts := message.get("content"), list):
+            return message
+        return message | {"content": [await self._part(part) for part in parts]}
 
-    async def _part(self, part: ContentPart, param: str) -> Json:
-        if isinstance(part, TextPart | RefusalPart):
-            text = part.text if isinstance(part, TextPart) else part.refusal
-            return {"type": "text", "text": text}
+    async def _part(self, part: Json) -> Json:
+        if (modality := part["type"]) == "text":
+            return part
         try:
-            return {"type": _modality(part), _modality(part): await self._media(part)}
+            return part | {modality: await self._media(modality, part[modality])}
         except InputError as error:
-            raise invalid(param, str(error)) from None
+            raise invalid(part[modality].param, str(error)) from None
 
-    async def _media(self, part: MediaPart) -> bytes | Deferred:
-        if isinstance(part, AudioPart):
-            return await asyncio.to_thread(_from_base64, part.input_audio.data)
-        given = getattr(part, part.type)
-        source = given if isinstance(given, MediaUrl) else MediaUrl(url=given)
-        content = await self._open(source.url)
-        if isinstance(part, AudioUrlPart):
+    async def _media(self, modality: str, link: Link) -> bytes | Deferred:
+        if link.is_base64:
+            content = await asyncio.to_thread(_from_base64, link.source)
+        else:
+            content = await self._open(link.source)
+        if modality == "audio":
             return content
-        if isinstance(part, ImagePart):
+        if modality == "image":
             await self._count_pixels(content)
-        return Deferred(lambda: self._if_wanted(content), source.detail == "low")
+        return Deferred(lambda: self._if_wanted(content), link.is_low)
 
     async def _count_pixels(self, picture: bytes) -> None:
         header = await asyncio.to_thread(read_header, picture, "it")
@@ -111,10 +101,6 @@ class ConversationReader:
         if self._bytes > MAX_REQUEST_MEDIA_BYTES:
             raise InputError(f"the media pass the limit of {MAX_REQUEST_MEDIA_BYTES >> 20} MiB")
         return content
-
-
-def _modality(part: MediaPart) -> str:
-    return {ImagePart: "image", VideoPart: "video"}.get(type(part), "audio")
 
 
 def _from_base64(text: str) -> bytes:

@@ -1,0 +1,18 @@
+"""Errors in Anthropic's shape."""
+
+from greenroom.protocols.errors import ApiError, Json
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def anthropic_error(error: ApiError) -> Json:
+    kind = _TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
