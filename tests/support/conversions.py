@@ -84,7 +84,15 @@ CHECKPOINTS = {
         write_idefics3, vision={"hidden_act": "gelu", "image_size": 48}, scale_factor=3
     ),
 }
+# The published shapes, but narrow: `num_hidden_layers` counts only the encoder's.
+_LARGE_V3 = {"num_mel_bins": 128, "vocab_size": 51866, "max_target_positions": 448}
+_LARGE_V3 |= {"d_model": 64, "encoder_attention_heads": 2, "max_source_positions": 1500}
+_LARGE_V3 |= {"encoder_layers": 6, "num_hidden_layers": 6, "median_filter_width": 7}
+_DISTIL_ENGLISH = _LARGE_V3 | {"num_mel_bins": 80, "vocab_size": 51864, "use_scan": False}
 SPEECH_CHECKPOINTS = {
+    "whisper-large-v3": partial(write_whisper, **_LARGE_V3, decoder_layers=6),
+    "whisper-large-v3-turbo": partial(write_whisper, **_LARGE_V3, decoder_layers=4),
+    "distil-whisper": partial(write_whisper, **_DISTIL_ENGLISH, decoder_layers=2),
     "whisper": write_whisper,
     "whisper-tied-with-its-own-head": amended(
         partial(write_whisper, tie_word_embeddings=False), config=_TIED
