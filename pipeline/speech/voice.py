@@ -17,10 +17,15 @@ _MODEL = Path(__file__).parent / "silero" / "silero_vad_16k_sequence.onnx"
 _RATE, _FRAME, _CONTEXT, _STATE = 16_000, 512, 64, (1, 1, 128)
 FRAME_SECONDS = _FRAME / _RATE
 
-# A stretch lasts while its chances are above the first, and counts if they reach the second.
-# Silero advises 0.35 and 0.5, but a false alarm costs only time, and a miss costs words.
-_MAYBE, _LIKELY = 0.3, 0.4
+# A stretch lasts while its chances are above this. Silero advises 0.5 to begin one, but a false
+# alarm costs only time, and a miss costs words.
+_MAYBE = 0.3
 _CERTAIN = 0.8
+_LEAST_EVIDENCE = 0.12  # seconds times chance; the onset of any sound draws a little
+
+# In a recording cleaner than any room, the detector loses whispers and synthetic voices. So it
+# gets white noise with this peak, 30 dB below the speech.
+_ROOM_TONE = 0.01
 
 
 class Stretch(NamedTuple):
@@ -46,7 +51,7 @@ class Voice:
         return [
             Stretch(int(run.start) * FRAME_SECONDS, int(run.stop) * FRAME_SECONDS)
             for run in runs(self.chances > _MAYBE)
-            if self.chances[run].max() > _LIKELY
+            if self.chances[run].sum() * FRAME_SECONDS > _LEAST_EVIDENCE
         ]
 
     @property
@@ -65,6 +70,7 @@ class Detector:
 
     def __init__(self, rate: int) -> None:
         self._rate = rate
+        self._random = np.random.default_rng(0)
         self._context: Array = np.zeros(_CONTEXT, np.float32)
         self._state = dict.fromkeys("hc", np.zeros(_STATE, np.float32))
 
@@ -73,8 +79,9 @@ class Detector:
         if self._rate != _RATE:
             places = np.arange(0, len(sound), self._rate / _RATE)
             sound = np.interp(places, np.arange(len(sound)), sound)
-        padding = np.zeros(-len(sound) % _FRAME)
-        sound = np.concatenate([self._context, sound, padding], dtype=np.float32)
+        sound = np.pad(sound, (0, -len(sound) % _FRAME))
+        sound += self._random.uniform(-_ROOM_TONE, _ROOM_TONE, len(sound))
+        sound = np.concatenate([self._context, sound], dtype=np.float32)
         frames = sliding_window_view(sound, _CONTEXT + _FRAME)[::_FRAME]
         outputs = _session().run({"input": np.ascontiguousarray(frames), **self._state})
         self._context, self._state = sound[-_CONTEXT:], {"h": outputs["hn"], "c": outputs["cn"]}
