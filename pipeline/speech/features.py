@@ -50,19 +50,23 @@ class LogMel(Section):
 
     def of(self, samples: Array) -> Array:
         """Of one window, which silence fills up."""
-        window = np.pad(samples, (0, self.window_samples - len(samples)))
+        window = np.pad(samples.astype(np.float32), (0, self.window_samples - len(samples)))
         centred = np.pad(window, self.n_fft // 2, mode="reflect")
         frames = sliding_window_view(centred, self.n_fft)[:: self.hop_length][: self.shape[-1]]
-        periodic_hann = np.hanning(self.n_fft + 1)[:-1]
-        power = np.abs(np.fft.rfft(frames * periodic_hann)) ** 2
-        levels = np.log10((power @ self._filters).clip(min=_LEAST_POWER))
-        levels = levels.clip(min=levels.max() - _RANGE)
-        return np.ascontiguousarray((levels.T[np.newaxis] + 4) / 4, np.float32)
+        periodic_hann = np.hanning(self.n_fft + 1)[:-1].astype(np.float32)
+        power = np.ascontiguousarray(np.abs(np.fft.rfft(frames * periodic_hann)).T) ** 2
+        # Not a product of matrices, whose threads would go on spinning beside the encoder's.
+        mels = np.array([(weights * power[bins]).sum(axis=0) for bins, weights in self._bands])
+        levels = np.log10(mels.clip(min=_LEAST_POWER))
+        features: Array = (levels.clip(min=levels.max() - _RANGE)[np.newaxis] + 4) / 4
+        return features
 
     @cached_property
-    def _filters(self) -> Array:
+    def _bands(self) -> list[tuple[Array, Array]]:
+        """For each mel, the few bins that it takes, and a column of their weights."""
         sizes = (self.feature_size, self.n_fft, self.sampling_rate)
-        return mel_filters(*sizes, scale="slaney", high_hz=_HIGHEST_HZ, equal_area=True)
+        filters = mel_filters(*sizes, scale="slaney", high_hz=_HIGHEST_HZ, equal_area=True)
+        return [(np.flatnonzero(f), f[f != 0, np.newaxis].astype(np.float32)) for f in filters.T]
 
 
 class _Processor(Section):
