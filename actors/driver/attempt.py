@@ -48,6 +48,8 @@ class Attempt:
                     if total and done > self._parts_reported:
                         self._parts_reported = done
                         yield Piece(progress=(done, total))
+            if not self.answers:  # only the encodings were wanted
+                return
             for component in components_to_run(self.spec, prompt):
                 inputs = self._inputs_of(component, known)
                 _note_outputs(

@@ -21,7 +21,7 @@ from greenroom.pipeline.errors import OverloadedError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.holds import Hold
 from greenroom.pipeline.package.spec import PipelineSpec
-from greenroom.pipeline.prompt.builder import PromptBuilder
+from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
 from greenroom.pipeline.prompt.room import Room
 from greenroom.pipeline.request import Conversation, Request, build_request
@@ -100,6 +100,13 @@ class Driver:
     def serve(self, prepare: Callable[[], Request], trace: Trace | None = None) -> Pieces:
         """`prepare` runs on a thread, once the request has a place in the queue."""
         return self.watch(self._serve(prepare, trace or Trace()))
+
+    async def encode(self, prompt: Prompt, trace: Trace) -> None:
+        """Its media alone, for `encodings` to keep."""
+        unanswered = Request(prompt, choices=[], stop=[], keep_special_tokens=False)
+        async with aclosing(self._serve(lambda: unanswered, trace)) as pieces:
+            async for _ in pieces:
+                pass
 
     async def _serve(
         self, prepare: Callable[[], Request], trace: Trace, flush: float | None = None

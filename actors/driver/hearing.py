@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
+from greenroom.actors.driver.wave import Wave
 from greenroom.pipeline.prompt.media.sounds import Sound
 from greenroom.pipeline.request import Request
 from greenroom.pipeline.results import Result
@@ -33,6 +34,7 @@ class Hearing:
     model: SpeechModel
     trace: Trace
     sound: Sound
+    wave: Wave  # of the windows that reach the decoder together
     window: Window
     brief: Brief  # gains the language, once that is detected
     _is_stuck: bool = False  # even the best draft loops, or was cut off in its first span
@@ -43,6 +45,8 @@ class Hearing:
         if not window.voice.stretches:
             return Reading([])
         with self.driver.encodings.holding(self.trace.cache_salt + window.digest):
+            async with self.wave.joined():
+                await self.driver.encode(self.model.prompt_about(window), self.trace)
             if not (draft := await self._best_draft(options.temperature)):
                 return Reading([])
             if self._is_stuck:

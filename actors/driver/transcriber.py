@@ -5,19 +5,23 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, repeat
 
 from greenroom.actors.driver.channels import by_turns
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.hearing import Hearing
 from greenroom.actors.driver.streams import in_order
 from greenroom.actors.driver.trace import Trace
+from greenroom.actors.driver.wave import Wave
 from greenroom.pipeline.prompt.media.sounds import AudioSource, Sound
 from greenroom.pipeline.speech.model import Brief, SpeechModel
 from greenroom.pipeline.speech.options import SpeechOptions
 from greenroom.pipeline.speech.transcript import Segment, Transcript, TranscriptPiece
 from greenroom.pipeline.speech.windows import Window, Windows
 
-_WINDOWS_A_DECODER = 8  # under way at once
+# Under way for each decoder: as many windows as this many bytes of their encodings hold, in limits.
+_ENCODED_BYTES = 512 << 20
+_FEWEST_WINDOWS, _MOST_WINDOWS = 2, 8
 
 
 @dataclass
@@ -80,8 +84,10 @@ class Transcriber:
     ) -> AsyncGenerator[tuple[list[Segment], float]]:
         """Each window's segments, and its end."""
 
+        waves = chain([Wave()], repeat(Wave()))  # the first text waits for no other
+
         async def hear(window: Window) -> tuple[list[Segment], float]:
-            return await self._hear(recording, window), window.end
+            return await self._hear(recording, next(waves), window), window.end
 
         self._recordings += 1
         try:
@@ -92,18 +98,19 @@ class Transcriber:
             self._recordings -= 1
 
     def _share(self, recording: _Recording) -> int:
-        """How many of its windows may be under way. Each holds its encoder's output in memory."""
+        """How many of its windows may be under way. The first must tell the language."""
         if recording.brief.language is None:
             return 1
         decoders = len(self._driver.pools[self._driver.spec.decoder_name].members)
-        return max(1, _WINDOWS_A_DECODER * decoders // self._recordings)
+        each = min(max(_ENCODED_BYTES // self.model.encoded_bytes, _FEWEST_WINDOWS), _MOST_WINDOWS)
+        return max(1, each * decoders // self._recordings)
 
-    async def _hear(self, recording: _Recording, window: Window) -> list[Segment]:
+    async def _hear(self, recording: _Recording, wave: Wave, window: Window) -> list[Segment]:
         context = self._driver, self.model, recording.trace, recording.sound
-        hearing = Hearing(*context, window, recording.brief)
+        hearing = Hearing(*context, wave, window, recording.brief)
         reading = await hearing.reading(recording.options, scored=recording.scored)
         if segments := list(reading.segments):
             recording.brief = hearing.brief
         for part in reading.unheard:
-            segments += await self._hear(recording, part)
+            segments += await self._hear(recording, wave, part)
         return segments

@@ -80,6 +80,21 @@ class SpeechModel:
     def translates(self, options: SpeechOptions) -> bool:
         return self.config.task_to_id.get("translate") in self._opening(options).task
 
+    @property
+    def encoded_bytes(self) -> int:
+        """Of one window, as far as the encoder's outputs state their sizes."""
+        ports = self._encoder.outputs.values()
+        return sum(p.dtype.itemsize * math.prod(filter(None, p.shape or ())) for p in ports)
+
+    def prompt_about(self, window: Window, input_ids: Iterable[int] = ()) -> Prompt:
+        def feeds() -> Iterator[Tensors]:
+            [(name, port)] = self._encoder.inputs.items()
+            features = self.features.of(window.loudness.levelled(window.samples))
+            yield {name: features.astype(port.dtype, copy=False)}
+
+        media = Media(self._encoder, window.digest, start=0, parts=1, feeds=feeds)
+        return Prompt([*input_ids], [media])
+
     def language_probe(self, window: Window) -> Request:
         return self._probe(window, self._codes)
 
@@ -202,10 +217,5 @@ class SpeechModel:
         return self._request(window, [self.config.decoder_start_token_id], sampling)
 
     def _request(self, window: Window, input_ids: list[int], sampling: Sampling) -> Request:
-        def feeds() -> Iterator[Tensors]:
-            [(name, port)] = self._encoder.inputs.items()
-            features = self.features.of(window.loudness.levelled(window.samples))
-            yield {name: features.astype(port.dtype, copy=False)}
-
-        media = Media(self._encoder, window.digest, start=0, parts=1, feeds=feeds)
-        return Request(Prompt(input_ids, [media]), [sampling], stop=[], keep_special_tokens=False)
+        prompt = self.prompt_about(window, input_ids)
+        return Request(prompt, [sampling], stop=[], keep_special_tokens=False)
