@@ -41,7 +41,7 @@ from greenroom.kernels.plan.rowwise import (
     TopK,
 )
 from greenroom.kernels.plan.sampling import Feed, Sample, Score, Take
-from greenroom.kernels.plan.stages import Op, Ops, Plan, RowByRow, reads, redirect
+from greenroom.kernels.plan.sections import Op, Ops, Plan, RowByRow, reads, redirect
 
 __all__ = [
     "ACTIVATIONS",

@@ -12,7 +12,7 @@ from greenroom.kernels.plan.operands import Buffer, Rows
 from greenroom.kernels.plan.products import Experts, Linear
 from greenroom.kernels.plan.recurrent import Recurrent
 from greenroom.kernels.plan.sampling import Feed
-from greenroom.kernels.plan.stages import Op, Plan, reads
+from greenroom.kernels.plan.sections import Op, Plan, reads
 
 
 class Border(NamedTuple):

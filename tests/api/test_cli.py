@@ -99,12 +99,36 @@ def test_pull_writes_a_package_that_plain_onnx_runtime_runs(cli, tmp_path, tiny_
 
 def test_inspect_shows_back_ends_reasons_and_edges(cli, tiny_vlm):
     code, out, _ = cli("inspect", tiny_vlm, "--device", "cpu")
-    _, vision, embedding, decoder, edges = out.split("\n\n")
+    _, memory, vision, embedding, decoder, edges = out.split("\n\n")
     assert code == 0
+    assert [line.split()[0] for line in memory.splitlines()[2:]] == ["f32", "auto", "int8", "int4"]
     assert "native on cpu" in vision
     assert "native on cpu" in embedding
     assert "captured" in decoder
     assert "embedding.inputs_embeds -> decoder.inputs_embeds" in edges
+
+
+def test_inspect_places_a_model_from_its_config_alone(cli, tmp_path):
+    config = {"model_type": "llama", "num_hidden_layers": 32, "intermediate_size": 11008}
+    (tmp_path / "config.json").write_text(json.dumps(config))  # Llama 2's 6.74 billion weights
+    code, out, _ = cli("inspect", tmp_path, "--cards", "2 x 8GB")
+    rows = {line.split()[0]: " ".join(line.split()[1:]) for line in out.splitlines() if line}
+    assert code == 0
+    assert rows["auto"].startswith("12.6 GiB 512.0 KiB") and rows["auto"].endswith(
+        "2 stages, 1 copy"
+    )
+    assert rows["int4"].endswith("1 stage, 2 copies")
+    assert "layers 1 to 16" in out and "layers 17 to 32" in out
+    assert "--precision int4 would fit" in cli("inspect", tmp_path, "--cards", "6")[1]
+    assert cli("inspect", tmp_path, "--cards", "0x24")[0] == 2
+
+
+@pytest.mark.parametrize("command", ["serve", "run"])
+def test_tensor_parallelism_is_answered_with_stages(cli, tiny_llama, tmp_path, command):
+    (config := tmp_path / "config.yaml").write_text("tensor-parallel-size: 2")
+    for flags in (["--tensor-parallel-size", 2], ["--config", config]):
+        code, _, err = cli(command, tiny_llama, *["hi"] * (command == "run"), *flags)
+        assert code == 2 and "--stages N" in err
 
 
 def test_inspect_says_why_a_graph_is_declined(cli, tmp_path):

@@ -33,14 +33,16 @@ def memory_report(
 ) -> Iterator[str]:
     """`bits` is that of a quantised checkpoint, of which `spec` is a sketch."""
     name, precisions = spec.decoder_name, PRECISIONS
+    if options.for_component(name).backend == "ort":
+        return
     if bits:
-        precisions = PRECISIONS[PRECISIONS.index("int8" if bits == 8 else "int4") :][:1]
+        precisions = ("int8",) if bits == 8 else ("int4",)
         options = options.with_own(name, precision=precisions[0])
         yield f"\nit comes quantised, to about the size of {precisions[0]}"
     try:
         fitting = Fitting(spec, options)
     except DeclinedError:
-        return  # on ort, the weights are the files
+        return  # it would run on ort, which keeps the weights as the files have them
     tokens = min(AMPLE_TOKENS, fitting.demands.context)
     yield f"\nthe decoder's memory\n  precision    weights   KV a token   with {tokens:,} tokens"
     for precision in precisions:

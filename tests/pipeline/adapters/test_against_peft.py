@@ -53,7 +53,8 @@ def test_a_quantised_checkpoint_answers_as_its_dequantised_twin(tmp_path, scheme
 async def test_a_row_has_the_bits_that_it_would_have_alone(tmp_path, tiny_llama, precision):
     engine, names = ENGINE | {"precision": precision, "cache": False}, ["whole", None, "mixed"]
     adapters = write_adapters(tmp_path, recorded("llama")["modules"])
-    with greenroom.load(tiny_llama, adapters=adapters, **engine) as pipe:
+    stages = 2 if precision == "int8" else 1
+    with greenroom.load(tiny_llama, adapters=adapters, stages=stages, **engine) as pipe:
         mixed = await together(pipe, [ASKED | {"adapter": name} for name in names * 3])
     for name, result in zip(names, mixed[3:6], strict=True):
         own = {name: adapters[name]} if name else None

@@ -2,7 +2,9 @@
 
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import greenroom
@@ -113,6 +115,14 @@ def test_the_head_drafts_beside_the_last_stage(tmp_path):
         return tokens, total(harness, "drafted_tokens"), total(harness, "accepted_tokens")
 
     assert answer(2) == (whole := answer(1)) and min(whole[1:]) > 0
+
+
+def test_weights_beyond_the_machines_memory_are_refused_unless_a_budget_says(models, monkeypatch):
+    size = weight_bytes(lower_decoder(read_package(models["dense"]), with_embedding=True).plan)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=size - 1))
+    with pytest.raises(InputError, match=r"the decoder needs .* GiB at precision f32"):
+        Harness(models["dense"])
+    assert Harness(models["dense"], components={"decoder": {"memory_gib": 1}}).answer([1], 1).tokens
 
 
 def test_nothing_runs_after_a_stage_has_missed_a_step(models, monkeypatch):

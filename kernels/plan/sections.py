@@ -1,4 +1,4 @@
-"""The stages that a plan's operations form."""
+"""The sections that a plan's operations form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -51,7 +51,7 @@ def redirect(op: Op, moved: Mapping[Buffer, Rows]) -> Op:
 
 @dataclass(frozen=True)
 class Plan:
-    """Four stages over shared buffers.
+    """Four sections over shared buffers.
 
     `prime` runs once for a sequence, on an encoder's `frames`, and fills its cross KV. A step runs
     the other three: `embed` makes the rows from token ids or supplied inputs, `body` runs on every
