@@ -69,7 +69,7 @@ COMMANDS = {
         f"{RUNS} {ANSWER} {SPEECH} subtitles json_schema submit pip no_pip",
     ),
     "pull": ("model", "revision variant output"),
-    "inspect": ("model", f"{RUNS} draft"),
+    "inspect": ("model", f"{RUNS} draft cards"),
     "verify": ("model", f"{RUNS} expected steps"),
     "bench": ("model", f"{RUNS} image rounds json"),
     "doctor": ("", ""),
