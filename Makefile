@@ -29,9 +29,12 @@ speed: $(INSTALLED)
 	$(BIN)/python tests/benchmarks/speed.py
 
 PEERS ?= .peers
+ISA ?= native
+SIZES ?= 135M 1.7B
+OPTIONS ?= --write
 peers:
 	mkdir -p $(PEERS)
-	$(MAKE) -C $(PEERS) -f $(CURDIR)/tests/benchmarks/peers/Makefile PYTHON=$(PYTHON)
+	$(MAKE) -C $(PEERS) -f $(CURDIR)/tests/benchmarks/peers/Makefile PYTHON=$(PYTHON) ISA=$(ISA) SIZES="$(SIZES)"
 
 # Against the peers, for docs/speed.md; with BASE=<commit>, against that commit.
 ifdef BASE
@@ -42,11 +45,12 @@ bench: $(INSTALLED)
 	$(BIN)/python tests/benchmarks/regressions.py build/base
 else
 bench: $(INSTALLED) peers
-	$(BIN)/python tests/benchmarks/peers/compare.py $(PEERS) $(OPTIONS)
+	$(BIN)/python tests/benchmarks/peers/compare.py $(PEERS) --isa $(ISA) --sizes $(SIZES) $(OPTIONS)
 endif
 
+quality: SIZES := 135M
 quality: $(INSTALLED) peers
-	$(BIN)/python tests/benchmarks/peers/quality.py $(PEERS)
+	$(BIN)/python tests/benchmarks/peers/quality.py --peers $(PEERS)
 
 # Needs no install: a GPU machine may have no network. GPU=stand-in rehearses it without a GPU.
 GPU ?= real

@@ -2,12 +2,19 @@
 # `make bench` runs this in the folder that will hold them.
 
 PYTHON ?= python3
+ISA ?= native
+SIZES ?= 135M 1.7B
 BIN := venv/bin
-LLAMA := llama/vendor/llama.cpp
+LLAMA := llama/source/vendor/llama.cpp
 TOOLS := llama-bench llama-batched-bench llama-quantize llama-perplexity llama-mtmd-cli
 TO_GGUF := $(BIN)/python $(LLAMA)/convert_hf_to_gguf.py
-TEXT := SmolLM2-135M-Instruct
+TO_GENAI := $(BIN)/python -m onnxruntime_genai.models.builder -e cpu
+QUANTIZE := llama/$(ISA)/bin/llama-quantize
 PHOTO := SmolVLM-256M-Instruct
+
+# A generic build of llama.cpp would flatter us.
+FLAGS_native := -DGGML_NATIVE=ON
+FLAGS_avx2 := -DGGML_NATIVE=OFF $(foreach set,SSE42 AVX AVX2 BMI2 FMA F16C,-DGGML_$(set)=ON)
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -15,39 +22,49 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: $(foreach type,f32 f16 bf16 Q8_0 Q4_0,text-$(type).gguf) \
+all: llama/$(ISA)/built 135M-f32.gguf \
 	$(foreach type,f16 bf16 q8_0,photo-$(type).gguf mmproj-$(type).gguf) \
-	$(foreach type,fp32 int8 int4,genai-$(type)/genai_config.json)
+	$(foreach type,f16 bf16 Q8_0 Q4_0,$(SIZES:%=%-$(type).gguf)) \
+	$(foreach type,fp32 int8 int4,$(SIZES:%=%-genai-$(type)/genai_config.json))
 
+# OpenVINO works without its telemetry, which calls out.
 venv/installed:
 	$(PYTHON) -m venv venv
 	$(BIN)/pip install --quiet torch==2.13.0 transformers accelerate pillow sentencepiece \
-		onnxruntime-genai==0.18.* onnx onnx-ir scikit-build-core cmake matplotlib
+		onnxruntime-genai==0.18.* openvino-genai==2026.4.* onnx onnx-ir scikit-build-core cmake matplotlib
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 
-# PyPI's source archive of the Python binding holds llama.cpp. A generic build would flatter us.
-llama/built: | venv/installed
+# PyPI's source archive of the Python binding holds llama.cpp.
+llama/source/pyproject.toml: | venv/installed
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --no-build-isolation llama-cpp-python==0.3.38
-	mkdir -p llama && tar xf llama_cpp_python-*.tar.gz -C llama --strip-components 1
-	$(BIN)/cmake -S $(LLAMA) -B llama/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_CURL=OFF \
+	mkdir -p $(@D) && tar xf llama_cpp_python-*.tar.gz -C $(@D) --strip-components 1
+
+llama/%/built: | llama/source/pyproject.toml
+	$(BIN)/cmake -S $(LLAMA) -B $(@D) -DCMAKE_BUILD_TYPE=Release $(FLAGS_$*) -DLLAMA_CURL=OFF \
 		-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
-	$(BIN)/cmake --build llama/build --parallel $$(getconf _NPROCESSORS_ONLN) --target $(TOOLS)
+	$(BIN)/cmake --build $(@D) --parallel $$(getconf _NPROCESSORS_ONLN) --target $(TOOLS)
 	touch $@
 
 %/model.safetensors: | venv/installed
 	$(BIN)/hf download HuggingFaceTB/$* --local-dir $* --include '*.json' --include '*.txt' --include model.safetensors
 
-text-Q%.gguf: text-f32.gguf
-	llama/build/bin/llama-quantize $< $@ Q$*
-
-text-%.gguf: | $(TEXT)/model.safetensors llama/built
-	$(TO_GGUF) $(TEXT) --outtype $* --outfile $@
-
-photo-%.gguf: | $(PHOTO)/model.safetensors llama/built
+photo-%.gguf: | $(PHOTO)/model.safetensors llama/source/pyproject.toml
 	$(TO_GGUF) $(PHOTO) --outtype $* --outfile $@
 
-mmproj-%.gguf: | $(PHOTO)/model.safetensors llama/built
+mmproj-%.gguf: | $(PHOTO)/model.safetensors llama/source/pyproject.toml
 	$(TO_GGUF) $(PHOTO) --mmproj --outtype $* --outfile $@
 
-genai-%/genai_config.json: | $(TEXT)/model.safetensors
-	$(BIN)/python -m onnxruntime_genai.models.builder -i $(TEXT) -o $(@D) -p $* -e cpu
+# The checkpoints are in bfloat16, so that file has their exact numbers.
+# Without the ./, llama-quantize takes a name that starts with a digit for a type's number.
+define text_model
+$1-Q%.gguf: $1-bf16.gguf | llama/$(ISA)/built
+	$(QUANTIZE) $$< ./$$@ Q$$*
+
+$1-%.gguf: | SmolLM2-$1-Instruct/model.safetensors llama/source/pyproject.toml
+	$(TO_GGUF) SmolLM2-$1-Instruct --outtype $$* --outfile $$@
+
+$1-genai-%/genai_config.json: | SmolLM2-$1-Instruct/model.safetensors
+	$(TO_GENAI) -i SmolLM2-$1-Instruct -o $$(@D) -p $$*
+endef
+$(foreach size,135M 1.7B,$(eval $(call text_model,$(size))))

@@ -10,21 +10,25 @@ COLOURS = {
     "greenroom": "#1a7f4b",
     "llama.cpp": "#8a94a3",
     "GenAI": "#c3c9d2",
+    "OpenVINO": "#7d9cc4",
     "transformers": "#dcc9a6",
 }
+PANELS_IN_A_LINE = 3
 
 results = json.loads(sys.argv[1])
-works = [(work, list(rows)) for work, rows in groupby(results["rows"], lambda row: row["work"])]
+groups = groupby(results["rows"], lambda row: f"{row['model']}: {row['work']}")
+works = [(title, list(rows)) for title, rows in groups]
+lines = -(-len(works) // PANELS_IN_A_LINE)
 plt.rcParams |= {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "greenroom"}
-figure, panels = plt.subplots(
-    1, len(works), figsize=(2.5 * len(works), 3), squeeze=False, layout="constrained"
-)
+figure = plt.figure(figsize=(3.6 * PANELS_IN_A_LINE, 0.6 + 2.4 * lines), layout="constrained")
 bars = {}
-for panel, (work, rows) in zip(panels[0], works, strict=True):
+for number, (work, rows) in enumerate(works, start=1):
+    panel = figure.add_subplot(lines, PANELS_IN_A_LINE, number)
     for place, row in enumerate(rows):
-        for offset, (name, speed) in enumerate(row["speeds"].items(), start=-1):
+        for offset, (name, speed) in enumerate(row["speeds"].items()):
             value = 1 / speed if row["unit"] == "s" else speed
-            bars[name] = panel.bar(place + offset * 0.29, value, 0.27, color=COLOURS[name])
+            middle = place + (offset - (len(row["speeds"]) - 1) / 2) * 0.23
+            bars[name] = panel.bar(middle, value, 0.21, color=COLOURS[name])
             panel.bar_label(bars[name], fmt="%.0f", fontsize=7)
     unit = "seconds: lower is better" if rows[0]["unit"] == "s" else rows[0]["unit"]
     panel.set_title(f"{work}\n{unit}", fontsize=9)
@@ -35,7 +39,7 @@ figure.legend(
     bars.values(),
     bars,
     loc="outside lower center",
-    ncols=4,
+    ncols=len(bars),
     frameon=False,
     title=results["machine"],
 )

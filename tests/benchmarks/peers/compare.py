@@ -1,18 +1,22 @@
 """greenroom, through its actors, against its peers: the table and the chart of docs/speed.md.
 
-The first round tries each peer's settings, and later ones keep its fastest. In every round each
-piece of work goes to all contenders in turn, and each figure is a median.
+In every round all contenders take a turn, and each figure is a median. The first round tries each
+peer's settings, and later ones keep its fastest for each piece of work.
 """
 
 import argparse
 import json
+import math
+import os
 import platform
 import re
 import sys
 import time
-from functools import partial
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
+
+from works import SMOLVLM, TEXT_MODELS, TITLES, smollm
 
 from contenders import CAT, PHOTO_TOKENS, QUESTION, Peers
 from greenroom.bench import workloads
@@ -23,33 +27,32 @@ from greenroom.kernels.cpu.library import best_library
 from greenroom.pipe import Pipeline, open_package
 from greenroom.pipeline.options import EngineOptions
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DOCS = Path(__file__).parents[3] / "docs"
-TEXT_WORK = {
-    "Decode": workloads.DECODE,
-    "Decode after 1,024": workloads.DEEP_DECODE,
-    "Prefill of 512": workloads.PREFILL,
-    "Eight streams": workloads.STREAMS,
-}
-PHOTO_WORK = "Photo and 48 tokens"
+CONTENDERS = ("greenroom", "llama.cpp", "GenAI", "OpenVINO", "transformers")
+PRECISIONS = ("auto", "int8", "int4")
 # 13 tiles of 1,024 patches through 12 layers of width 768, then about 880 tokens of prompt.
 PHOTO_OPERATIONS = 13 * 1024 * 12 * (24 * 768**2 + 4 * 1024 * 768) + 880 * 0.21e9
 
 
-def race(ours, peers, rounds):
-    """Median speeds by contender, and each peer's fastest setting."""
-    speeds, settings = {"greenroom": [ours()]}, {}
-    for peer, ways in peers.items():
-        tried = {setting: run() for setting, run in ways.items()}
-        settings[peer] = max(tried, key=tried.get)
-        speeds[peer] = [tried[settings[peer]]]
-    for _ in range(rounds - 1):
-        speeds["greenroom"].append(ours())
-        for peer, setting in settings.items():
-            speeds[peer].append(peers[peer][setting]())
-    print(speeds, settings, file=sys.stderr, flush=True)
-    return {"speeds": {name: median(found) for name, found in speeds.items()}, "settings": settings}
+def race(contenders, works, rounds):
+    """For each work: every contender's median speed, at its fastest setting."""
+    speeds = defaultdict(list)  # by work, contender and setting
+
+    def fastest(work, name):
+        return max(contenders[name], key=lambda setting: speeds[work, name, setting][0])
+
+    for turn in range(rounds):
+        for name, ways in contenders.items():
+            for setting, run in ways.items():
+                if own := [work for work in works if not turn or fastest(work, name) == setting]:
+                    found = dict(zip(own, run(own), strict=True))
+                    print(time.strftime("%X"), name, setting, found, file=sys.stderr, flush=True)
+                    for work, speed in found.items():
+                        speeds[work, name, setting].append(speed)
+    return {
+        work: {name: median(speeds[work, name, fastest(work, name)]) for name in contenders}
+        for work in works
+    }
 
 
 def open_model(model, precision, threads):
@@ -60,19 +63,20 @@ def open_model(model, precision, threads):
     return Pipeline(spec, options), spec, Ceilings.measure(spec, options)
 
 
-def text_rows(peers, precision, rounds):
-    pipe, spec, ceilings = open_model(SMOLLM, precision, peers.threads)
+def text_rows(peers, model, precision, works, rounds):
+    def ours(name):
+        work = model.work(name)
+        stopwatch.tokens_per_second(Workload(min(work.prompt, model.warm_up), 2, work.streams))
+        return stopwatch.tokens_per_second(work)
+
+    pipe, spec, ceilings = open_model(smollm(model.size), precision, peers.threads)
     with pipe:
         stopwatch = Stopwatch(pipe, spec)
-
-        def ours(work):
-            stopwatch.tokens_per_second(Workload(256, 4))  # the peers warm up before each run too
-            return stopwatch.tokens_per_second(work)
-
-        for name, work in TEXT_WORK.items():
-            row = {"work": name, "precision": precision, "unit": "tokens/s"}
-            row |= race(partial(ours, work), peers.text(precision, work), rounds)
-            yield row | {"ceiling": ceilings.tokens_per_second(work)}
+        own = {"greenroom": {precision: lambda names: list(map(ours, names))}}
+        results = race(own | peers.text(model, precision), works, rounds)
+    for name, speeds in results.items():
+        row = {"model": model.size, "work": TITLES[name], "precision": precision, "speeds": speeds}
+        yield row | {"unit": "tokens/s", "ceiling": ceilings.tokens_per_second(model.work(name))}
 
 
 def photo_row(peers, precision, rounds):
@@ -84,31 +88,56 @@ def photo_row(peers, precision, rounds):
     pipe, _, ceilings = open_model(SMOLVLM, precision, peers.threads)
     with pipe:
         ask(max_tokens=2, detail="low")
-        row = race(lambda: ask(max_tokens=PHOTO_TOKENS), peers.photo(precision), rounds)
+        own = {"greenroom": {precision: lambda _: [ask(max_tokens=PHOTO_TOKENS)]}}
+        [speeds] = race(own | peers.photo(precision), ["photo"], rounds).values()
     decode = PHOTO_TOKENS / ceilings.tokens_per_second(workloads.DEEP_DECODE)
-    ceiling = 1 / (PHOTO_OPERATIONS / ceilings.arithmetic + decode)
-    return {"work": PHOTO_WORK, "precision": precision, "unit": "s", "ceiling": ceiling} | row
+    row = {"model": "256M", "work": TITLES["photo"], "precision": precision, "speeds": speeds}
+    return row | {"unit": "s", "ceiling": 1 / (PHOTO_OPERATIONS / ceilings.arithmetic + decode)}
+
+
+def measured_rows(arguments):
+    peers = Peers(arguments.peers, arguments.threads, arguments.isa)
+    works = [work for work in arguments.works if work != "photo"]
+    for size in arguments.sizes if works else ():
+        for precision in arguments.precisions:
+            yield from text_rows(peers, TEXT_MODELS[size], precision, works, arguments.rounds)
+    for precision in arguments.precisions if "photo" in arguments.works else ():
+        if precision != "int4":  # the encoder would be int8's. A photo is long, and so steady.
+            yield photo_row(peers, precision, math.ceil(arguments.rounds / 3))
+
+
+def place_of(row):
+    model, work = [*TEXT_MODELS, "256M"].index(row["model"]), [*TITLES.values()].index(row["work"])
+    return model, work, PRECISIONS.index(row["precision"])
 
 
 def table(machine, rows):
     lines = [
-        f"{machine}: SmolLM2-135M-Instruct in tokens/s, and SmolVLM-256M-Instruct in seconds.",
+        f"{machine}: SmolLM2 in tokens/s, and SmolVLM in seconds.",
         "",
-        "| Work | Precision | greenroom | llama.cpp | GenAI | transformers "
+        f"| Model | Work | Precision | {' | '.join(CONTENDERS)} "
         "| Over the fastest peer | Of the ceiling |",
-        "|---|---|--:|--:|--:|--:|--:|--:|",
+        "|---|---|---|" + "--:|" * (len(CONTENDERS) + 2),
     ]
-    for row in rows:
-        speeds = row["speeds"]
-        ours, *theirs = speeds.values()
+    for row in sorted(rows, key=place_of):
+        ours, *theirs = row["speeds"].values()
         shown = {
-            n: f"{1 / v:.1f} s" if row["unit"] == "s" else f"{v:.0f}" for n, v in speeds.items()
+            name: f"{1 / speed:.1f} s" if row["unit"] == "s" else f"{speed:.{int(speed < 100)}f}"
+            for name, speed in row["speeds"].items()
         }
-        cells = [shown.get(n, "") for n in ("greenroom", "llama.cpp", "GenAI", "transformers")]
-        ratios = [f"{ours / max(theirs):.2f}×", f"{ours / row['ceiling']:.0%}"]  # noqa: RUF001
-        cells = [row["work"], f"`{row['precision']}`", *cells, *ratios]
+        cells = [row["model"], row["work"], f"`{row['precision']}`"]
+        cells += [shown.get(name, "") for name in CONTENDERS]
+        cells += [f"{ours / max(theirs):.2f}×", f"{ours / row['ceiling']:.0%}"]  # noqa: RUF001
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def write_docs(peers, machine, rows):
+    page = DOCS / "speed.md"
+    between = re.compile(r"(?<=<!-- make bench -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
+    page.write_text(between.sub(lambda _: table(machine, rows), page.read_text()))
+    results = json.dumps({"machine": machine, "rows": sorted(rows, key=place_of)})
+    peers.script("chart.py", results, DOCS.resolve() / "pictures" / "speed.svg")
 
 
 def describe_machine(threads):
@@ -119,31 +148,38 @@ def describe_machine(threads):
     )
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder that `make peers` filled")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="the photo gets a third as many")
+    parser.add_argument("--isa", choices=["native", "avx2"], default="native", help="for everyone")
+    parser.add_argument("--sizes", nargs="+", choices=TEXT_MODELS, default=TEXT_MODELS)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    usual = [work for work in TITLES if work != "deep"]
+    parser.add_argument("--works", nargs="*", choices=TITLES, default=usual)
     parser.add_argument("--machine", help="its name, for the table")
     parser.add_argument(
-        "--only", choices=["text", "photo"], help="print that part, and leave the docs"
+        "--write", action="store_true", help="put this machine's latest of each row in the docs"
     )
-    arguments = parser.parse_args()
-    peers, rounds, rows = Peers(arguments.peers, arguments.threads), arguments.rounds, []
-    with connected():
-        if arguments.only != "photo":
-            rows += [row for p in ("auto", "int8", "int4") for row in text_rows(peers, p, rounds)]
-        if arguments.only != "text":
-            rows += [photo_row(peers, precision, min(rounds, 2)) for precision in ("auto", "int8")]
-    rows.sort(key=lambda row: [*TEXT_WORK, PHOTO_WORK].index(row["work"]))
-    machine = arguments.machine or describe_machine(arguments.threads)
-    print(text := table(machine, rows))
-    if not arguments.only:
-        page = DOCS / "speed.md"
-        between = re.compile(r"(?<=<!-- make bench -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
-        page.write_text(between.sub(lambda _: text, page.read_text()))
-        results = json.dumps({"machine": machine, "rows": rows})
-        peers.script("chart.py", results, DOCS.resolve() / "pictures" / "speed.svg")
+    return parser.parse_args()
+
+
+def main():
+    arguments = parse_arguments()
+    if arguments.isa != "native":
+        os.environ["GREENROOM_CPU_KERNELS"] = arguments.isa  # the actors inherit it
+    machine, log, rows = describe_machine(arguments.threads), arguments.peers / "rows.jsonl", []
+    with connected(), log.open("a", buffering=1) as file:
+        for row in measured_rows(arguments):
+            rows.append(row)
+            print(json.dumps(row | {"machine": machine}), file=file)
+    print(table(arguments.machine or machine, rows))
+    if arguments.write:
+        logged = map(json.loads, log.read_text().splitlines())
+        latest = {place_of(row): row for row in logged if row["machine"] == machine}
+        peers = Peers(arguments.peers, arguments.threads)
+        write_docs(peers, arguments.machine or machine, latest.values())
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""What quantising costs: the KL divergence from float32, for greenroom and for llama.cpp.
+"""What quantising costs: the KL divergence from float32, for greenroom and perhaps llama.cpp.
 
 Both read Python's own help topics in chunks of 512 tokens, and are judged on each chunk's second
 half, as llama-perplexity does it.
 """
 
 import argparse
+import json
 import re
 import tempfile
 from itertools import pairwise
@@ -12,8 +13,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+from works import smollm
 
-from compare import SMOLLM
 from contenders import Peers
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.packing import Packer
@@ -25,7 +26,7 @@ from greenroom.pipeline.backends.track import Track
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 
-CHUNK, CHUNKS = 512, 12
+CHUNK = 512
 TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:40_000]
 RIVALS = {"int8": "Q8_0", "int4": "Q4_0"}
 
@@ -41,61 +42,56 @@ def log_probabilities(decoder, ids):
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
-def ours():
-    """By precision: the mean divergence, and the bytes of the weights that a step reads."""
-    spec = open_package(SMOLLM, EngineOptions())
-    chunks = np.reshape(
-        Tokenizer(spec.tokenizer).encode(TEXT)[: CHUNK * CHUNKS], (CHUNKS, CHUNK)
-    ).tolist()
+def ours(model, precisions, count):
+    """For each precision: the mean divergence, and the bytes of the weights that a step reads."""
+    spec = open_package(model, EngineOptions())
+    ids = Tokenizer(spec.tokenizer).encode(TEXT)[: CHUNK * count]
     exact, *others = (
         open_decoder(spec, EngineOptions(device="cpu", precision=precision)).component
-        for precision in ("f32", *RIVALS)
+        for precision in ("f32", *precisions)
     )
     divergences = np.zeros(len(others))
-    for ids in chunks:
-        wanted = log_probabilities(exact, ids)
+    for chunk in np.reshape(ids, (count, CHUNK)).tolist():
+        wanted = log_probabilities(exact, chunk)
         for number, decoder in enumerate(others):
-            gaps = np.exp(wanted) * (wanted - log_probabilities(decoder, ids))
-            divergences[number] += gaps.sum(axis=1).mean() / CHUNKS
-    packer = Packer(best_library(), exact=False, folder=None)
-    sizes = [
-        sum(packed_bytes(op, packer.format(op)) for op in d.executor.plan.products) for d in others
-    ]
-    return dict(zip(RIVALS, zip(divergences, sizes, strict=True), strict=True))
+            gaps = np.exp(wanted) * (wanted - log_probabilities(decoder, chunk))
+            divergences[number] += gaps.sum(axis=1).mean() / count
+    for precision, divergence, decoder in zip(precisions, divergences, others, strict=True):
+        packer = Packer(best_library(), exact=False, folder=None)
+        size = sum(packed_bytes(op, packer.format(op)) for op in decoder.executor.plan.products)
+        yield f"`{precision}`", divergence, size
 
 
-def theirs(peers):
+def theirs(peers, kinds, count):
     with tempfile.TemporaryDirectory() as scratch:
         text, base = Path(scratch, "text"), Path(scratch, "base")
         text.write_text(TEXT)
-        common = (
-            "perplexity",
-            "-f",
-            text,
-            "-c",
-            CHUNK,
-            "--chunks",
-            CHUNKS,
-            "--kl-divergence-base",
-            base,
-        )
-        peers.llama_tool(*common, "-m", "text-f32.gguf")
-        for precision, kind in RIVALS.items():
-            model = "-m", f"text-{kind}.gguf"
-            divergence = re.search(
-                r"Mean\s+KLD:\s+(\S+)", peers.llama_tool(*common, *model, "--kl-divergence")
-            )
+        common = "-f", text, "-c", CHUNK, "--chunks", count, "--kl-divergence-base", base
+        peers.llama_tool("perplexity", *common, "-m", "135M-f32.gguf")
+        for kind in kinds:
+            model = "-m", f"135M-{kind}.gguf"
+            report = peers.llama_tool("perplexity", *common, *model, "--kl-divergence")
+            divergence = float(re.search(r"Mean\s+KLD:\s+(\S+)", report)[1])
             facts = peers.llama_tool("bench", *model, "-p", 1, "-n", 0, "-r", 1, "-o", "json")
-            yield precision, float(divergence[1]), int(re.search(r'"model_size": (\d+)', facts)[1])
+            yield f"llama.cpp's {kind}", divergence, json.loads(facts)[0]["model_size"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--peers", type=Path, help="the folder that `make peers` filled")
+    either.add_argument("--model", default=smollm("135M"))
+    parser.add_argument("--chunks", type=int, default=12)
+    parser.add_argument("--precisions", nargs="+", choices=RIVALS, default=list(RIVALS))
+    arguments = parser.parse_args()
+    rows = list(ours(arguments.model, arguments.precisions, arguments.chunks))
+    if arguments.peers:
+        kinds = map(RIVALS.get, arguments.precisions)
+        rows += theirs(Peers(arguments.peers, 2), kinds, arguments.chunks)
+    print("| Weights | KL divergence | Size |\n|---|--:|--:|")
+    for name, divergence, size in rows:
+        print(f"| {name} | {divergence:.4f} | {size / 1e6:.1f} MB |")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peers", type=Path, help="the folder that `make peers` filled")
-    folder = parser.parse_args().peers
-    own = ours()
-    print("| Weights | KL divergence | Size |\n|---|--:|--:|")
-    for precision, *rival in theirs(Peers(folder, 2)):
-        rows = {f"`{precision}`": own[precision], f"llama.cpp's {RIVALS[precision]}": rival}
-        for name, (divergence, size) in rows.items():
-            print(f"| {name} | {divergence:.4f} | {size / 1e6:.1f} MB |")
+    main()
