@@ -1,9 +1,10 @@
-"""Warnings on their way from Ray's processes, whose logs nobody watches, to the job's caller.
+"""Warnings and progress, on their way from Ray's unwatched processes to the job's caller.
 
 They take the channel on which Ray publishes errors. That needs no actor and stores nothing, and a
 warning outlives its sender. It has only private names, and Ray's version is pinned.
 """
 
+import json
 import logging
 import secrets
 import threading
@@ -15,10 +16,13 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from greenroom.kernels import progress
+
 logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 5
 _REMEMBERED_WARNINGS = 1000
+_WARNING, _PROGRESS = "warning", "progress"
 
 _lock = threading.Lock()
 _logged: dict[str, tuple[str, int]] = {}  # each warning's sender, and that sender's count at it
@@ -31,7 +35,8 @@ def send_warnings() -> None:
         file = logging.StreamHandler()
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         ours.addHandler(file)
-        ours.addHandler(_Sender(logging.WARNING))
+        ours.addHandler(sender := _Sender(logging.WARNING))
+        progress.report = sender.report
         ours.setLevel(logging.INFO)
         ours.propagate = False
 
@@ -49,10 +54,13 @@ def hearing_warnings() -> Iterator[None]:
                 if not message:  # at once and for ever, if the cluster's head has died
                     ended.wait(1)
                 elif message["job_id"] == channel.address.binary():
-                    sender, number = message["type"].split()
+                    kind, sender, number = message["type"].split()
                     if sender == channel.sender:
                         return
-                    _log(message["error_message"], sender, int(number))
+                    if kind == _PROGRESS:
+                        progress.bar.show(*json.loads(message["error_message"]))
+                    else:
+                        _log(message["error_message"], sender, int(number))
 
     with _lock:
         _logged.clear()  # a model that is loaded again has its say again
@@ -65,6 +73,7 @@ def hearing_warnings() -> Iterator[None]:
             thread.join(_PATIENCE_SECONDS)
         ended.set()
         subscriber.close()
+        progress.bar.close()  # a process that died has left its task unfinished
 
 
 def _log(warning: str, sender: str, number: int) -> None:
@@ -92,8 +101,8 @@ class _Channel:
         subscriber.subscribe()
         return subscriber
 
-    def publish(self, text: str) -> bool:
-        key, label = self.address.hex().encode(), f"{self.sender} {next(self._numbers)}"
+    def publish(self, text: str, kind: str = _WARNING) -> bool:
+        key, label = self.address.hex().encode(), f"{kind} {self.sender} {next(self._numbers)}"
         text = text.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
         with suppress(OSError, RayError):
             self._worker.gcs_client.publish_error(
@@ -110,3 +119,6 @@ class _Sender(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._channel.publish(record.getMessage())
+
+    def report(self, task: str, done: int, total: int) -> None:
+        self._channel.publish(json.dumps([task, done, total]), _PROGRESS)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from greenroom.kernels.balance import Balance
+
 BLOCK = 32
 
 
@@ -16,6 +18,11 @@ class Blocks(NamedTuple):
     codes: NDArray[np.uint8]  # [lines, blocks, BLOCK * bits / 8], low nibble first
     scales: NDArray[Any]  # [lines, blocks], of any float type
     zeros: NDArray[np.uint8]  # [lines, blocks]
+
+    @staticmethod
+    def empty(lines: int, count: int, bits: int) -> "Blocks":
+        codes = np.empty((lines, count, BLOCK * bits // 8), np.uint8)
+        return Blocks(codes, np.empty((lines, count), "f2"), np.empty((lines, count), np.uint8))
 
     def lines(self, chosen: Any) -> "Blocks":
         return Blocks(self.codes[chosen], self.scales[chosen], self.zeros[chosen])
@@ -44,8 +51,8 @@ class Quantized:
     depth: int
     load: Callable[[], Blocks]
     exact: Callable[[], NDArray[np.float32]] | None = None  # the matrix, if the blocks round it
-    is_computed: bool = False  # `load` quantises it, which is slow
-    unrounded: Callable[[], NDArray[Any]] | None = None  # for a target that rounds in its own way
+    unrounded: Callable[[], NDArray[Any]] | None = None  # what `load` quantises, if it does
+    balance: Balance | None = None  # the blocks hold the matrix times its gains
 
     @property
     def shape(self) -> tuple[int, int]:

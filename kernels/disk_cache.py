@@ -5,7 +5,7 @@ import logging
 import mmap
 import os
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu import memory
+from greenroom.kernels.progress import tracked
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ def _map_file(path: Path, parts: Iterable[Array], size: int) -> Array:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not _is_whole(path):
-                _stamp(path, _write_atomically(path, parts), _state(path))
+                with closing(tracked(path.name, parts, size)) as passing:
+                    _stamp(path, _write_atomically(path, passing), _state(path))
     with suppress(OSError):
         os.utime(path.with_suffix(".stamp"))  # what goes unused for long is evicted
     with path.open("rb") as file:

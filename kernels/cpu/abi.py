@@ -23,7 +23,11 @@ def _struct(name: str, /, **fields: Any) -> type[Structure]:
 
 View = _struct("rows_view", data=c_void_p, stride=c_int64, width=c_int32)
 Norm = _struct(
-    "row_norm", weight=c_void_p, bias=c_void_p, epsilon=c_float, size=c_int32, centered=c_int32
+    "row_norm",
+    weight=c_void_p,
+    bias=c_void_p,
+    epsilon=c_float,
+    **dict.fromkeys(("size", "centered", "only_weighs"), c_int32),
 )
 Instruction = _struct("instruction", kernel=c_void_p, args=c_void_p, is_in_head=c_int32)
 Table = _struct("int_table", data=c_void_p, width=c_int64)
@@ -147,6 +151,15 @@ Experts = _struct(
     **dict.fromkeys(("experts", "depth", "format", "gated", "activation"), c_int32),
     bias=c_void_p,
     **dict.fromkeys(("alpha", "beta", "limit"), c_float),
+)
+Fit = _struct(
+    "fit_args",
+    matrix=c_void_p,
+    **dict.fromkeys(("depth_stride", "column_stride"), c_int64),
+    **dict.fromkeys(("depth", "columns", "format", "bits"), c_int32),
+    ranges=c_void_p,
+    range_count=c_int32,
+    **dict.fromkeys(("gains", "importance", "codes", "scales", "zeros"), c_void_p),
 )
 Ceiling = _struct(
     "ceiling_args",

@@ -1,6 +1,7 @@
 """Packed weights, cached on disk and memory-mapped."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -10,17 +11,29 @@ from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.cpu import memory
 from greenroom.kernels.cpu.library import Library
-from greenroom.kernels.cpu.panels import LAYOUT_VERSION, pack, packed_bytes
+from greenroom.kernels.cpu.panels import LAYOUT_VERSION, PANEL, pack, packed_bytes
 from greenroom.kernels.disk_cache import cached_bytes
-from greenroom.kernels.plan import Linear
+from greenroom.kernels.plan import Linear, Rows
+from greenroom.kernels.progress import tracked
+from greenroom.kernels.quantize import column_cutter, recall_balances
+from greenroom.kernels.threads import results_in_order
+
+_WEIGHTS_IN_A_PART = 1 << 21
 
 
 class Packer:
     """`folder` belongs to one set of weights; replicas share its files."""
 
     def __init__(
-        self, library: Library, *, exact: bool, folder: Path | None, in_words: bool = False
+        self,
+        library: Library,
+        *,
+        exact: bool,
+        folder: Path | None,
+        in_words: bool = False,
+        threads: int = 1,
     ) -> None:
+        self._threads = threads
         self._folder = folder
         self._loaded: dict[Hashable, Array] = {}
         self._formats: dict[str, str] = {}
@@ -57,12 +70,31 @@ class Packer:
             blob = cached_bytes(self._folder, recipe, ".panels", self._pack_each(ops), offsets[-1])
         if blob is None:
             blob = memory.untouched_zeros((offsets[-1],), np.uint8)
-            for panels, start in zip(self._pack_each(ops), offsets, strict=False):
-                blob[start : start + len(panels)] = panels
+            free = blob
+            for part in tracked(str(id(blob)), self._pack_each(ops), len(blob)):
+                free[: len(part)], free = part, free[len(part) :]
+        else:
+            recall_balances(ops, self._folder)
         return np.split(blob, offsets[1:])[:-1]
 
     def _pack_each(self, ops: Sequence[Linear]) -> Iterator[Array]:
-        return (pack(op, self.format(op)) for op in ops)
+        tasks = (partial(pack, part, self.format(op)) for op in ops for part in _parts(op))
+        return results_in_order(tasks, self._threads)
+
+
+def _parts(op: Linear) -> Iterator[Linear]:
+    """Narrower products, whose panels in a row are this one's. Two panels end on a cache line."""
+    cutters, widths = list(map(column_cutter, op.weights)), [w.shape[1] for w in op.weights]
+    starts = [0, 0] if op.gated else [0, *accumulate(widths[:-1])]
+    step = 2 * PANEL * max(1, _WEIGHTS_IN_A_PART // (2 * PANEL * op.x.width))
+    for first in range(0, op.out.width, step):
+        end = min(first + step, op.out.width)
+        weights = tuple(
+            cut(slice(max(0, first - start), end - start))
+            for cut, start, width in zip(cutters, starts, widths, strict=True)
+            if start < end and first < start + width
+        )
+        yield Linear(op.x, weights, Rows.new(end - first), gated=op.gated, activation=op.activation)
 
 
 def _key(op: Linear) -> Hashable:

@@ -80,7 +80,9 @@ class CpuTarget:
         self.kv_dtype = usual_kv(
             exact=exact, byte_kv=byte_kv, otherwise=np.int16 if in_words else np.float16
         )
-        self.packer = Packer(library, exact=exact, in_words=in_words, folder=packed_folder)
+        self.packer = Packer(
+            library, exact=exact, in_words=in_words, folder=packed_folder, threads=threads
+        )
         self.description = f"{library.name}, {threads} thread{'s' * (threads > 1)}"
 
     def block_bytes(self, plan: Plan, group: CacheGroup) -> int:
@@ -355,7 +357,7 @@ class CpuExecutor(Executor):
         if norm is None:
             return abi.Norm()
         vectors = map(self._float_address, (norm.weight, norm.bias))
-        return abi.Norm(*vectors, norm.epsilon, norm.size, norm.centered)
+        return abi.Norm(*vectors, norm.epsilon, norm.size, norm.centered, norm.only_weighs)
 
     def _cache(self, cache: ops.Cache) -> ctypes.Structure:
         keys, values = (half.ctypes.data for half in self.pools[cache])

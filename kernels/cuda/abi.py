@@ -25,7 +25,9 @@ class Struct:
 Step = Struct(records=Pointer, record_bytes=Int, rows=Int, segments=Int, is_in_head=Int)
 Table = Struct(data=Pointer, width=Int)
 View = Struct(data=Pointer, stride=Int, width=Int)
-Norm = Struct(weight=Pointer, bias=Pointer, epsilon=np.float32, size=Int, centered=Int)
+Norm = Struct(
+    weight=Pointer, bias=Pointer, epsilon=np.float32, size=Int, centered=Int, only_weighs=Int
+)
 Matrix = Struct(data=Pointer, line_bytes=Int, lines=Int, strips=Int)
 Linear = Struct(
     x=View,

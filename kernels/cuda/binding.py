@@ -296,7 +296,12 @@ class Binder:
             return abi.Norm()
         weight, bias = map(self._weights.floats, (norm.weight, norm.bias))
         return abi.Norm(
-            weight=weight, bias=bias, epsilon=norm.epsilon, size=norm.size, centered=norm.centered
+            weight=weight,
+            bias=bias,
+            epsilon=norm.epsilon,
+            size=norm.size,
+            centered=norm.centered,
+            only_weighs=norm.only_weighs,
         )
 
     def _cache(self, cache: ops.Cache) -> Array:

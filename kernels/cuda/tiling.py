@@ -172,8 +172,14 @@ def _narrowed_constants(op: ops.Linear) -> dict[str, Any]:
 
 
 def _linear_constants(op: ops.Linear, aligned: bool) -> dict[str, Any]:
-    norm = 0 if op.norm is None else 2 if op.norm.centered or op.norm.bias else 1
-    return {"Weight": op.format, "NORM": norm, "ALIGNED": aligned}
+    return {"Weight": op.format, "NORM": _norm_kind(op.norm), "ALIGNED": aligned}
+
+
+def _norm_kind(norm: ops.Norm | None) -> int:
+    """As `linear.cuh` numbers them."""
+    if norm is None:
+        return 0
+    return 3 if norm.only_weighs else 2 if norm.centered or norm.bias else 1
 
 
 def append_kv(op: ops.AppendKV, rows: int, kv_dtype: np.dtype[Any]) -> Tiling:

@@ -1,6 +1,9 @@
 """What operations read and write: rows of buffers, constants and weights."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import ml_dtypes
 import numpy as np
@@ -67,6 +70,28 @@ class Constant:
         return self.array.nbytes
 
 
+class Deferred(Constant):
+    """Float32 numbers that are costly to find, and so wait until a target loads them."""
+
+    _shape: tuple[int, ...]
+    _compute: Callable[[], Array]
+
+    def __init__(self, shape: tuple[int, ...], compute: Callable[[], Array]) -> None:
+        vars(self).update(name=None, _shape=shape, _compute=compute)
+
+    @cached_property
+    def array(self) -> Array:
+        return self._compute()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * math.prod(self._shape)
+
+
 Weight = Constant | Quantized
 
 
@@ -81,18 +106,22 @@ def format_of(weight: Weight) -> str:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalisation of each run of `len(weight)` columns; when `centered`, layer norm."""
+    """RMS normalisation of each run of `len(weight)` columns; when `centered`, layer norm.
+
+    A product's norm may be one that `only_weighs`: it takes no moments, and so divides by nothing.
+    """
 
     weight: Constant
     epsilon: float
     centered: bool = False
     bias: Constant | None = None
+    only_weighs: bool = False
 
     def __post_init__(self) -> None:
-        require(self.weight.array.ndim == 1 and self.size, "the norm's weight is not a vector")
+        require(len(self.weight.shape) == 1 and self.size, "the norm's weight is not a vector")
         require(self.epsilon >= 0, "the norm's epsilon is negative")
         require(not self.bias or self.bias.shape == self.weight.shape, "bad bias for the norm")
 
     @property
     def size(self) -> int:
-        return self.weight.array.size
+        return self.weight.shape[0]

@@ -68,6 +68,8 @@ def norm_scale(x: Array, norm: Norm) -> Array:
 def normalize(x: Array, norm: Norm | None) -> Array:
     if norm is None:
         return x
+    if norm.only_weighs:
+        return np.multiply(x, floats(norm.weight))
     groups, scale = _runs(x, norm), norm_scale(x, norm)[:, np.newaxis]
     result: Array = groups * scale * floats(norm.weight) + (floats(norm.bias) if norm.bias else 0)
     return result.reshape(x.shape)

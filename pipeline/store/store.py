@@ -118,7 +118,7 @@ def is_stored(package: Path) -> bool:
 
 def distrust_packed_weights(spec: PipelineSpec) -> None:
     """Have them checked at their next use, as if they had been written to."""
-    for path in (home() / "packed" / weights_fingerprint(spec)).glob("*.panels"):
+    for path in (home() / "packed" / weights_fingerprint(spec)).glob("*"):
         with suppress(OSError):
             os.utime(path)
 

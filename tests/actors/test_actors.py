@@ -13,6 +13,7 @@ from greenroom.actors import wire
 from greenroom.actors.driver.replica import Parcel
 from greenroom.actors.relay import hearing_warnings, send_warnings
 from greenroom.cluster.actors import started_actors
+from greenroom.kernels import progress
 from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.errors import ReplicaLostError
 from greenroom.pipeline.options import EngineOptions
@@ -139,3 +140,17 @@ def test_each_warning_is_heard_once_even_from_a_process_that_dies(guarded_ray, c
         ray.get(second.log.remote(logging.ERROR, "both say so", *burst))
         ray.kill(second)
     assert caplog.messages == ["both say so", "again", "again", "caf\\udce9", *burst]
+
+
+def test_an_actors_progress_reaches_the_callers_bar(guarded_ray, monkeypatch):
+    @ray.remote(num_cpus=0)
+    class Replica:
+        def pack(self):
+            send_warnings()
+            list(progress.tracked("weights", [np.zeros(7, np.uint8)], 7))
+
+    shown, replica = [], Replica.remote()
+    monkeypatch.setattr(progress.bar, "show", lambda *report: shown.append(report))
+    with hearing_warnings():
+        ray.get(replica.pack.remote())
+    assert (shown[0], shown[-1]) == (("weights", 0, 7), ("weights", 7, 7))

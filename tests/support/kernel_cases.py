@@ -65,17 +65,18 @@ class _Maker:
 
 
 def linear(rows, depth, widths, dtype, *features):
-    """`features` are any of "norm", "bias", "residual", "gated", "layer norm" and an activation."""
+    """`features` are any of "bias", "residual", "gated", a kind of norm and an activation."""
     sizes = f"{rows}x{depth}x{'+'.join(map(str, widths))}"
     make = _Maker("-".join(["linear", sizes, str(dtype), *features]), [rows])
     activation = next((name for name in ops.ACTIVATIONS if name in features), None)
     norm = make.norm(depth, F32 if dtype in QUANTIZED else dtype, centered="layer norm" in features)
+    norm = replace(norm, only_weighs="gains" in features)
     width = widths[0] if "gated" in features else sum(widths)
     op = ops.Linear(
         make.rows(depth),
         tuple(make.weight(depth, n, dtype) for n in widths),
         Rows.new(width),
-        norm=norm if {"norm", "layer norm"} & set(features) else None,
+        norm=norm if {"norm", "layer norm", "gains"} & set(features) else None,
         bias=make.constant(sum(widths), dtype=norm.weight.array.dtype)
         if "bias" in features
         else None,
@@ -437,6 +438,7 @@ LINEAR = [
     *(linear(1, 576, [192, 33, 31], dtype, "norm", "bias") for dtype in QUANTIZED),
     *(linear(29, 33, [41, 41], dtype, "layer norm", "gated") for dtype in QUANTIZED),
     *(linear(n, 67, [45], dtype, "residual") for n in range(2, 14) for dtype in QUANTIZED),
+    *(linear(rows, 67, [45], "int4", "gains", "residual") for rows in (1, 9, 29)),
 ]
 ATTENTION = [
     attention(1, 1, 2, pairs=1),

@@ -41,7 +41,7 @@ typedef struct {
     const float *weight;  // null: no normalisation
     const float *bias;    // may be null
     float epsilon;
-    int32_t size, centered;
+    int32_t size, centered, only_weighs;
 } row_norm;
 
 // One row of integers for each lane, or for each wanted row.

@@ -99,6 +99,7 @@ typedef struct {
 } row_moments;
 
 INLINE row_moments moments_of(const float *x, const row_norm *norm) {
+    if (norm->only_weighs) return (row_moments){0, 1};
     const int size = norm->size;
     vec total = {0}, squares = {0};
     for (int i = 0; norm->centered && i < size; i += LANES) total += load_some(x + i, size - i);

@@ -8,7 +8,7 @@
 
 // RMS has its weight applied to x as it is read, and 1 / rms to the sums, so x is read once.
 // With a mean or a bias, the moments must come first.
-enum { NO_NORM, RMS, MOMENTS_FIRST };
+enum { NO_NORM, RMS, MOMENTS_FIRST, ONLY_WEIGHS };
 
 struct Linear {
     View x;
@@ -53,6 +53,8 @@ struct Input {
         } else if constexpr (NORM == MOMENTS_FIRST) {
             if (op.norm.bias) load_columns(op.norm.bias, op.x.width, k, biases);
             UNROLLED for (int i = 0; i < 8; i++) x[i] = (x[i] - moments.mean) * moments.scale * gains[i] + biases[i];
+        } else if constexpr (NORM == ONLY_WEIGHS) {
+            UNROLLED for (int i = 0; i < 8; i++) x[i] *= gains[i];
         }
     }
 };

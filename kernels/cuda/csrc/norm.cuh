@@ -7,6 +7,7 @@ struct Norm {
     float epsilon;
     int size;
     int centered;
+    int only_weighs;
 };
 
 // Before its weight and bias, a normalised number is (x - mean) * scale.
@@ -16,6 +17,7 @@ struct Moments {
 
 // By one warp. It takes two passes, since the squares about zero would lose a small variance.
 DEVICE Moments moments_of(const float *run, const Norm &norm) {
+    if (norm.only_weighs) return {0, 1};
     const int lane = threadIdx.x % WARP;
     float mean = 0, squares = 0;
     if (norm.centered) {

@@ -10,6 +10,7 @@ from greenroom.kernels.cpu import packing
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.plan import Constant
+from greenroom.pipeline.backends.native.compile.precision import at_precision
 from support import kernel_cases as cases
 from support import kernel_runs as runs
 from support.damage import flip_a_bit
@@ -87,3 +88,15 @@ def test_a_full_disk_leaves_no_partial_file(tmp_path, monkeypatch):
     monkeypatch.setattr(disk_cache.os, "fsync", fail)
     check(named_case("w"), tmp_path)
     assert {path.suffix for path in tmp_path.iterdir()} <= {".lock"}
+
+
+@pytest.mark.parametrize("kind", [cases.BF16, "int4", "rounded to 8", "rounded to 4"], ids=str)
+@pytest.mark.parametrize("widths", [[70, 3, 130, 64], [150, 150]], ids=["side by side", "gated"])
+def test_packing_in_parts_on_threads_gives_the_bytes_of_the_whole(kind, widths, monkeypatch):
+    is_ours = str(kind).startswith("rounded")
+    features = ["gated"] * (len(widths) == 2)
+    plan = cases.linear(1, 67, widths, cases.F32 if is_ours else kind, *features).plan
+    [op] = (at_precision(plan, f"int{kind[-1]}") if is_ours else plan).body
+    monkeypatch.setattr(packing, "_WEIGHTS_IN_A_PART", 1)
+    packer = packing.Packer(best_library(), exact=False, folder=None, threads=3)
+    np.testing.assert_array_equal(packer.load([op])[0], packing.pack(op, packer.format(op)))

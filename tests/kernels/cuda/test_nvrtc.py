@@ -52,6 +52,8 @@ def linear_tilings():
             op = product_of(dtype, 8192, norm)
             yield tiling.gemv(op, 1, aligned=aligned)
             yield tiling.gemm(op, PROCESSORS, aligned=aligned)
+    op = product_of("int4", 8192, "gains")
+    yield from (tiling.gemv(op, 1, aligned=True), tiling.gemm(op, PROCESSORS, aligned=True))
 
 
 def attention_tilings():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from generation import Generator
-from greenroom.kernels import quantize
+from greenroom.kernels.cpu import fitting
 from greenroom.kernels.cuda import probe
 from greenroom.pipeline.backends.native.run import loader, on_cpu
 from greenroom.pipeline.errors import InputError, ModelError
@@ -65,7 +65,7 @@ def test_weights_are_quantised_once(standin, open_toy, tmp_path, monkeypatch):
     without_cache = logits()
     monkeypatch.setattr(on_cpu, "home", lambda: tmp_path / "home")
     np.testing.assert_equal(logits(), without_cache)
-    monkeypatch.setattr(quantize, "quantize", lambda *_: pytest.fail("it quantised again"))
+    monkeypatch.setattr(fitting, "fit", lambda *_: pytest.fail("it quantised again"))
     np.testing.assert_equal(logits(), without_cache)
 
 

@@ -22,7 +22,7 @@ from greenroom.kernels.plan import (
     TopK,
     Weight,
 )
-from greenroom.kernels.quantize import quantized, rounded
+from greenroom.kernels.quantize import balanced, quantized, rescaled, rounded
 
 if TYPE_CHECKING:  # `make gpu-check` runs where pydantic may be absent
     from greenroom.pipeline.options import Precision
@@ -44,7 +44,10 @@ def at_precision(plan: Plan, precision: "Precision") -> Plan:
         if precision not in BITS or op in spared:
             return _narrowed(op)
         bits = 8 if op in last else BITS[precision]
-        return with_weights(op, partial(quantized, bits=bits), partial(_rounded_again, bits))
+        op = with_weights(op, partial(quantized, bits=bits), partial(_rounded_again, bits))
+        if isinstance(op, Experts):  # they share their input, so none can have it rescaled
+            return replace(op, weights=tuple(balanced(w, may_rescale=False) for w in op.weights))
+        return rescaled(op) if isinstance(op, Linear) else op
 
     def stage(ops: Ops) -> Ops:
         return tuple(map(convert, ops))

@@ -1,5 +1,6 @@
 """Weights that are quantised at load, kept on disk for a target that caches no packed copy."""
 
+import os
 from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate
@@ -11,7 +12,11 @@ from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
 from greenroom.kernels.disk_cache import cached_bytes
 from greenroom.kernels.plan import Ops, Plan
+from greenroom.kernels.quantize import recall_balances
+from greenroom.kernels.threads import results_in_order
 from greenroom.pipeline.backends.native.compile.precision import with_weights
+
+_THREADS = min(8, os.cpu_count() or 1)  # each holds the blocks of two matrices
 
 
 def with_stored_blocks(plan: Plan, folder: Path | None) -> Plan:
@@ -20,17 +25,18 @@ def with_stored_blocks(plan: Plan, folder: Path | None) -> Plan:
         weight.name: weight
         for op in plan.products
         for weight in op.weights
-        if isinstance(weight, Quantized) and weight.is_computed and weight.name
+        if isinstance(weight, Quantized) and weight.unrounded and weight.name
     }
     if folder is None or not weights:
         return plan
+    recall_balances(plan.products, folder)
     offsets = [0, *accumulate(weight.nbytes for weight in weights.values())]
     starts = dict(zip(weights, offsets, strict=False))
 
     @cache
     def file() -> Array | None:
-        parts = (part.tobytes() for weight in weights.values() for part in weight.load())
-        arrays = (np.frombuffer(part, np.uint8) for part in parts)
+        loaded = results_in_order((weight.load for weight in weights.values()), _THREADS)
+        arrays = (part.reshape(-1).view(np.uint8) for blocks in loaded for part in blocks)
         return cached_bytes(folder, (list(weights), offsets), ".blocks", arrays, offsets[-1])
 
     def load(weight: Quantized, start: int) -> Blocks:
