@@ -1,4 +1,7 @@
-"""Retakes docs/pictures/page.png, given the URL of a server of SmolVLM on an idle machine."""
+"""Retakes docs/pictures/page.png, given the URL of a server on an idle machine.
+
+It should serve SmolVLM first, and any second model, so that the picture shows the choice.
+"""
 
 import shutil
 import sys
@@ -24,9 +27,10 @@ def main(url):
     with sync_playwright() as playwright:
         program = shutil.which("chromium")
         browser = playwright.chromium.launch(executable_path=program, args=[ONLY_LOOPBACK])
-        page = browser.new_page(viewport={"width": 920, "height": 750}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 920, "height": 800}, device_scale_factor=1.5)
         page.emulate_media(reduced_motion="reduce")
         page.goto(url)
+        expect(page.get_by_label("Message")).to_be_visible()
         page.get_by_role("button", name="Settings").click()
         page.get_by_label("Image detail").select_option("low")
         page.keyboard.press("Escape")

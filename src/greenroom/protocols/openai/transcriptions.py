@@ -100,7 +100,8 @@ class Transcription(Exchange):
                     yield event | {"delta": delta, "segment": self._segment(segment, count)}
                     count += 1
                 if result := piece.result:
-                    facts = {"language": result.language or "", "duration": result.duration}
+                    facts: Json = {"language": result.language or "", "duration": result.duration}
+                    facts["stages"] = self._trace.seconds
                     yield {"type": "transcript.text.done", **facts, **self._summary(result)}
                 elif heard and not spoken:
                     yield event | {"delta": ""}

@@ -1,61 +1,122 @@
 // Calls to the server. Addresses are relative, so that the page works under any prefix.
 
-export class Refusal extends Error {
-  constructor(message, status) {
+import { recall, remember } from "./memory.js";
+
+const SERVER = `The server at ${location.host}`;
+const SERVERS_FAULT = "server_error";
+const SILENCE_SECONDS = 10; // after which the server is asked how it is
+const PATIENCE_SECONDS = 8; // with a call that costs it nothing
+
+// It has no status if the server sent none.
+export class Failure extends Error {
+  constructor(message, { status, param, code } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, param, code });
+  }
+
+  // Whether the same request would be refused again.
+  get isRefusal() {
+    return this.status >= 400 && this.status < 500 && ![408, 429].includes(this.status);
   }
 }
 
-// The key lasts as long as the tab.
-export const useKey = (key) => sessionStorage.setItem("key", key);
+let key = recall("key");
 
-export async function describeModel() {
-  const response = await call("v1/models");
-  return (await response.json()).data[0];
+export function useKey(given) {
+  key = given;
+  remember("key", key);
 }
 
-export function chat(body, signal) {
+export async function listModels() {
+  const response = await call("v1/models", { signal: briefly() });
+  return (await response.json()).data;
+}
+
+export function chat(body, watch) {
   const stream_options = { include_usage: true, include_stages: true };
-  return events("v1/chat/completions", {
-    method: "POST",
+  const request = {
     headers: { "content-type": "application/json" },
     body: JSON.stringify({ ...body, stream: true, stream_options }),
-    signal,
-  });
+  };
+  return events("v1/chat/completions", request, watch);
 }
 
-export async function transcribe(file, signal) {
+export function transcribe(fields, watch) {
   const body = new FormData();
-  body.set("file", file);
-  const response = await call("v1/audio/transcriptions", { method: "POST", body, signal });
-  const timings = response.headers.get("server-timing").matchAll(/(\w+);dur=([\d.]+)/g);
-  const stages = Object.fromEntries([...timings].map(([, name, ms]) => [name, ms / 1000]));
-  return { text: (await response.json()).text, stages };
+  for (const [name, value] of Object.entries({ ...fields, stream: true })) {
+    if (value) body.set(name, value);
+  }
+  return events("v1/audio/transcriptions", { body }, watch);
 }
 
-async function call(address, options = {}) {
-  const key = sessionStorage.getItem("key");
+const briefly = () => AbortSignal.timeout(PATIENCE_SECONDS * 1000);
+
+async function call(address, options) {
   const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
-  const response = await fetch(address, { ...options, headers });
+  const response = await fetch(address, { ...options, headers }).catch(({ name }) => {
+    const problem = name === "TimeoutError" ? "does not answer" : "cannot be reached";
+    throw new Failure(`${SERVER} ${problem}.`);
+  });
   if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Refusal(body?.error?.message ?? `status ${response.status}`, response.status);
+  const { status } = response;
+  const error = (await response.json().catch(() => null))?.error; // a proxy sends none
+  throw failureOf(error ?? { message: `status ${status}`, type: SERVERS_FAULT }, status);
 }
 
-async function* events(address, options) {
-  const response = await call(address, options);
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unread = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("the connection ended before the answer did");
-    const lines = (unread + value).split("\n\n");
-    unread = lines.pop();
-    for (const data of lines.map((line) => line.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
-      if (event.error) throw new Refusal(event.error.message);
-      yield event;
+function failureOf({ message, type, param, code }, status) {
+  const told = type === SERVERS_FAULT ? `${SERVER} failed: ${message}` : message;
+  return new Failure(told, { status, param, code });
+}
+
+async function* events(address, request, { signal, onStall }) {
+  const silence = new Silence(onStall);
+  try {
+    const response = await call(address, { ...request, method: "POST", signal });
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    for (let unread = ""; ; ) {
+      const { value, done } = await reader.read().catch(() => ({ done: true }));
+      if (done) throw new Failure(`${SERVER} went away before the end of its answer.`);
+      silence.restart();
+      const lines = (unread + value).split("\n\n");
+      unread = lines.pop();
+      for (const line of lines.filter((each) => each.startsWith("data: "))) {
+        signal.throwIfAborted();
+        if (line === "data: [DONE]") return;
+        const event = JSON.parse(line.slice("data: ".length));
+        if (event.error) throw failureOf(event.error);
+        yield event;
+      }
     }
+  } finally {
+    silence.end();
+  }
+}
+
+// A long prompt or a queue is silent too, so this only says what it finds, and gives nothing up.
+class Silence {
+  #onStall;
+  #timer;
+
+  constructor(onStall) {
+    this.#onStall = onStall;
+    this.restart();
+  }
+
+  restart(since = performance.now()) {
+    this.end();
+    const timer = setTimeout(async () => {
+      const health = await fetch("health", { signal: briefly() }).catch(() => null);
+      if (timer !== this.#timer) return;
+      const state = health ? "is busy or stuck" : "has stalled";
+      const seconds = Math.round((performance.now() - since) / 1000);
+      this.#onStall(`${SERVER} ${state}: it has sent nothing for ${seconds} s.`);
+      this.restart(since);
+    }, SILENCE_SECONDS * 1000);
+    this.#timer = timer;
+  }
+
+  end() {
+    clearTimeout(this.#timer);
+    this.#timer = null;
   }
 }

@@ -1,43 +1,28 @@
-// A chat with the served model. A model that takes no text transcribes instead.
+// Reaches the server, and ties what a user does to the chat.
 
-import { chat, describeModel, transcribe, useKey } from "./client.js";
-import { Tray, contentPart } from "./tray.js";
-import { Answer, question, summary } from "./views.js";
+import { Chat, focusComposer } from "./chat.js";
+import { useKey } from "./client.js";
+import { button, notify, ui } from "./dom.js";
+import { chosenModel, offerModels } from "./models.js";
+import { ON_LEAVING } from "./turn.js";
 
-const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
-const scroller = document.querySelector("main");
-const tray = new Tray(ui.tray);
+const chat = new Chat(({ status, code }) => {
+  if (status === 401) lock();
+  if (code === "model_not_found") offerModels().catch(() => {});
+});
 
-let model = null;
-let history = [];
-let running = null; // the AbortController of the answer under way
-
-const takesText = () => model.input_modalities.includes("text");
-
-async function connect() {
+async function connect({ ifLocked = "" } = {}) {
+  notify("");
   try {
-    model = await describeModel();
+    await offerModels();
   } catch (error) {
-    if (error.status === 401) lock();
-    else ui.notice.textContent = `The server cannot be reached: ${error.message}`;
-    return false;
+    if (error.status !== 401) return notify(error.message, button("Retry", () => connect()));
+    notify(ifLocked);
+    return lock();
   }
-  const media = model.input_modalities.filter((kind) => kind !== "text");
-  const plurals = media.map((kind) => (kind === "audio" ? kind : `${kind}s`)).join(" or ");
-  ui.model.textContent = model.id;
-  ui.hint.textContent = media.length ? `Drop or paste ${plurals} anywhere on this page.` : "";
-  ui.files.accept = media.map((kind) => `${kind}/*`).join();
-  ui.attach.hidden = !media.length;
-  if (!takesText()) {
-    ui.welcome.firstElementChild.textContent = "What would you like transcribed?";
-    Object.assign(ui.draft, { readOnly: true, placeholder: "Attach a recording" });
-    ui["open-settings"].hidden = true;
-  }
-  ui.notice.textContent = "";
   ui.unlock.hidden = true;
   ui.composer.hidden = false;
-  ui.draft.focus();
-  return true;
+  focusComposer();
 }
 
 function lock() {
@@ -46,102 +31,10 @@ function lock() {
   ui.unlock.elements.key.focus();
 }
 
-async function send() {
-  const text = ui.draft.value.trim();
-  const { attachments } = tray;
-  if (running || !(text || attachments.length)) return;
-  ui.draft.value = ui.notice.textContent = "";
-  tray.show([]);
-  setRunning(new AbortController());
-
-  const asked = question(text, attachments);
-  const answer = new Answer();
-  ui.turns.append(asked, answer.node);
-  scroller.scrollTop = 0; // its end, as it runs in reverse to follow a growing answer
-  try {
-    await (takesText() ? converse(text, attachments, answer) : listen(attachments, answer));
-  } catch (error) {
-    if (running.signal.aborted) return answer.end("Stopped");
-    answer.end(error.message, { failed: true });
-    if (!answer.text) {
-      // The model will not see this question, so it leaves the chat and can be sent again.
-      asked.remove();
-      ui.draft.value = [text, ui.draft.value].filter(Boolean).join("\n\n");
-      tray.show([...attachments, ...tray.attachments]);
-    }
-    if (error.status === 401) lock();
-  } finally {
-    setRunning(null);
-  }
-}
-
-async function converse(text, attachments, answer) {
-  const { system, temperature, maxTokens, detail } = Object.fromEntries(new FormData(ui.settings));
-  const earlier = history; // "New chat" replaces it, and must not get this turn
-  const parts = await Promise.all(attachments.map((each) => contentPart(each, detail)));
-  const asked = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
-  const opening = system ? [{ role: "system", content: system }] : [];
-  const body = {
-    model: model.id,
-    messages: [...opening, ...alternating([...earlier, asked])],
-    temperature: temperature ? Number(temperature) : null,
-    max_completion_tokens: maxTokens ? Number(maxTokens) : null,
-  };
-
-  let finishReason = null;
-  let isComplete = false;
-  try {
-    for await (const { choices, progress, stages, usage } of chat(body, running.signal)) {
-      finishReason ??= choices[0]?.finish_reason;
-      answer.add(choices[0]?.delta.content ?? "");
-      answer.showStages(stages);
-      answer.say(progress ? `Encoding: ${progress[0]} of ${progress[1]}` : "");
-      if (usage) answer.end(summary(usage, stages, finishReason));
-    }
-    isComplete = true;
-  } finally {
-    const isAnswered = answer.text || isComplete;
-    if (isAnswered || running.signal.aborted) earlier.push(asked);
-    if (isAnswered) earlier.push({ role: "assistant", content: answer.text });
-  }
-}
-
-// Many templates refuse two questions in a row, so one that was stopped joins the next.
-function alternating(messages) {
-  const joined = [];
-  for (const { role, content } of messages) {
-    const last = joined.at(-1);
-    if (last?.role !== role) joined.push({ role, content });
-    else last.content = joinedContent(last.content, "\n\n", content);
-  }
-  return joined;
-}
-
-function joinedContent(...contents) {
-  if (!contents.some(Array.isArray)) return contents.join("");
-  return contents.flatMap((each) => (Array.isArray(each) ? each : { type: "text", text: each }));
-}
-
-async function listen(attachments, answer) {
-  const total = {};
-  for (const { file } of attachments) {
-    const { text, stages } = await transcribe(file, running.signal);
-    for (const name in stages) total[name] = (total[name] ?? 0) + stages[name];
-    answer.add(`\n\n${text}`);
-    answer.showStages(total);
-  }
-  answer.end(answer.text ? "" : "Nobody speaks in this recording");
-}
-
-function setRunning(controller) {
-  running = controller;
-  ui.send.hidden = Boolean(running);
-  ui.stop.hidden = !running;
-}
-
 function attach(files) {
-  if (model) ui.notice.textContent = tray.add(files, model.input_modalities);
-  ui.draft.focus();
+  if (ui.composer.hidden) return;
+  notify(chat.tray.add(files, chosenModel()));
+  (ui.draft.hidden ? ui.send : ui.draft).focus();
 }
 
 function onSubmit(form, action) {
@@ -151,36 +44,47 @@ function onSubmit(form, action) {
   });
 }
 
-onSubmit(ui.composer, send);
+await chat.restore();
+addEventListener("beforeunload", () => chat.stop(ON_LEAVING)); // or it would look like an outage
+addEventListener("pagehide", () => chat.save());
+addEventListener("visibilitychange", () => chat.save()); // a phone drops hidden tabs unannounced
+
+onSubmit(ui.composer, () => chat.send());
 onSubmit(ui.settings, () => ui.settings.hidePopover());
-onSubmit(ui.unlock, async () => {
+onSubmit(ui.unlock, () => {
   useKey(ui.unlock.elements.key.value.replace(/[^!-~]/g, ""));
   ui.unlock.reset();
-  ui.notice.textContent = "";
-  if (!(await connect())) ui.notice.textContent ||= "That is not this server's key.";
+  connect({ ifLocked: "That is not this server's key." });
 });
 
-ui.stop.onclick = () => running?.abort();
-ui.attach.onclick = () => ui.files.click();
+ui.model.addEventListener("change", () => notify(""));
+ui.stop.onclick = () => chat.stop();
+ui.attach.onclick = ui.choose.onclick = () => ui.files.click();
 ui.files.onchange = () => {
   attach(ui.files.files);
   ui.files.value = "";
 };
 ui.clear.onclick = () => {
-  running?.abort();
-  history = [];
-  ui.turns.replaceChildren();
-  ui.draft.focus();
+  chat.clear();
+  focusComposer();
 };
 ui.draft.onkeydown = (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    send();
-  }
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!event.repeat) chat.send();
 };
 
+// A click puts another button in the same place, as Stop for Send, which a second must not press.
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+addEventListener("click", ignoreSecondClick, { capture: true });
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !ui.settings.matches(":popover-open")) running?.abort();
+  const closesSomething = event.isComposing || ui.settings.matches(":popover-open");
+  if (event.key === "Escape" && !closesSomething) chat.stop();
 });
 addEventListener("paste", (event) => {
   // A spreadsheet's cells come as text and as a picture of them.
