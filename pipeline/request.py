@@ -20,15 +20,16 @@ from greenroom.pipeline.prompt.media.video.source import VideoSource
 from greenroom.pipeline.prompt.processors.base import Resolution
 from greenroom.pipeline.prompt.text.detokenizer import Detokenizer
 from greenroom.pipeline.prompt.text.template_options import TemplateOptions
-from greenroom.pipeline.prompt.text.thinking.base import Stage, Thinking
+from greenroom.pipeline.prompt.text.thinking.base import Thinking
 from greenroom.pipeline.prompt.text.thinking.channels import Harmony
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.prompt.text.unicode import well_formed
+from greenroom.pipeline.prompt.thoughts import past_thoughts, with_thoughts
 from greenroom.pipeline.schemas.schema import Schema
 
 MAX_CHOICES = 128
 
-# For the service alone, beside `n`.
+# Beside `n`, these are for the service.
 _OTHER_OPTIONS = ("n", "prompt_logprobs", "min_tokens", "thinking_budget")
 
 Conversation = messages.Conversation
@@ -149,7 +150,9 @@ def build_request(
     template = TemplateOptions.of(given.get("template_options", {}))
     prompt = _build_prompt(builder, conversation, given, resolution, sampling.max_tokens, template)
     stop_tokens = [*sampling.stop_tokens, *(() if output.ignore_eos else spec.eos_tokens)]
-    grammar = _with_thoughts(builder, prompt, sampling.grammar, output, template, spec.eos_tokens)
+    grammar = with_thoughts(
+        sampling.grammar, output.thinking_budget, builder, prompt.stage, template, spec.eos_tokens
+    )
     shared = {"stop_tokens": stop_tokens, "grammar": grammar}
     choices = [
         sampling.model_copy(update={"seed": (sampling.seed + i) % 2**64, **shared})
@@ -168,32 +171,8 @@ def build_request(
         includes_stop=output.include_stop_str_in_output,
         continues=template.continues,
         thinking=None if is_raw else thinking,
-        check=_past(thinking, check) if check and thinking and is_raw else check,
+        check=past_thoughts(thinking, check) if check and thinking and is_raw else check,
     )
-
-
-def _with_thoughts(
-    builder: PromptBuilder,
-    prompt: Prompt,
-    grammar: str | None,
-    output: _Output,
-    template: TemplateOptions,
-    ends: Collection[int],
-) -> str | None:
-    """The caller's grammar binds only what follows the thinking, and the budget only that."""
-    budget, is_open = output.thinking_budget, prompt.stage is Stage.OPEN
-    if budget is not None and budget >= builder.room.tokens:
-        budget = None
-    is_off = template.variables.get("enable_thinking") is False
-    if is_off and (grammar or not builder.templates.read("enable_thinking")):
-        budget = 0
-    if not (builder.thinking and (builder.thinks or is_open)) or (grammar, budget) == (None, None):
-        return grammar
-    return builder.thinking.grammar(grammar, prompt.stage, budget, ends)
-
-
-def _past(thinking: Thinking, check: Callable[[str], None]) -> Callable[[str], None]:
-    return lambda text: check(text.split(thinking.closing, 1)[-1])
 
 
 def _hidden_tokens(builder: PromptBuilder, output: _Output) -> frozenset[int]:

@@ -14,6 +14,8 @@ from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.text.vocabulary import whole_tokenizer_json
 from greenroom.pipeline.schemas.schema import Schema, checked_source, not_valid
 
+MAX_GBNF_RULES, MAX_GBNF_CHARS = 256, 1 << 16  # reading takes time in proportion to their product
+
 # Fixed text would be forced as the tokenizer spells it, which fails where that is an added token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _GBNF_START = re.compile(r"^[ \t]*root\s*::=", re.M)
@@ -34,10 +36,20 @@ def compile_constraint(schema: Schema | None, regex: str | None, grammar: str | 
         if regex is not None:
             text = json.loads(LLMatcher.grammar_from_regex(text))["grammars"][0]["lark_grammar"]
         elif _GBNF_START.search(text):
-            text = gbnf_to_lark(text)
-    except Exception as error:  # GBNF's reader raises nothing more specific
+            text = _from_gbnf(text)
+    except ValueError as error:
         raise not_valid(str(error)) from None
     return f"{text}\n{_NO_FORCING}"
+
+
+def _from_gbnf(text: str) -> str:
+    if len(text) > MAX_GBNF_CHARS or text.count("::=") > MAX_GBNF_RULES:
+        limits = f"{MAX_GBNF_RULES} rules and {MAX_GBNF_CHARS:,} characters"
+        raise ValueError(f"in GBNF, the limits are {limits}; Lark may be longer")
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # it raises nothing more specific
+        raise ValueError(str(error)) from None
 
 
 class Constraint:

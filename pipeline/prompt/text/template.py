@@ -65,11 +65,11 @@ def _with_thoughts(message: Message) -> Message:
 
 def _with_cut(message: Message) -> Message:
     """The space after the mark tells whether the template trims the text."""
-    content = message.get("content", "")
+    content = message.get("content") or ""
+    if message.get("tool_calls") or (isinstance(content, list) and content[-1]["type"] != "text"):
+        raise InputError("to be continued, the last message must end with a text")
     if isinstance(content, str):
         return message | {"content": f"{content}{_CUT} "}
-    if not content or content[-1]["type"] != "text":
-        raise InputError("to be continued, the last message must end with a text")
     last = content[-1] | {"text": f"{content[-1]['text']}{_CUT} "}
     return message | {"content": [*content[:-1], last]}
 

@@ -34,6 +34,7 @@ def completed(url: str, body: Json, task: Task, adapters: Sequence[str] = ()) ->
             raise InputError(f"there is no model {model!r:.200}; this batch has {names}")
     if url == CHAT:
         defaults |= {name: task.options.get(name) for name in ("max_pixels", "fps")}
+    if url == CHAT and not body.get("reasoning_effort"):
         defaults["chat_template_kwargs"] = task.options.get("template_options")
     if task.schema is not None:
         schema = {"name": "answer", "schema": task.schema}

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, TextIO
 
+import typer
+
 if TYPE_CHECKING:
     from greenroom.pipeline.results import Piece, Result
 
@@ -34,7 +36,7 @@ def show(pieces: Iterable["Piece"], *, print_text: bool = True) -> list["Result"
                     if print_text and text:
                         if open_line not in (None, file):
                             print(file=open_line, flush=True)
-                        print(printable(text, file), end="", file=file, flush=True)
+                        _print_part(text, file)
                         open_line = file
                 if piece.result:
                     results[piece.index] = piece.result
@@ -42,6 +44,12 @@ def show(pieces: Iterable["Piece"], *, print_text: bool = True) -> list["Result"
             if open_line:
                 print(file=open_line, flush=True)
     return [results[index] for index in sorted(results)]
+
+
+def _print_part(text: str, file: TextIO) -> None:
+    """A terminal shows both streams, so there a thought is dim."""
+    shown, is_dim = printable(text, file), file is sys.stderr and file.isatty()
+    print(typer.style(shown, dim=True) if is_dim else shown, end="", file=file, flush=True)
 
 
 def printable(text: str, file: TextIO | None = None) -> str:

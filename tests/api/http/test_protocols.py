@@ -41,6 +41,15 @@ def message(server, messages=HELLO, **parameters):
     return server.anthropic.messages.create(**parameters)
 
 
+def image_block(picture):
+    source = {
+        "type": "base64",
+        "media_type": "image/png",
+        "data": base64.b64encode(picture).decode(),
+    }
+    return {"type": "image", "source": source}
+
+
 @pytest.fixture(scope="module")
 def round_trip(thinker):
     """The prompt of a chat that has had a call answered, which each protocol must make too."""
@@ -124,17 +133,21 @@ def test_a_picture_gets_the_same_answer_in_each(vlm):
         {"type": "input_text", "text": "What is it?"},
     ]
     response = respond(vlm, [{"role": "user", "content": parts}], max_output_tokens=8)
-    source = {
-        "type": "base64",
-        "media_type": "image/png",
-        "data": base64.b64encode(picture).decode(),
-    }
-    asked = asking({"type": "image", "source": source})
+    asked = asking(image_block(picture))
     said = message(vlm, asked, max_tokens=8)
     assert response.output_text == said.content[0].text == chat.choices[0].message.content
     assert (response.status, said.stop_reason) == ("incomplete", "max_tokens")
     counted = vlm.anthropic.messages.count_tokens(model=NAME, messages=asked)
     assert counted.input_tokens == response.usage.input_tokens == chat.usage.prompt_tokens
+
+
+def test_a_tools_result_may_be_a_picture(vlm):
+    call = {"type": "tool_use", "id": "1", "name": "camera", "input": {}}
+    shown = [image_block(png(noise(40)))]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": shown, "is_error": True}
+    message(vlm, [*HELLO, {"role": "assistant", "content": [call]}, *_user(result)], max_tokens=1)
+    assert len(vlm.model.requests[-1].prompt.media) == 1
+    assert "<tool_response>\nError: " in vlm.last_prompt()
 
 
 def test_a_schema_and_a_forced_tool_bind_only_what_follows_the_thinking(thinker):
@@ -191,12 +204,19 @@ def test_messages_go_on_from_an_assistants_and_name_their_stop_sequence(thinker)
     )
 
 
+def test_but_not_from_a_call(thinker):
+    call = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+    with pytest.raises(anthropic.BadRequestError, match="must end with a text"):
+        message(thinker, [*HELLO, {"role": "assistant", "content": [call]}])
+
+
 def test_a_prompt_past_the_context_is_counted_but_not_answered(vlm):
-    def count(size):
-        chat = [{"role": "user", "content": "a" * size}]
+    def count(size, *parts):
+        chat = _user(*parts, {"type": "text", "text": "a" * size})
         return vlm.anthropic.messages.count_tokens(model=NAME, messages=chat).input_tokens
 
     assert count(70_001) - count(1) == 70_000
+    assert count(70_001, image_block(png(noise(40)))) > count(70_001)
     with pytest.raises(anthropic.BadRequestError, match="at least"):
         count(600_000)
     with pytest.raises(anthropic.BadRequestError, match="the context holds"):

@@ -37,6 +37,7 @@ def test_each_spelling_of_a_constraint_holds(coder, name, value, expected):
         ({"guided_json": "{"}, "guided_json: "),
         ({"guided_choice": []}, "guided_choice: "),
         ({"guided_grammar": "root ::= ("}, "the constraint is not valid"),
+        ({"guided_grammar": 'root ::= "a"\n' * 257}, "the limits are 256 rules"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
         ({"guided_whitespace_pattern": " "}, "not supported"),
         ({"min_tokens": 9}, "more than the 8 of max_tokens"),

@@ -7,7 +7,9 @@ from enum import Enum, auto
 
 ANY_TOKENS = "<[*]>*"
 
-_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
+_STRING = re.compile(
+    r'"(?:[^"\\]|\\.)*+"?'
+)  # one that is left open is not searched again and again
 
 
 class Stage(Enum):

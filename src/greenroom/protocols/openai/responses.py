@@ -18,7 +18,7 @@ _CONTENTS = {
 }
 _GIVEN_BACK = {
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
-    *("temperature", "text", "tool_choice", "tools", "top_p"),
+    *("temperature", "tool_choice", "tools", "top_p"),
 }
 
 
@@ -26,6 +26,7 @@ class Response(BlockExchange):
     def __init__(self, context: Context, body: ResponsesBody) -> None:
         super().__init__(context, body)
         self._given = body.model_dump(include=_GIVEN_BACK, by_alias=True, exclude_none=True)
+        self._given["text"] = body.text.model_dump(by_alias=True, exclude_unset=True)
         self._created = int(time.time())
         self._numbers = itertools.count()
 
