@@ -42,9 +42,9 @@ class Tagged(Thinking):
 
     @staticmethod
     def of(template: str, added: Mapping[str, int]) -> "Tagged | None":
-        places = (template, added)
-        found = (t for place in places for t in _KNOWN if t.opening in place or t.closing in place)
-        return next((Tagged(tags, template, added) for tags in found), None)
+        written = [tags for tags in _KNOWN if tags.opening in template or tags.closing in template]
+        tokens = [tags for tags in _KNOWN if tags.opening in added and tags.closing in added]
+        return next((Tagged(tags, template, added) for tags in written + tokens), None)
 
     def stage(self, prompt: str, begun: str) -> Stage:
         opening, closing, label = self._tags
