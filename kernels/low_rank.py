@@ -1,84 +1,99 @@
-"""A LowRank's factors as the C and the CUDA kernels read them: a table of pieces, then numbers.
+"""A product's adapters as the C and the CUDA kernels read them: a table of strips, then numbers.
 
-The table has a line for each adapter, from 0 for none, and a piece in it for each of the product's
-weights. A matrix is cut into strips of STRIP columns, and each is stored as [depth][STRIP].
+An adapter's `down` factors stand side by side, and its `up` factors along a diagonal. Both
+matrices are cut into strips of STRIP columns, and a strip keeps only the lines that are not all
+zeros. The table has a line for each adapter, from 0 for none: its strips down, then those up.
+Those up come in pairs: adjacent columns or, when gated, the same columns of each weight.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.plan import Factors, LowRank
+from greenroom.kernels.plan import STRIP, Adapters, Factors
 
-STRIP = 16
 _LINE_BYTES = 64
 _FLOAT16_EXPONENT, _MOST_GAIN = 14, 40
 
-# `down` and `up` count bytes from the table's start. `first` and `width` are the output's columns.
-PIECE = np.dtype(
-    [
-        ("down", "i8"),
-        ("up", "i8"),
-        ("rank", "i4"),
-        ("first", "i4"),
-        ("width", "i4"),
-        ("scale", "f4"),
-    ]
-)
+# It gives scale * left[first : first + depth] @ the numbers, which lie `at` bytes into the whole.
+ENTRY = np.dtype([("at", "i8"), ("first", "i4"), ("depth", "i4"), ("scale", "f4")], align=True)
+
+Own = Sequence[Factors | None]  # one adapter's, for each weight
 
 
-def strips(columns: int) -> int:
-    return -(-columns // STRIP)
+def strips_down(adapters: Adapters) -> int:
+    return adapters.low_width // STRIP
 
 
-def low_width(op: LowRank) -> int:
-    """Of the rows between the two factors, where each piece has an equal share."""
-    return len(op.widths) * strips(op.rank) * STRIP
+def strips_in_all(adapters: Adapters) -> int:
+    return strips_down(adapters) + len(_columns(adapters))
 
 
-def packed_bytes(op: LowRank) -> int:
-    return _laid_out(op)[1]
+def packed_bytes(adapters: Adapters) -> int:
+    return _laid_out(adapters)[1]
 
 
-def pack(op: LowRank) -> Array:
-    table, size = _laid_out(op)
+def pack(adapters: Adapters) -> Array:
+    table, size = _laid_out(adapters)
     packed = np.zeros(size, np.uint8)
-    for piece, factors in zip(table, _by_piece(op), strict=True):
-        if not factors:
-            continue
-        piece["scale"] = factors.scale
-        for start, matrix in zip((piece["down"], piece["up"]), factors.load(), strict=True):
-            gain = _gain(matrix) if op.format == "float16" else 1
-            numbers = _in_strips((matrix * gain).astype(op.format)).view(np.uint8)
-            packed[start : start + len(numbers)] = numbers
-            piece["scale"] /= gain
-    packed[: table.nbytes] = table.view(np.uint8)
+    for line, own in zip(table[1:], adapters.factors, strict=True):
+        halves = np.split(line, [strips_down(adapters)])
+        for entries, strips in zip(halves, _in_strips(adapters, own), strict=True):
+            lines = np.arange(strips.shape[1]) - entries["first"][:, None]
+            kept = strips[(lines >= 0) & (lines < entries["depth"][:, None])]
+            gain = _gain(kept) if adapters.format == "float16" else 1
+            numbers = (kept * gain).astype(adapters.format).ravel().view(np.uint8)
+            packed[entries["at"][0] :][: len(numbers)] = numbers
+            entries["scale"] = 1 / gain
+    packed[: table.nbytes] = table.ravel().view(np.uint8)
     return packed
 
 
-def _by_piece(op: LowRank) -> list[Factors | None]:
-    return [None] * len(op.widths) + [factors for own in op.factors for factors in own]
+def _columns(adapters: Adapters) -> Array:
+    """The product's, for each strip up. -1 fills the last pair."""
+    halves = np.arange(sum(adapters.widths)).reshape(1 + adapters.gated, -1)
+    spare = -halves.shape[1] % (2 * STRIP // len(halves))
+    filled = np.pad(halves, [(0, 0), (0, spare)], constant_values=-1)
+    return filled.reshape(len(halves), -1, STRIP).swapaxes(0, 1).reshape(-1, STRIP)
 
 
-def _laid_out(op: LowRank) -> tuple[Array, int]:
-    """The table, as for pieces that add -0, and where the numbers end."""
-    pieces, strip_bytes = [], STRIP * np.dtype(op.format).itemsize
-    end = -(-len(_by_piece(op)) * PIECE.itemsize // _LINE_BYTES) * _LINE_BYTES
-    for number, factors in enumerate(_by_piece(op)):
-        rank, part = factors.rank if factors else 0, number % len(op.widths)
-        up = end + strips(rank) * op.x.width * strip_bytes
-        pieces.append((end, up, rank, sum(op.widths[:part]), op.widths[part], -0.0))
-        end = up + strips(op.widths[part]) * rank * strip_bytes
-    return np.array(pieces, PIECE), end
+def _laid_out(adapters: Adapters) -> tuple[Array, int]:
+    """The table without its scales, and where the numbers end."""
+    table = np.zeros((1 + len(adapters.factors), strips_in_all(adapters)), ENTRY)
+    parts = np.append(np.repeat(range(len(adapters.widths)), adapters.widths), -1)[
+        _columns(adapters)
+    ]
+    for line, own in zip(table[1:], adapters.factors, strict=True):
+        ranks = np.array([*(each.rank if each else 0 for each in own), 0])
+        ends, (down, up) = ranks.cumsum(), np.split(line, [strips_down(adapters)])
+        down["depth"][: math.ceil(ends[-1] / STRIP)] = adapters.depth
+        up["first"] = (ends - ranks)[parts].min(axis=1)
+        up["depth"] = (np.where(ranks, ends, 0)[parts].max(axis=1) - up["first"]).clip(0)
+    sizes = table["depth"].astype(np.int64) * STRIP * np.dtype(adapters.format).itemsize
+    start = table.nbytes + -table.nbytes % _LINE_BYTES
+    table["at"] = start + sizes.cumsum().reshape(sizes.shape) - sizes
+    return table, start + int(sizes.sum())
 
 
-def _gain(matrix: Array) -> float:
+def _in_strips(adapters: Adapters, own: Own) -> tuple[Array, Array]:
+    """Both matrices, as [strips, lines, STRIP]."""
+    ranks = adapters.low_width - 1
+    down = np.zeros((adapters.depth, ranks), np.float32)
+    up = np.zeros((ranks, sum(adapters.widths) + 1), np.float32)
+    low = column = 0
+    for factors, width in zip(own, adapters.widths, strict=True):
+        if factors:
+            lines = slice(low, low := low + factors.rank)
+            down[:, lines], up[lines, column : column + width] = factors.load()
+        column += width
+    return down.reshape(len(down), -1, STRIP).swapaxes(0, 1), up[:, _columns(adapters)].swapaxes(
+        0, 1
+    )
+
+
+def _gain(numbers: Array) -> float:
     """A power of two that lifts small numbers into float16's full precision."""
-    _, exponent = math.frexp(np.abs(matrix).max())
+    _, exponent = math.frexp(np.abs(numbers).max(initial=0))
     return 2.0 ** min(_FLOAT16_EXPONENT - exponent, _MOST_GAIN)
-
-
-def _in_strips(matrix: Array) -> Array:
-    padded = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % STRIP)])
-    return padded.reshape(len(matrix), -1, STRIP).swapaxes(0, 1).ravel()

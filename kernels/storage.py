@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from greenroom.kernels import low_rank
-from greenroom.kernels.plan import Buffer, CacheGroup, Gather, LowRank, Plan, pages_for, reads
+from greenroom.kernels.plan import Buffer, CacheGroup, Gather, Plan, pages_for, reads
 from greenroom.kernels.step import record_dtype
 
 
@@ -56,7 +56,7 @@ def footprint(plan: Plan, capacity: Capacity) -> int:
 
 
 def weight_bytes(plan: Plan) -> int:
-    adapters = sum(low_rank.packed_bytes(op) for op in plan.ops if isinstance(op, LowRank))
+    adapters = sum(map(low_rank.packed_bytes, plan.adapters))
     return adapters + sum(weight.nbytes for op in plan.products for weight in op.weights)
 
 

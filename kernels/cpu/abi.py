@@ -42,6 +42,7 @@ Cache = _struct(
     format=c_int32,
     length=c_int32,
 )
+Adapters = _struct("low_rank", packed=c_void_p, low=View, strips=c_int32, format=c_int32)
 
 Linear = _struct(
     "linear_args",
@@ -50,19 +51,14 @@ Linear = _struct(
     residual=View,
     norm=Norm,
     panels=c_void_p,
-    bias=View,
+    bias=c_void_p,
     staged=c_void_p,
     format=c_int32,
     gated=c_int32,
     activation=c_int32,
+    adapters=Adapters,
 )
-LowRank = _struct(
-    "low_rank_args",
-    **dict.fromkeys(("x", "out", "bias", "low"), View),
-    packed=c_void_p,
-    parts=c_int32,
-    format=c_int32,
-)
+LowRank = _struct("low_rank_args", x=View, adapters=Adapters)
 AppendKV = _struct(
     "append_args",
     **dict.fromkeys(("q", "k", "v", "cos", "sin", "out"), View),

@@ -114,7 +114,9 @@ class CpuExecutor(Executor):
         self._target = target
         self._kv = kv_formats(plan, target.kv_dtype)
         self._panels = panels
-        self._factors = {op: low_rank.pack(op) for op in plan.ops if isinstance(op, ops.LowRank)}
+        sizes = list(map(low_rank.packed_bytes, plan.adapters))
+        factors = memory.in_huge_pages(map(low_rank.pack, plan.adapters), sizes)
+        self._factors = dict(zip(plan.adapters, factors, strict=True))
         self._borrowed: list[object] = []  # all that C holds a bare pointer to
         self._encoded: dict[Op, list[ctypes.Structure]] = {}
         self._programs: dict[Op, Replay] = {}
@@ -192,14 +194,15 @@ class CpuExecutor(Executor):
                     residual=view(op.residual),
                     norm=norm(op.norm),
                     panels=self._address(self._panels[op]),
-                    bias=view(op.addend or op.bias),
+                    bias=self._float_address(op.bias),
                     staged=self._address(self._staged),
                     format=abi.FORMATS.index(self._target.packer.format(op)),
                     gated=op.gated,
                     activation=ACTIVATIONS.index(op.activation),
+                    adapters=self._adapters(op.adapters, op.low),
                 )
             case ops.LowRank():
-                return ["low_rank_down", "low_rank_up"], self._low_rank(op)
+                return ["low_rank"], abi.LowRank(view(op.x), self._adapters(op.adapters, op.out))
             case ops.AppendKV():
                 operands = (
                     *map(view, (op.q, op.k, op.v, op.cos, op.sin)),
@@ -270,17 +273,11 @@ class CpuExecutor(Executor):
         parts = memory.untouched_zeros((16 << 20,), np.uint8)
         return self._address(parts), parts.nbytes
 
-    def _low_rank(self, op: ops.LowRank) -> ctypes.Structure:
-        width = low_rank.low_width(op)
-        if (width,) not in self._scratch:
-            self._scratch[width,] = [self._address(self._zeros((self.capacity.rows, width)))]
-        return abi.LowRank(
-            *map(self._view, (op.x, op.out, op.bias)),
-            abi.View(*self._scratch[width,], width, width),
-            self._factors[op].ctypes.data,
-            len(op.widths),
-            abi.FORMATS.index(op.format),
-        )
+    def _adapters(self, adapters: ops.Adapters | None, low: Rows | None) -> ctypes.Structure:
+        if adapters is None:
+            return abi.Adapters()
+        layout = low_rank.strips_in_all(adapters), abi.FORMATS.index(adapters.format)
+        return abi.Adapters(self._factors[adapters].ctypes.data, self._view(low), *layout)
 
     def _sample(self, op: ops.Sample) -> ctypes.Structure:
         return abi.Sample(

@@ -41,7 +41,7 @@ Linear = Struct(
     activation=Int,
     **dict.fromkeys(("alpha", "beta", "limit"), np.float32),
 )
-LowRank = Struct(x=View, out=View, bias=View, low=View, packed=Pointer, parts=Int)
+LowRank = Struct(packed=Pointer, low=View, strips=Int)
 Routing = Struct(choices=View, experts=Int, x_step=Int)
 Members = Struct(choices=Pointer, starts=Pointer)
 Narrowed = Struct(data=Pointer, scales=Pointer, line_bytes=Int)

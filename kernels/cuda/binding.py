@@ -78,20 +78,18 @@ class Binder:
         if isinstance(op, ops.DeltaRule):
             return self._delta_rule(op, bucket)
         if isinstance(op, ops.Linear):
-            args = self._product([op], op.x, op.out, op.addend or op.bias)
-            return self._products.linear(op, bucket.rows, args, aligned=self._is_aligned(op.x))
+            return self._linear(op, bucket.rows)
         if isinstance(op, ops.Experts):
             return self._experts(op, bucket.rows)
-        if isinstance(op, ops.LowRank):
-            return self._low_rank(op, bucket.rows)
         return [self._bind_one(op, bucket.rows)]
 
     def _bind_one(self, op: Op, rows: int) -> Bound:
-        assert not isinstance(
-            op, ops.Attend | ops.DeltaRule | ops.Linear | ops.Experts | ops.LowRank
-        )
+        assert not isinstance(op, ops.Attend | ops.DeltaRule | ops.Linear | ops.Experts)
         view, out = self._view, self._view(op.out)
         match op:
+            case ops.LowRank():
+                adapters = self._adapters(op.adapters, op.out)
+                return tiling.low_rank_down(op.adapters, rows), (view(op.x), adapters)
             case ops.Convolve():
                 return self._convolve(op, rows)
             case ops.AppendKV():
@@ -148,6 +146,18 @@ class Binder:
             if all(self._rows(r).owner is not self._rows(attend.out).owner for r in reads(append))
         }
 
+    def _linear(self, op: ops.Linear, rows: int) -> list[Bound]:
+        """What adapters add reaches every kernel of products as a bias for each row."""
+        args, before = self._product([op], op.x, op.out, op.bias), []
+        if op.adapters:
+            width = sum(op.adapters.widths)
+            most = self._capacity.wanted if op in self._executor.head else self._capacity.rows
+            biases = abi.View(data=self._zeros("biases", most * width), stride=width, width=width)
+            given = self._adapters(op.adapters, op.low), abi.Int(op.gated), self._view(op.bias)
+            before.append((tiling.low_rank_up(op.adapters, rows), (*given, biases)))
+            args["bias"] = biases
+        return [*before, *self._products.linear(op, rows, args, aligned=self._is_aligned(op.x))]
+
     def _experts(self, op: ops.Experts, rows: int) -> list[Bound]:
         x, out = op.x.columns(0, op.depth), op.out.columns(0, op.products[0].out.width)
         x_step = 0 if op.x.width == op.depth else op.depth
@@ -163,7 +173,7 @@ class Binder:
         products: Sequence[ops.Linear],
         x: Rows,
         out: Rows,
-        bias: Rows | Constant | None,
+        bias: Constant | None,
         **swiglu: float,
     ) -> Array:
         op = products[0]
@@ -180,16 +190,9 @@ class Binder:
             **swiglu,
         )
 
-    def _low_rank(self, op: ops.LowRank, rows: int) -> list[Bound]:
-        width = low_rank.low_width(op)
-        low = self._zeros("low", self._capacity.rows * width)
-        args = abi.LowRank(
-            **{name: self._view(getattr(op, name)) for name in ("x", "out", "bias")},
-            low=abi.View(data=low, stride=width, width=width),
-            packed=self._weights.factors(op),
-            parts=len(op.widths),
-        )
-        return [(tiles, (args,)) for tiles in tiling.low_rank(op, rows)]
+    def _adapters(self, adapters: ops.Adapters, low: Rows | None) -> Array:
+        packed, strips = self._weights.factors(adapters), low_rank.strips_in_all(adapters)
+        return abi.LowRank(packed=packed, low=self._view(low), strips=strips)
 
     def _is_aligned(self, x: Rows) -> bool:
         matrix = self._rows(x)

@@ -10,7 +10,7 @@ import numpy as np
 from greenroom.kernels import plan as ops
 from greenroom.kernels.cuda.packing import Line, ceil_div, line_of
 from greenroom.kernels.cuda.source import Kernel
-from greenroom.kernels.low_rank import STRIP
+from greenroom.kernels.low_rank import strips_down
 from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS
 from greenroom.kernels.step import Extent
 
@@ -145,16 +145,19 @@ def experts_gemv(op: ops.Experts, rows: int, *, aligned: bool) -> Tiling:
     return Tiling(kernel, (pair_groups, op.choices.width, rows), block)
 
 
-def low_rank(op: ops.LowRank, rows: int) -> tuple[Tiling, Tiling]:
-    """Down to the rank, and up again. In a large step, neighbours mostly share their adapter."""
+def low_rank_down(adapters: ops.Adapters, rows: int) -> Tiling:
+    return _low_rank("low_rank_down", adapters, rows, strips_down(adapters))
+
+
+def low_rank_up(adapters: ops.Adapters, rows: int) -> Tiling:
+    return _low_rank("low_rank_up", adapters, rows, ceil_div(sum(adapters.widths), 256))
+
+
+def _low_rank(name: str, adapters: ops.Adapters, rows: int, across: int) -> Tiling:
+    """In a large step, neighbours mostly share their adapter."""
     at_once = 1 if rows <= MOST_CAPTURED_ROWS else 8
-
-    def tiles(name: str, across: int) -> Tiling:
-        kernel = Kernel.of(name, Weight=op.format, ROWS=at_once)
-        return Tiling(kernel, (ceil_div(rows, at_once), across, len(op.widths)), (256,))
-
-    down = tiles("low_rank_down", ceil_div(op.rank, STRIP))
-    return down, tiles("low_rank_up", ceil_div(max(op.widths), 256))
+    kernel = Kernel.of(name, Weight=adapters.format, ROWS=at_once)
+    return Tiling(kernel, (ceil_div(rows, at_once), across), (256,))
 
 
 def cublas(op: ops.Linear) -> Tiling:

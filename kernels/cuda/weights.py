@@ -12,7 +12,7 @@ from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.cuda import abi
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
 from greenroom.kernels.cuda.packing import Line, line_of, pack_columns, pack_entries
-from greenroom.kernels.plan import Constant, Linear, LowRank, Weight, format_of
+from greenroom.kernels.plan import Adapters, Constant, Linear, Weight, format_of
 
 
 class Weights:
@@ -34,12 +34,12 @@ class Weights:
         pack = partial(pack_entries, table.array)
         return _matrix(self._get("table", [table], (count, line.nbytes), [pack]), count, line)
 
-    def factors(self, op: LowRank) -> int:
-        if op not in self._own:
-            matrix = self._device.empty((1, low_rank.packed_bytes(op)), np.uint8)
-            self._device.fill(matrix, lambda: low_rank.pack(op)[None])
-            self._own[op] = matrix
-        return self._own[op].address
+    def factors(self, adapters: Adapters) -> int:
+        if adapters not in self._own:
+            matrix = self._device.empty((1, low_rank.packed_bytes(adapters)), np.uint8)
+            self._device.fill(matrix, lambda: low_rank.pack(adapters)[None])
+            self._own[adapters] = matrix
+        return self._own[adapters].address
 
     def floats(self, constant: Constant | None) -> int:
         """Its address as float32, or null."""

@@ -6,7 +6,7 @@ truth values are rows too: float32 holds them exactly below 2**24.
 Each operation checks its shapes when it is built, so a target can trust them.
 """
 
-from greenroom.kernels.plan.adapters import Factors, LowRank
+from greenroom.kernels.plan.adapters import STRIP, Adapters, Factors, LowRank
 from greenroom.kernels.plan.attention import (
     MAX_HEAD_SIZE,
     AppendKV,
@@ -51,7 +51,9 @@ __all__ = [
     "MAX_HEAD_SIZE",
     "PAGE_TOKENS",
     "RECURRENT",
+    "STRIP",
     "WEIGHT_DTYPES",
+    "Adapters",
     "AppendKV",
     "Attend",
     "Buffer",

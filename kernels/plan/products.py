@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from greenroom.kernels.plan.adapters import Adapters
 from greenroom.kernels.plan.operands import (
     Constant,
     Norm,
@@ -31,7 +32,8 @@ class Linear:
     residual: Rows | None = None
     gated: bool = False
     activation: str | None = None
-    addend: Rows | None = None  # in place of the bias, one for each row
+    low: Rows | None = None  # LowRank's result
+    adapters: Adapters | None = None  # low @ the row's `up` factors joins the product
 
     def __post_init__(self) -> None:
         shapes = [weight.shape for weight in self.weights]
@@ -45,8 +47,9 @@ class Linear:
         require(not self.norm or self.norm.size == self.x.width, "the norm does not span the row")
         require(not self.bias or self.bias.shape == (sum(widths),), "bad bias")
         require(not self.residual or self.residual.width == self.out.width, "bad residual")
-        if self.addend:
-            require(not self.bias and self.addend.width == sum(widths), "bad addend")
+        if own := self.adapters:
+            require((own.widths, own.gated) == (tuple(widths), self.gated), "bad adapters")
+            require(self.low and self.low.width == own.low_width, "bad rows for the adapters")
 
     @property
     def format(self) -> str:

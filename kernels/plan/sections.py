@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from greenroom.kernels.plan.adapters import LowRank
+from greenroom.kernels.plan.adapters import Adapters, LowRank
 from greenroom.kernels.plan.attention import AppendKV, Attend, Cache, Rotate
 from greenroom.kernels.plan.groups import RECURRENT, CacheGroup
 from greenroom.kernels.plan.operands import Buffer, Rows
@@ -108,10 +108,15 @@ class Plan:
     def members(self, group: CacheGroup) -> list[Cache | Recurrent]:
         return [member for member, own in self.groups.items() if own == group]
 
+    @property
+    def adapters(self) -> list[Adapters]:
+        adapted = (op for op in self.ops if isinstance(op, LowRank | Linear))
+        return list(dict.fromkeys(op.adapters for op in adapted if op.adapters))
+
     @cached_property
-    def adapters(self) -> int | None:
-        """The highest that a segment may name. None if no operation looks at that."""
-        return min((len(op.factors) for op in self.ops if isinstance(op, LowRank)), default=None)
+    def adapter_count(self) -> int:
+        """The highest that a segment may name. 0 if no operation looks at that."""
+        return min((len(each.factors) for each in self.adapters), default=0)
 
     @property
     def vocabulary(self) -> int:

@@ -103,13 +103,13 @@ def top_k(x: Array, count: int) -> Array:
 
 
 def product(
-    op: ops.Linear, x: Array, swiglu: ops.Swiglu | None = None, addend: Array | None = None
+    op: ops.Linear, x: Array, swiglu: ops.Swiglu | None = None, low: Array | None = None
 ) -> Array:
     y: Array = np.hstack([x @ floats(weight) for weight in op.weights])
     if op.bias:
         y += floats(op.bias)
-    if addend is not None:
-        y += addend
+    if op.adapters and low is not None:
+        y += _raised(op.adapters, low)
     activate = FUNCTIONS[op.activation or "copy"]
     if not op.gated:
         return activate(y)
@@ -121,16 +121,26 @@ def product(
     return result
 
 
-def low_rank(op: ops.LowRank, x: Array, adapters: Array) -> Array:
-    """For several rows, each with its adapter."""
-    y = np.zeros((len(x), op.out.width), np.float32)
-    parts = np.split(y, np.cumsum(op.widths)[:-1], axis=1)
-    for adapter in filter(None, np.unique(adapters)):
-        for part, factors in zip(parts, op.factors[adapter - 1], strict=True):
+def low_rank(adapters: ops.Adapters, x: Array, numbers: Array) -> Array:
+    """For several rows, with each one's adapter."""
+    low = np.zeros((len(x), adapters.low_width), np.float32)
+    for number in filter(None, np.unique(numbers)):
+        downs = [factors.load()[0] for factors in adapters.factors[number - 1] if factors]
+        down = np.hstack([np.empty((adapters.depth, 0)), *downs])
+        low[numbers == number, : down.shape[1]] = x[numbers == number] @ down
+    low[:, -1] = numbers
+    return low
+
+
+def _raised(adapters: ops.Adapters, low: Array) -> Array:
+    y = np.zeros((len(low), sum(adapters.widths)), np.float32)
+    parts = np.split(y, np.cumsum(adapters.widths)[:-1], axis=1)
+    for number in filter(None, np.unique(low[:, -1])):
+        is_own, end = low[:, -1] == number, 0
+        for part, factors in zip(parts, adapters.factors[int(number) - 1], strict=True):
             if factors:
-                down, up = factors.load()
-                part[adapters == adapter] = factors.scale * (x[adapters == adapter] @ down @ up)
-    return y + floats(op.bias) if op.bias else y
+                part[is_own] = low[is_own, end : (end := end + factors.rank)] @ factors.load()[1]
+    return y
 
 
 def experts(op: ops.Experts, x: Array, choices: Array) -> Array:

@@ -70,7 +70,7 @@ class ReferenceExecutor(Executor):
 
     def _linear(self, op: ops.Linear, rows: int) -> Array:
         x = formulas.normalize(self.view(op.x)[:rows], op.norm)
-        y = formulas.product(op, x, addend=self.view(op.addend)[:rows] if op.addend else None)
+        y = formulas.product(op, x, low=self.view(op.low)[:rows] if op.low else None)
         if op.residual:
             y += self.view(op.residual)[:rows]
         return y
@@ -78,7 +78,7 @@ class ReferenceExecutor(Executor):
     def _low_rank(self, op: ops.LowRank, rows: int) -> Array:
         origins = self._wants["row"][:rows] if op in self.head else np.arange(rows)
         adapters = self._segments["adapter"][self._rows["segment"][origins]]
-        return formulas.low_rank(op, self.view(op.x)[:rows], adapters)
+        return formulas.low_rank(op.adapters, self.view(op.x)[:rows], adapters)
 
     def _compute(self, op: Op, row: int) -> Any:
         def get(operand: Rows | Constant) -> Any:

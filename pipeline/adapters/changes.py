@@ -93,7 +93,7 @@ class _Reader:
             if (shape := self._tensors.array(name, None, FLOATS).shape) != wanted:
                 problem = f"{name} has the shape {shape}, not {wanted}"
                 raise ModelError(f"{problem}: {self._likely_cause(fits_rank=rank in shape)}")
-        return Factors(rank, self._config.scale(module), partial(self._load, down, up, site))
+        return Factors(rank, partial(self._load, down, up, self._config.scale(module), site))
 
     def _likely_cause(self, *, fits_rank: bool) -> str:
         if not fits_rank:
@@ -102,9 +102,10 @@ class _Reader:
             return "it is for another base"
         return "it is for another base, or this package is old: `greenroom pull` converts it anew"
 
-    def _load(self, down: str, up: str, site: Site) -> tuple[Array, Array]:
+    def _load(self, down: str, up: str, scale: float, site: Site) -> tuple[Array, Array]:
         with blaming(self._adapter):
-            return site.edit_inputs(self._numbers(down)).T, site.edit_outputs(self._numbers(up).T)
+            first, second = self._numbers(down), self._numbers(up) * scale
+        return site.edit_inputs(first).T, site.edit_outputs(second.T)
 
     def _numbers(self, name: str) -> Array:
         numbers = self._tensors.array(name, None, FLOATS).astype(np.float32)

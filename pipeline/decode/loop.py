@@ -187,8 +187,8 @@ class DecodeLoop:
         if part.drafts:
             tokens, wants = [*tokens, *part.drafts], wants + job.draft_wants[: len(part.drafts)]
         held = sequence.pages, sequence.states
-        asked = wants, bool(job.aligner), sequence.adapter
-        return Chunk(sequence.lane, tokens, start, part.end, *held, extras, *asked)
+        rows = sequence.lane, tokens, start, part.end
+        return Chunk(*rows, *held, extras, wants, bool(job.aligner), sequence.adapter)
 
     def _land(self, flight: _Flight, *, is_retry: bool = False) -> None:
         try:

@@ -63,6 +63,15 @@ def test_drafts_are_checked_under_the_adapter(tiny_llama, adapters):
     assert results[0].accepted_tokens and results[0].logprobs == results[1].logprobs
 
 
+def test_stages_each_hold_their_layers_part(tiny_llama, adapters, pipe):
+    with greenroom.load(tiny_llama, adapters=adapters, stages=2, **ENGINE) as staged:
+        for name in TOKENS:
+            found, whole = (
+                p.generate("Who?", adapter=name, max_tokens=6, logprobs=1) for p in (staged, pipe)
+            )
+            assert found.logprobs == whole.logprobs
+
+
 def test_run_and_chat(cli, tiny_llama, flags, texts):
     def run(*own):
         ids = ",".join(map(str, PROMPT))

@@ -94,26 +94,27 @@ def low_rank(lengths, depth, widths, ranks, *features):
 
     def factors(rank, width):
         """`up` is small enough to be lost in float16 unless it is lifted."""
-        down, up = make.constant(depth, rank), make.constant(rank, width, scale=1e-7)
-        return ops.Factors(rank, 1e7 / (depth * rank) ** 0.5, lambda: (down.array, up.array))
+        if not rank:
+            return None
+        down = make.constant(depth, rank, scale=1e7 / (depth * rank) ** 0.5)
+        up = make.constant(rank, width, scale=1e-7)
+        return ops.Factors(rank, lambda: (down.array, up.array))
 
-    adapters = tuple(
-        tuple(
-            factors(rank, width) if rank else None for rank, width in zip(own, widths, strict=True)
-        )
-        for own in ranks
-    )
     x, is_gated, is_narrow = make.rows(depth), "gated" in features, "float16" in features
-    bias = make.constant(sum(widths)) if "bias" in features else None
-    number_format = "float16" if is_narrow else "float32"
-    low = ops.LowRank(x, tuple(widths), adapters, Rows.new(sum(widths)), bias, number_format)
+    each = tuple(tuple(map(factors, own, widths)) for own in ranks)
+    adapters = ops.Adapters(
+        depth, tuple(widths), is_gated, each, "float16" if is_narrow else "float32"
+    )
+    low = ops.LowRank(x, adapters, Rows.new(adapters.low_width))
     product = ops.Linear(
         x,
         tuple(make.weight(depth, width, BF16 if is_narrow else F32) for width in widths),
         Rows.new(widths[0] if is_gated else sum(widths)),
+        bias=make.constant(sum(widths)) if "bias" in features else None,
         gated=is_gated,
         activation="silu" if is_gated else None,
-        addend=low.out,
+        low=low.out,
+        adapters=adapters,
     )
     case = make.case(low, product, rounds=is_narrow)
     return replace(case, fields=lambda span: {"adapter": span.sequence % (len(ranks) + 1)})

@@ -2,6 +2,7 @@
 // multiplies every tile by a few panels, so that each weight is read from memory once a step.
 #include "linear.h"
 
+#include "low_rank.h"
 #include "vector_math.h"
 
 enum {
@@ -17,9 +18,10 @@ typedef struct {
     rows_view x, out, residual;  // residual.data may be null
     row_norm norm;
     const char *panels;  // when gated, each has PANEL / 2 gate columns, then their up columns
-    rows_view bias;      // its data may be null; when gated, the gate's and then the up's
+    const float *bias;   // may be null; when gated, the gate's and then the up's
     char *staged;        // room for the rows and the width, both rounded up to whole tiles
     int32_t format, gated, activation;
+    low_rank adapters;
 } linear_args;
 
 static int panel_outputs(const linear_args *op) { return op->gated ? PANEL / 2 : PANEL; }
@@ -56,11 +58,11 @@ INLINE void finish_columns(const linear_args *op, const tile *products, int firs
         _Pragma("GCC unroll 2") for (int i = 0; i < columns; i += LANES) {
             const int column = first_column + i, left = columns - i;
             vec y = load(&products->at[r][i]);
-            if (own.bias.data) y += load_some(row_of(own.bias, first_row + r) + column, left);
+            if (own.bias) y += load_some(own.bias + column, left);
             if (own.activation) y = activate(own.activation, y);
             if (own.gated) {
                 vec up = load(&products->at[r][PANEL / 2 + i % (PANEL / 2)]);
-                y *= own.bias.data ? up + load_some(row_of(own.bias, first_row + r) + own.out.width + column, left) : up;
+                y *= own.bias ? up + load_some(own.bias + own.out.width + column, left) : up;
             }
             if (own.residual.data) y += load_some(row_of(own.residual, first_row + r) + column, left);
             store_some(row_of(own.out, first_row + r) + column, y, left);
@@ -90,9 +92,12 @@ static void prefetch_results(const linear_args *op, int first_row, int rows, int
     }
 }
 
-static void end_product(const linear_args *op, const step *step, int number, int panel, tile *products) {
-    apply_scales(op->format, tile_height(step, number), staged_tile(op, number), panel_at(op, panel), products);
-    finish_tile(op, products, number * TILE_ROWS, tile_height(step, number), panel);
+// `products` and `adapted` are those of these tiles.
+static void end_products(const linear_args *op, const step *step, span tiles, int panel, const adapted_rows *adapted, tile *products) {
+    for (int t = tiles.first; t < tiles.end; t++)
+        apply_scales(op->format, tile_height(step, t), staged_tile(op, t), panel_at(op, panel), &products[t - tiles.first]);
+    if (adapted->count) add_low_rank(adapted, panel, products);
+    for (int t = tiles.first; t < tiles.end; t++) finish_tile(op, &products[t - tiles.first], t * TILE_ROWS, tile_height(step, t), panel);
 }
 
 // For few rows. All their tiles take a slice of a panel while the next is on its way from memory.
@@ -100,20 +105,22 @@ static void end_product(const linear_args *op, const step *step, int number, int
 static void stream_panels(const linear_args *op, const step *step, span run) {
     const int part = ceil_div(run.end - run.first, step->in_streams ? STREAMS : 1), tiles = tile_count(step);
     const int blocks = block_count(op->format, op->x.width), ahead = bytes_ahead(step);
-    const int slice = step->in_streams ? 1 : takes_one_pass(step->rows) ? blocks : 2;
+    const int slice = step->in_streams ? 1 : takes_one_pass(step->rows) ? blocks : 2, turns = ceil_div(blocks, slice);
     const size_t bytes = panel_bytes(op->format, op->x.width), tile_bytes = staged_tile_bytes(op->format, op->x.width);
+    adapted_rows adapted;
+    find_adapted(&op->adapters, 0, step->rows, &adapted);
     for (int lead = run.first; lead < run.first + part; lead++) {
         const int streams = ceil_div(run.end - lead, part);
         tile products[STREAMS][FEW_ROWS / TILE_ROWS];
-        for (int first = 0; first < blocks; first += slice) {
+        for (int first = 0, turn = 0; first < blocks; first += slice, turn++) {
             const span own = {first, min(first + slice, blocks)};
             const char *weights = op->panels + lead * bytes + panel_offset(op->format, first);
+            for (int s = 0; turn < 2 * adapted.count && s < streams; s++) prefetch_low_rank(&adapted, lead + s * part, turn, turns);
             for (int s = 0; s < streams; s++, weights += part * bytes)
                 for (int t = 0; t < tiles; t++)
                     multiply_blocks(op->format, tile_height(step, t), op->staged + t * tile_bytes, weights, own, ahead, &products[s][t]);
         }
-        for (int s = 0; s < streams; s++)
-            for (int t = 0; t < tiles; t++) end_product(op, step, t, lead + s * part, &products[s][t]);
+        for (int s = 0; s < streams; s++) end_products(op, step, (span){0, tiles}, lead + s * part, &adapted, products[s]);
     }
 }
 
@@ -142,12 +149,15 @@ static void sweep_panels(const linear_args *op, const step *step, span band, spa
             for (int t = 0; t < tiles; t++) {
                 const int number = band.first + t, height = tile_height(step, number);
                 tile *products = &sums[slices > 1 ? t : 0];
+                adapted_rows adapted;
+                find_adapted(&op->adapters, number * TILE_ROWS, height, &adapted);
                 for (int p = 0; p < count; p++) {
                     prefetch_lines(next, share((next - weights) / CACHE_LINE, tiles * count, t * count + p));
                     if (own.end == blocks) prefetch_results(op, number * TILE_ROWS, height, first + p);
+                    if (own.end == blocks) prefetch_low_rank(&adapted, first + p, 0, 1);
                     multiply_blocks(spreads ? Q4_SPREAD : op->format, height, staged_tile(op, number),
                                     spreads ? spread : weights + p * bytes, own, FAR_BYTES, products);
-                    if (own.end == blocks) end_product(op, step, number, first + p, products);
+                    if (own.end == blocks) end_products(op, step, (span){number, number + 1}, first + p, &adapted, products);
                 }
             }
         }

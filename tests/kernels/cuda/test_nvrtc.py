@@ -80,7 +80,8 @@ def other_tilings():
     yield from (tiling.over_logits(name, x, 1) for name in ("sample", "score"))
     yield tiling.feed(1)
     for case, rows in product((cases.LOW_RANK[0], cases.NARROW_LOW_RANK[0]), (1, 128)):
-        yield from tiling.low_rank(case.plan.body[0], rows)
+        yield tiling.low_rank_down(*case.plan.adapters, rows)
+        yield tiling.low_rank_up(*case.plan.adapters, rows)
     yield from (tiling.by_row(name, 1) for name in ("cumsum", "top_k", "softmax"))
     yield from (tiling.by_column(name, ops.CumSum(x, x), 1) for name in BY_COLUMN)
     yield from (tiling.rotate(*cases.rotate(1, size, 1).plan.body, 1) for size in (2, 256, 512))

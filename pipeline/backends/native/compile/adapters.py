@@ -1,9 +1,9 @@
-"""Putting a LowRank before each product that an adapter changes."""
+"""Giving each product the adapters that change it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from greenroom.kernels.plan import Factors, Linear, LowRank, Normalize, Op, Rows, Weight
+from greenroom.kernels.plan import Adapters, Factors, Linear, LowRank, Normalize, Op, Rows, Weight
 from greenroom.pipeline.backends.seams import DeclinedError
 
 
@@ -19,15 +19,19 @@ def adapted(
     for op in ops:
         names = [results.get(w, "") for w in op.weights] if isinstance(op, Linear) else []
         factors = tuple(tuple(map(own.get, names)) for own in changes)
-        if not isinstance(op, Linear) or not any(map(any, factors)):
-            new.append(op)
-            continue
-        x, widths = op.x, tuple(weight.shape[1] for weight in op.weights)
-        if op.norm:
-            new.append(Normalize(x, op.norm, x := Rows.new(x.width)))
-        addend = Rows.new(sum(widths))
-        new += LowRank(x, widths, factors, addend, op.bias), replace(op, bias=None, addend=addend)
+        new += (
+            _with_adapters(op, factors)
+            if isinstance(op, Linear) and any(map(any, factors))
+            else [op]
+        )
         unplaced -= set(names)
     if unplaced:
         raise DeclinedError(f"an adapter changes {min(unplaced)!r}, which is not a plain product")
     return new
+
+
+def _with_adapters(op: Linear, factors: tuple[tuple[Factors | None, ...], ...]) -> list[Op]:
+    adapters = Adapters(op.x.width, tuple(w.shape[1] for w in op.weights), op.gated, factors)
+    x, low = Rows.new(op.x.width) if op.norm else op.x, Rows.new(adapters.low_width)
+    norms = [Normalize(op.x, op.norm, x)] if op.norm else []
+    return [*norms, LowRank(x, adapters, low), replace(op, low=low, adapters=adapters)]

@@ -37,10 +37,9 @@ def at_precision(plan: Plan, precision: "Precision") -> Plan:
     # No later layer averages out the errors of the product that gives the logits.
     last = [op for op in plan.head if isinstance(op, Linear)][-1:]
     spared = delicate_products(plan.ops)
+    in_16_bits = {each: replace(each, format="float16") for each in plan.adapters}
 
     def convert(op: Op) -> Op:
-        if isinstance(op, LowRank):
-            return op if precision == "f32" else replace(op, format="float16")
         if precision not in BITS or op in spared:
             return _narrowed(op)
         bits = 8 if op in last else BITS[precision]
@@ -49,8 +48,13 @@ def at_precision(plan: Plan, precision: "Precision") -> Plan:
             return replace(op, weights=tuple(balanced(w, may_rescale=False) for w in op.weights))
         return rescaled(op) if isinstance(op, Linear) else op
 
+    def with_narrow_adapters(op: Op) -> Op:
+        if isinstance(op, LowRank | Linear) and op.adapters and precision != "f32":
+            return replace(op, adapters=in_16_bits[op.adapters])
+        return op
+
     def stage(ops: Ops) -> Ops:
-        return tuple(map(convert, ops))
+        return tuple(map(with_narrow_adapters, map(convert, ops)))
 
     return replace(plan, prime=stage(plan.prime), body=stage(plan.body), head=stage(plan.head))
 

@@ -129,7 +129,7 @@ class _Trial:
     def __init__(self, decoder: NativeDecoder, lowered: DecoderPlan) -> None:
         plan, random = lowered.plan, np.random.default_rng(0)
         self._decoder = decoder
-        self._adapters = plan.adapters or 0
+        self._adapters = plan.adapter_count
         in_fullest_step = math.ceil(decoder.limits.rows / decoder.limits.batch)
         self.length = min(max(_PROMPTS[0] + 1, in_fullest_step), longest_track(decoder))
         each = {

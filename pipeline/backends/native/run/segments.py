@@ -91,7 +91,7 @@ class Segmenter:
         start, end, limits = chunk.start, chunk.end, self._limits
         if not (0 <= start < end <= limits.context and 0 <= chunk.lane < limits.batch):
             raise ValueError(f"positions {start} to {end} of lane {chunk.lane} are past the limits")
-        if (most := self._lowered.plan.adapters) and not 0 <= chunk.adapter <= most:
+        if (most := self._lowered.plan.adapter_count) and not 0 <= chunk.adapter <= most:
             raise ValueError(f"there is no adapter {chunk.adapter}")
         for want in chunk.wants:
             is_known = max(want.scored, want.rivals_from) < self._vocabulary
