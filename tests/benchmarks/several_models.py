@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import time
 from collections import Counter
+from contextlib import suppress
 
 import psutil
 from serving import SMOLLM, chance, prompt, session, stream
@@ -19,9 +20,12 @@ NAMES = ("first", "second")
 
 
 def decoder_of(service, name):
-    """Ray gives a replica's process the name of its deployment."""
-    children = psutil.Process(service.process.pid).children(recursive=True)
-    return next(child for child in children if f":{name}.decoder" in " ".join(child.cmdline()))
+    """It is the process that writes that deployment's log."""
+    for child in psutil.Process(service.process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if any(f"replica_greenroom_{name}.decoder_" in f.path for f in child.open_files()):
+                return child
+    raise LookupError(f"no process is {name}'s decoder")
 
 
 def pools(service):
