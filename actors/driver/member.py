@@ -1,7 +1,7 @@
 """One life of a replica, as one driver sees it: from its opening until it is lost."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 
 from greenroom.actors import wire
@@ -22,6 +22,7 @@ class Member:
         self.load = 0  # the sequences or runs that this driver has on it
         self.prefixes = Prefixes(description.get("shared_pages", 0))
         self.loss: str | None = None
+        self.on_loss: Callable[[], None] = lambda: None
         self._replica = replica
         self._waits: set[asyncio.Timeout] = set()
         self._faulted: set[object] = set()  # requests, since its last success
@@ -29,6 +30,7 @@ class Member:
     def lose(self, reason: str) -> None:
         if not self.loss:
             self.loss = reason
+            self.on_loss()
             for wait in self._waits:
                 wait.reschedule(0)
 

@@ -156,6 +156,7 @@ class Pool:
 
     async def _employ(self, member: Member, replica: Replica) -> None:
         self._problems.pop(replica, None)
+        member.on_loss = self._count_loss  # its set may drop it before its calls have failed
         self._members.append(member)
         self.description = member.description
         self._last_member_at = time.monotonic()
@@ -168,9 +169,11 @@ class Pool:
             member.lose(str(error))
             logger.warning("%s", member.loss)
         finally:
-            self.losses += bool(member.loss)
             self._members.remove(member)
             self._last_member_at = time.monotonic()
+
+    def _count_loss(self) -> None:
+        self.losses += 1
 
     async def _check(self, member: Member, replica: Replica) -> None:
         """It counts beats, not seconds: a pause of this process is not the replica's fault."""
