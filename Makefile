@@ -6,7 +6,7 @@ C_SOURCES := $(wildcard kernels/cpu/csrc/*) kernels/cpu/builds.py
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint format speed peers bench quality gpu-check references clean
+.PHONY: demo test lint format speed peers speech-peers bench quality gpu-check references clean
 
 demo: $(INSTALLED)
 	$(BIN)/greenroom run HuggingFaceTB/SmolVLM-256M-Instruct "What is in this picture?" \
@@ -36,6 +36,9 @@ peers:
 	mkdir -p $(PEERS)
 	$(MAKE) -C $(PEERS) -f $(CURDIR)/tests/benchmarks/peers/Makefile PYTHON=$(PYTHON) ISA=$(ISA) SIZES="$(SIZES)"
 
+speech-peers: peers
+	$(MAKE) -C $(PEERS) -f $(CURDIR)/tests/benchmarks/peers/speech/Makefile PYTHON=$(PYTHON)
+
 # Against the peers, for docs/speed.md; with BASE=<commit>, against that commit.
 ifdef BASE
 bench: $(INSTALLED)
@@ -44,8 +47,9 @@ bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target build/base/installed build/base/source
 	$(BIN)/python tests/benchmarks/regressions.py build/base
 else
-bench: $(INSTALLED) peers
+bench: $(INSTALLED) peers speech-peers
 	$(BIN)/python tests/benchmarks/peers/compare.py $(PEERS) --isa $(ISA) --sizes $(SIZES) $(OPTIONS)
+	$(BIN)/python tests/benchmarks/peers/speech/race.py $(PEERS) --isa $(ISA) $(SPEECH_OPTIONS)
 endif
 
 quality: SIZES := 135M
