@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 # Given noise, a model still writes words. Unless the detector is certain of so many seconds of
 # speech, even a slight belief of the model that nobody speaks outweighs them.
-_CERTAIN_SPEECH = 0.5
+_CERTAIN_SPEECH = 0.2
 _SLIGHT_BELIEF = 0.3
 
 

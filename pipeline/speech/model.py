@@ -25,6 +25,7 @@ from greenroom.pipeline.speech.windows import Window
 _OVERRIDING_BIAS = 100.0
 # Faster than speech in any script, so an answer that needs more is repeating itself.
 _MAX_TOKENS_PER_SECOND, _SPARE_TOKENS = 30, 16
+_LAST_WORD = 0.5  # seconds; less speech than this may be only the end of one
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,10 @@ class SpeechModel:
             return self._request(window, [*prompt, config.no_timestamps_token_id], sampling)
 
         latest = config.max_initial_timestamp_index
+        # A model leaves its last sentence to the next window, but here that begins after it.
+        speech_until = self.segmenter.timestamp(window.voice.end - _LAST_WORD)
         rules = {
+            "speech_until": speech_until,
             "suppressed_tokens": [*config.suppress_tokens, config.no_timestamps_token_id],
             "first_timestamp": config.first_timestamp,
             "latest_opening": None if latest is None else config.first_timestamp + latest,

@@ -33,6 +33,10 @@ class Stretch(NamedTuple):
     end: float
 
     @property
+    def middle(self) -> float:
+        return (self.start + self.end) / 2
+
+    @property
     def seconds(self) -> float:
         return self.end - self.start
 
@@ -61,8 +65,15 @@ class Voice:
         return [Stretch(each.end, end) for each, end in zip(self.stretches, ends, strict=False)]
 
     @property
+    def end(self) -> float:
+        return self.stretches[-1].end if self.stretches else 0
+
+    @property
     def certain_seconds(self) -> float:
         return int((self.chances > _CERTAIN).sum()) * FRAME_SECONDS
+
+    def seconds_within(self, span: Stretch) -> float:
+        return sum(stretch.overlap(span) for stretch in self.stretches)
 
 
 class Detector:

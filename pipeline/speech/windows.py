@@ -1,6 +1,7 @@
 """Cutting a recording of any length into windows of speech, each of which can be heard alone."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,11 +18,10 @@ _LONG_PAUSE = 4.0  # models make up words for one, or stop listening at it
 _MARGIN = 0.4  # kept around speech, whose soft edges the detector may miss
 _LAG = 0.1  # with which it notices a pause
 _WORD_GAP = 0.15  # a shorter pause may lie inside a word
-_SENTENCE_GAP = 0.6
+_SPEAKER_GAP = 2.0  # a longer pause is no better a place to cut
+_WORTH_A_DOUBLING = 3.0  # a pause this much later is as good as one that is twice as long
 _SHORTEST_HALF = 2.0
 
-# Fuller windows are fewer, so a pause counts as this much longer for each second that it is later.
-_LATENESS_BONUS = 0.05
 _DETECTED_FRAMES = 1000  # at a time
 
 
@@ -64,10 +64,10 @@ class Window:
         )
 
     def best_cut(self, latest: float) -> float:
-        """In a pause of the second half, so that no word is cut. A long and late one is best."""
+        """In a pause of the second half, so that no word is cut. Fuller windows are fewer."""
 
         def merit(pause: Stretch) -> float:
-            return min(pause.seconds, _SENTENCE_GAP) + _LATENESS_BONUS * pause.start
+            return math.log2(min(pause.seconds, _SPEAKER_GAP)) + pause.start / _WORTH_A_DOUBLING
 
         head, _ = self.split(latest)
         late = [p for p in head.voice.pauses if p.start > latest / 2 and p.seconds >= _WORD_GAP]
@@ -77,11 +77,14 @@ class Window:
         return head.loudness.quietest(start - _LAG, min(end, start + _MARGIN + _LAG))
 
     def halves(self) -> list["Window"]:
-        """Those with speech in them. None at all if it is too short to be divided."""
+        """None if it is too short to be divided."""
         if self.seconds < 2 * _SHORTEST_HALF:
             return []
-        halves = self.split(self.best_cut(self.seconds * 2 / 3))
-        return [half.without_lead() for half in halves if half.voice.stretches]
+        return self.parts(self.best_cut(self.seconds * 2 / 3))
+
+    def parts(self, cut: float) -> list["Window"]:
+        """The speech before and after so many seconds."""
+        return [part.without_lead() for part in self.split(cut) if part.voice.stretches]
 
     @property
     def lead(self) -> float:

@@ -77,3 +77,13 @@ async def test_a_failure_is_not_remembered(encoder):
     with pytest.raises(InputError):
         await encode(encodings, encoder, picture(b"a", broken))
     assert await encode(encodings, encoder, picture(b"a")) == [1, 2, 3]
+
+
+async def test_what_is_held_stays_beyond_the_bound_until_its_last_holder_leaves(encoder):
+    encodings = Encodings(0)
+    with encodings.holding(b"a"):
+        with encodings.holding(b"a"):
+            await encode(encodings, encoder, picture(b"a"))
+        await encode(encodings, encoder, picture(b"b"))
+        assert await encode(encodings, encoder, picture(b"a")) == [1, 2, 3]
+    assert encodings.cached_bytes == 0

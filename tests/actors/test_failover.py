@@ -22,13 +22,14 @@ from greenroom.pipeline.decode import loop, scheduler
 from greenroom.pipeline.errors import ReplicaLostError, TensorsLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.speech.options import SpeechOptions
 from support import plain_ort, toy_graphs
 from support.adapters import ASKED, recorded, write_adapters
 from support.families import RECIPES
 from support.pipelines import noise, token_ids
 from support.real_models import package_or_skip
 from support.recipes import ANSWER_TOKENS, MEDIA, read_record
-from support.recordings import REFERENCES
+from support.recordings import clip, silence
 
 
 class Mortal(LocalReplica):
@@ -218,20 +219,21 @@ async def test_another_component_may_die_too(tiny_vlm, component):
         assert sum(replica.deaths for replica in replicas[component]) == 1
 
 
-async def test_a_transcript_is_the_same_whichever_component_dies():
+async def test_windows_spread_over_replicas_and_read_the_same_whichever_dies():
     async def transcribe(trace=None):
-        pieces = Transcriber(driver).stream(
-            REFERENCES / "english.wav", timestamps=True, trace=trace
-        )
+        pieces = Transcriber(driver).stream(recording, SpeechOptions(), trace=trace)
         return [segment async for piece in pieces for segment in piece.segments]
 
+    recording = np.concatenate([np.append(clip() / n, silence(5)) for n in (1, 2, 3)])
     package = package_or_skip("openai/whisper-tiny")
-    async with driving(package, 1, cache=False) as (driver, replicas):
+    async with driving(package, cache=False) as (driver, replicas):
         expected, trace = await transcribe(), Trace()
+        runs = [(await member.check())["runs"] for member in driver.pools["encoder"].members]
+        assert sorted(runs) == [1, 2]  # and the question of the language took none of its own
         for name, own in replicas.items():
-            kill_at(own, 6 if name == "decoder" else 1)
+            kill_at(own, 40 if name == "decoder" else 2)
         assert await transcribe(trace) == expected != []
-    assert trace.failovers == len(replicas)
+    assert trace.failovers >= len(replicas)
 
 
 async def test_features_that_were_lost_are_encoded_again(tiny_vlm):

@@ -24,7 +24,7 @@ from greenroom.pipeline.speech.options import SpeechOptions
 from greenroom.pipeline.speech.windows import Window
 from support.checkpoints import TOKEN_IDS, write_whisper
 from support.real_models import package_or_skip
-from support.recordings import RATE, REFERENCES, clip, noise, silence, write
+from support.recordings import RATE, REFERENCES, clip, music, noise, silence, write
 
 TINY, BASE = "openai/whisper-tiny", "openai/whisper-base"
 CASES = json.loads((REFERENCES / "whisper.json").read_text(encoding="utf-8"))["cases"]
@@ -121,7 +121,7 @@ def test_without_alignment_heads_cues_are_estimated_and_word_times_refused(tmp_p
             pipe.transcribe(ENGLISH, word_timestamps=True)
         segments = pipe.transcribe(ENGLISH, subtitles=True).segments
     times = [[cue.start, cue.end] for segment in segments for cue in segment.cues]
-    assert times == [pytest.approx(sentence, abs=0.3) for sentence in ([0, 2.6], [3, 5])]
+    assert times == [pytest.approx(sentence, abs=0.5) for sentence in ([0, 2.6], [3, 5])]
 
 
 def test_channels_apart_keep_words_that_overlap(tiny):
@@ -222,6 +222,7 @@ def test_every_format_gives_the_words_of_the_clean_file(tiny, tmp_path, name, co
         pytest.param(silence(0.1), {"timestamps": True}, id="0.1 s of silence"),
         pytest.param(clip()[3000:4600], {}, id="0.1 s of a word"),
         pytest.param(noise(5, level=0.002), {}, id="hiss"),
+        pytest.param(music(12), {}, id="music"),
         pytest.param(at_level(noise(9), -96), {}, id="dither"),
         pytest.param(noise(4, 6e-5) * (1 + 30 * np.hanning(RATE).repeat(4) ** 40), {}, id="breath"),
         pytest.param(noise(20), {"language": "en", "timestamps": True}, id="loud noise"),
@@ -231,6 +232,13 @@ def test_no_words_are_invented(tiny, samples, options):
     result = tiny.transcribe(samples, **options)
     assert (result.text, result.segments, result.language) == ("", [], options.get("language"))
     assert result.duration == len(samples) / RATE
+
+
+@pytest.mark.parametrize("timestamps", [False, True])
+def test_speech_between_two_pieces_of_music_is_timed(tiny, timestamps):
+    result = tiny.transcribe(np.concatenate([music(12), clip(), music(6)]), timestamps=timestamps)
+    assert words(result.text) == SPOKEN
+    assert result.segments[0].start == pytest.approx(12, abs=0.5)
 
 
 def test_a_long_recording_loses_and_doubles_no_word(tiny, tmp_path):

@@ -52,3 +52,6 @@ class TokenRules:
         else:  # a span has just ended: stop, or begin the next
             is_allowed[: min(settings.stop_tokens, default=first)] = False
             is_allowed[first:latest] = False
+            return
+        if latest < settings.speech_until:
+            is_allowed[settings.stop_tokens] = False

@@ -32,4 +32,5 @@ class Sampling(BaseModel):
     scores_adjusted: bool = False  # `logprobs` are of what the rules leave, as Whisper's are
     first_timestamp: int | None = None  # the token of time zero; None asks for no timestamps
     latest_opening: int | None = None  # the last timestamp that an answer may begin with
+    speech_until: int = 0  # a span that begins before this timestamp must be finished
     aligned_frames: int | None = None  # find where each token ends, among the first so many frames

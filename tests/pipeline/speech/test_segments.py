@@ -59,10 +59,19 @@ def test_a_timestamp_that_just_misses_a_pause_doubles_no_word():
     assert not read("0 a 9 9 .", [(0, 9.4)]).unheard
 
 
+def test_a_last_span_with_too_few_words_for_its_speech_is_heard_again_in_parts():
+    spoken = [(0, 3), (3.5, 5), (6, 10)]
+    reading = read("0 a b c d e f 3 3 g h i 10 .", spoken)
+    assert [segment.text for segment in reading.segments] == ["abcdef"]
+    parts = [(part.start - 100, part.end - 100) for part in reading.unheard]
+    np.testing.assert_allclose(parts, [(3, 5.5), (5.5, 10)], atol=0.05)
+    assert not read("0 a b c d e f 3 3 g h i j k l m n o 10 .", spoken).unheard
+
+
 def test_a_segment_does_not_cover_the_pauses_around_its_speech():
     segments = read("0 a 4 4 b 10 .", [(2, 4.3), (7, 9)]).segments
     times = [(segment.start - 100, segment.end - 100) for segment in segments]
-    np.testing.assert_allclose(times, [(2, 4), (7, 9)], atol=0.35)
+    np.testing.assert_allclose(times, [(1.8, 4), (6.8, 9.5)], atol=0.05)
 
 
 def test_the_segments_of_a_finished_answer_hold_all_its_tokens():

@@ -19,6 +19,12 @@ def test_suppression():
     assert allowed([2], **settings) == [0, 2, 3, 4, 5, 6, 7, 9]
 
 
+def test_a_span_that_begins_before_the_speech_ends_must_be_finished():
+    answers = [6], [6, 0], [6, 0, 7], [6, 0, 7, 7], [6, 0, 8, 8]
+    may_stop = [4 in allowed(answer, **TIMED, speech_until=8) for answer in answers]
+    assert may_stop == [False, False, True, False, True]
+
+
 @pytest.mark.parametrize(
     ("answer", "expected"),
     [
