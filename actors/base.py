@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from greenroom.actors import wire
 from greenroom.actors.identity import fingerprint
@@ -25,6 +25,7 @@ class Actor(ABC):
         self._name = name
         self._options = options
         self._description: bytes | None = None
+        self._opening: Future[bytes] | None = None
         self._hold = Hold()
         # One piece of work at a time, in order. A call cancelled while it waits here never starts.
         self._worker = ThreadPoolExecutor(1, f"greenroom-{name}")
@@ -36,13 +37,16 @@ class Actor(ABC):
         """
         if self._description:  # the worker may have a long queue
             return self._description
-        return await asyncio.wrap_future(self._worker.submit(self._open_once))
+        self._opening = self._worker.submit(self._open_once)
+        return await asyncio.wrap_future(self._opening)
 
     @abstractmethod
     async def stats(self, _: bytes) -> bytes:
         """Answers between two pieces of work, so an actor that is stuck in one never does."""
 
     async def close(self, _: bytes) -> bytes:
+        if self._opening and self._opening.running():  # other models may share this event loop
+            await asyncio.gather(asyncio.wrap_future(self._opening), return_exceptions=True)
         self._worker.shutdown(cancel_futures=True)
         self._hold.close()
         return wire.pack({})

@@ -66,9 +66,8 @@ def share_gpus(models: Models, gpus: int) -> dict[str, EngineOptions]:
         if part in fixed:
             filled["gpu_share"] = fixed[part]
         elif part in shares:
-            filled["gpu_share"] = max(
-                _SMALLEST_SHARE, math.floor(1000 * room * shares[part]) / 1000
-            )
+            share = math.floor(1000 * room * shares[part]) / 1000
+            filled["gpu_share"] = max(share, _SMALLEST_SHARE)
         options[name] = engine.with_own(component_name, **filled)
     return options
 

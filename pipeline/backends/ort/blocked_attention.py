@@ -100,7 +100,7 @@ def _mask_of(node: onnx.NodeProto, makers: dict[str, onnx.NodeProto], graph: Gra
 
 def _as_loop(attention: onnx.NodeProto, mask: _Mask) -> list[onnx.NodeProto]:
     [result] = attention.output
-    given = {name.upper(): value for name, value in mask._asdict().items()}
+    given: dict[str, str] = {name.upper(): value for name, value in mask._asdict().items()}
     given |= dict(zip("QKV", attention.input, strict=False)) | {"RESULT": result, "": ""}
 
     def renamed(name: str) -> str:

@@ -24,6 +24,8 @@ from greenroom.serve.settings import HttpSettings
 
 logger = logging.getLogger(__name__)
 
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 60, 3600
+
 
 class Front:
     """Starts to load its models at once, on the running event loop. It needs no Ray.
@@ -51,7 +53,9 @@ class Front:
         self._is_draining = False
         self._exchanges: set[asyncio.Future[None]] = set()
         self._drivers: list[Driver] = []
-        self.opening = asyncio.create_task(self._open(new_driver))
+        self._new_driver = new_driver
+        self._retries: list[asyncio.Task[None]] = []
+        self.opening = asyncio.create_task(self._open())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -70,35 +74,45 @@ class Front:
         return len(self._exchanges)
 
     async def close(self) -> None:
-        self.opening.cancel()
+        for task in (self.opening, *self._retries):
+            task.cancel()
         await asyncio.gather(*(driver.close() for driver in self._drivers))
 
-    async def _open(self, new_driver: Callable[[str], Driver]) -> list[str]:
+    async def _open(self) -> list[str]:
         models = self._catalog.models
-        await asyncio.gather(*(self._load(model, new_driver) for model in models))
+        await asyncio.gather(*map(self._load, models))
         failures = {model.name: model.failure for model in models if model.failure}
         if len(failures) == len(models):
             raise none_loads(failures)
+        self._retries = [asyncio.create_task(self._retry(one)) for one in models if one.failure]
         return [name for model in models if not model.failure for name in model.names]
 
-    async def _load(self, model: ServedModel, new_driver: Callable[[str], Driver]) -> None:
+    async def _load(self, model: ServedModel) -> None:
         use_threads(model.threads)
         driver = None
         try:
-            self._drivers.append(driver := await asyncio.to_thread(new_driver, model.name))
+            self._drivers.append(driver := await asyncio.to_thread(self._new_driver, model.name))
             driver.watch = partial(self._watch, model.name)
             await driver.open()
             model.serve(driver)
         except Exception as error:
             if self._catalog.only:
                 raise
-            logger.warning("%s is not served: %s", model.name, error)
-            # A new error, since the traceback of this one holds whatever had been loaded.
             cause = str(error) if isinstance(error, GreenroomError) else one_line(error)
-            model.fail(GreenroomError(cause))
+            if not model.failure:
+                logger.warning("%s is not served: %s", model.name, cause)
+            model.fail(GreenroomError(cause))  # without the traceback, which holds what had loaded
             if driver:
                 self._drivers.remove(driver)
                 await driver.close()
+
+    async def _retry(self, model: ServedModel) -> None:
+        """Memory may have come free, or a new deployment's replicas replaced the old ones."""
+        pause = _RETRY_SECONDS
+        while model.failure:
+            await asyncio.sleep(pause)
+            await self._load(model)
+            pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
     async def _watch(self, model: str, pieces: Pieces) -> Pieces:
         try:
@@ -110,9 +124,8 @@ class Front:
 
     async def _exchange(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._is_draining:
-            return await refusal(ApiError(503, "the server is shutting down"), scope)(
-                scope, receive, send
-            )
+            reply = refusal(ApiError(503, "the server is shutting down"), scope)
+            return await reply(scope, receive, send)
         self._exchanges.add(ended := asyncio.Future[None]())
         try:
             await self._app(scope, receive, send)

@@ -8,12 +8,13 @@ import openai
 import pytest
 
 from greenroom import InputError, ModelError
+from greenroom.actors.component import ComponentActor
 from greenroom.actors.decoder import DecoderActor
 from greenroom.actors.driver import pool
 from greenroom.pipeline.errors import OverloadedError, ReplicaLostError
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.protocols.endpoints import COMPLETIONS
-from greenroom.serve import in_process
+from greenroom.serve import front, in_process
 from greenroom.serve.config import ServiceConfig
 from greenroom.serve.http import catalog, queues
 from greenroom.serve.lineup import Lineup
@@ -166,6 +167,20 @@ def test_one_that_is_slow_to_load_keeps_no_other_waiting(tiny_llama, monkeypatch
         with pytest.raises(openai.InternalServerError, match="slow is loading"):
             complete(service, "slow")
     assert names.result() == ["slow", "quick"]
+
+
+def test_one_that_failed_is_tried_again(tiny_llama, tiny_vlm, monkeypatch):
+    def refuse(actor):
+        raise ModelError("no memory")
+
+    monkeypatch.setattr(front, "_RETRY_SECONDS", 0.05)
+    with ExitStack() as stack:
+        with monkeypatch.context() as patch:
+            patch.setattr(ComponentActor, "_open", refuse)
+            service = stack.enter_context(running(models={"text": tiny_llama, "eyes": tiny_vlm}))
+            assert service.health()["status"] == "degraded"
+        eventually(lambda: service.health()["status"] == "ready")
+        assert complete(service, "eyes").usage.completion_tokens == 6
 
 
 def test_a_server_of_which_none_loads_names_each_cause(declined):

@@ -38,6 +38,7 @@ class ServedModel:
     def serve(self, driver: Driver) -> None:
         """The driver is open, on the event loop that serves the requests."""
         self.driver, self.service = driver, Service(driver, self.name, self._fetch)
+        self.failure = None
         self._has_settled.set()
 
     def fail(self, failure: GreenroomError) -> None:
