@@ -33,6 +33,7 @@ from greenroom.pipe import open_package
 from greenroom.pipeline.errors import GreenroomError, InputError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.serve.backpressure import pace_replica
 from greenroom.serve.config import Hosting, ModelConfig, ServiceConfig
 from greenroom.serve.front import Front
 from greenroom.serve.lineup import Lineup
@@ -190,12 +191,13 @@ class Ingress:
 
         self._front = Front(models, settings, new_driver)
         self._proxies = Proxies()
-        self._limiting = asyncio.create_task(self._proxies.limit_stalls())
+        self._limiting = asyncio.create_task(self._proxies.limit_clients())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
             if self._proxies.hide_addresses:
                 scope["client"] = None
+            pace_replica(receive)
             await self._front(scope, receive, partial(_send_without_id, send))
 
         return answer

@@ -8,6 +8,7 @@ from ray.exceptions import RayError
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 from ray.serve.context import _get_global_client
 
+from greenroom.serve.backpressure import proxy_pacer
 from greenroom.serve.http.addresses import is_loopback
 from greenroom.serve.http.pace import stall_limiter
 
@@ -23,17 +24,18 @@ class Proxies:
         """HAProxy connects from its own, and passes on whatever a client says of itself."""
         return RAY_SERVE_ENABLE_HA_PROXY and not is_loopback(self._serve.http_config.host)
 
-    async def limit_stalls(self) -> None:
-        """Of each proxy, as they come and go.
+    async def limit_clients(self) -> None:
+        """Their stalls and their speed, in each proxy, as those come and go.
 
         Serve takes an answer as fast as it is made and keeps it for the reader, without limit,
         so the ingress never sees one stall.
         """
-        limit, limited = stall_limiter(), set[Any]()
+        limit, pace, limited = stall_limiter(), proxy_pacer(), set[Any]()
 
         def in_proxy(proxy: Any) -> None:
             _, server = proxy._start_http_server_task.result()
             limit(server)
+            pace(proxy.http_proxy)
 
         while not RAY_SERVE_ENABLE_HA_PROXY:  # which has its own limit
             with suppress(RayError):  # one that is starting or dying
