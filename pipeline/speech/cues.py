@@ -1,10 +1,10 @@
 """Cutting timed words into subtitles that can be read."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
+from typing import NamedTuple
 
 from greenroom.pipeline.speech import scripts
 from greenroom.pipeline.speech.subtitles import line
@@ -32,36 +32,77 @@ def cut(words: Sequence[Word], until: float, label: str = "") -> list[Cue]:
 
     Each cue begins with the `label`.
     """
-    room = LINE_WIDTH - scripts.width(label)
-    parts = [part for word in words if line(word.word) for part in _fitted(word, room)]
-    breaks = [_break_cost(*pair) for pair in pairwise(parts)]
-    best: list[tuple[float, int, str]] = [(0, 0, "")]  # its cost, and its last cue's start and text
+    text = _Text(words, label)
+    parts = text.parts
+    best = [_Way(0, 0, 0)]  # for the first so many parts
     for end in range(1, len(parts) + 1):
-        ways = []
-        for start in reversed(range(end)):
-            own = parts[start:end]
-            if not _may_share_a_cue(own) or not (laid := _laid_out(own, breaks[start:], label)):
-                break
-            cost, text = laid
-            cost += 1 + _FLASH * max(0, 1 - (own[-1].end - own[0].start) / _READABLE_SECONDS)
-            ways.append((best[start][0] + cost + (breaks[start - 1] if start else 0), start, text))
-        best.append(min(ways))
+        ways = text.last_cues(end)
+        best.append(min(way._replace(cost=best[way.start].cost + way.cost) for way in ways))
 
     cues, end = [], len(parts)
     while end:
-        _, start, text = best[end]
+        _, start, middle = best[end]
         began, ended = parts[start].start, parts[end - 1].end
         ended = min(max(ended, began + _READABLE_SECONDS), began + MAX_SECONDS, until)
-        cues.append(Cue(round(began, 3), round(ended, 3), text))
+        halves = parts[start:middle], parts[middle:end]
+        lines = (line("".join(part.word for part in half)) for half in halves)
+        cues.append(Cue(round(began, 3), round(ended, 3), label + "\n".join(filter(None, lines))))
         end, until = start, began
     return cues[::-1]
+
+
+class _Way(NamedTuple):
+    cost: float
+    start: int  # of its last cue
+    middle: int  # where that cue's first line ends
+
+
+class _Text:
+    """Words that each fit a line, and the cost of a break before each."""
+
+    def __init__(self, words: Sequence[Word], label: str) -> None:
+        self._indent = scripts.width(label)
+        room = LINE_WIDTH - self._indent
+        self.parts = [part for word in words if line(word.word) for part in _fitted(word, room)]
+        self._breaks = [0, *starmap(_break_cost, pairwise(self.parts))]
+        self._edges = [0, *accumulate(scripts.width(part.word) for part in self.parts)]
+
+    def last_cues(self, end: int) -> Iterator[_Way]:
+        """Each cue that can end before this part, with its own cost. One part alone always can."""
+        parts = self.parts
+        for start in reversed(range(end)):
+            seconds = parts[end - 1].end - parts[start].start
+            if start + 1 < end:
+                pause = parts[start + 1].start - parts[start].end
+                if seconds > MAX_SECONDS or pause >= _LONG_PAUSE:
+                    return
+            if not (layouts := list(self._layouts(start, end))):
+                return
+            cost, middle = min(layouts)
+            cost += _SLACK * (1 - self._width(start, end) / (2 * LINE_WIDTH)) ** 2
+            cost += _FLASH * max(0, 1 - seconds / _READABLE_SECONDS)
+            yield _Way(1 + self._breaks[start] + cost, start, middle)
+
+    def _layouts(self, start: int, end: int) -> Iterator[tuple[float, int]]:
+        """One line if that will do, or else each pair of lines that will."""
+        if self._indent + self._width(start, end) <= LINE_WIDTH:
+            yield 0, end
+            return
+        for middle in range(start + 1, end):
+            upper, lower = self._indent + self._width(start, middle), self._width(middle, end)
+            if max(upper, lower) <= LINE_WIDTH:
+                unevenness = abs(upper - lower) / LINE_WIDTH
+                yield _LINE_BREAK * self._breaks[middle] + _UNEVEN_LINES * unevenness, middle
+
+    def _width(self, start: int, end: int) -> int:
+        return self._edges[end] - self._edges[start] - self.parts[start].word.startswith(" ")
 
 
 def _fitted(word: Word, room: int) -> Iterator[Word]:
     """In parts, if it is too long for a line."""
     text = " " * word.word[:1].isspace() + line(word.word) + " " * word.word[-1:].isspace()
     cuts = [0]
-    while scripts.width(text[cuts[-1] :].strip()) > room:
+    while scripts.width(text[cuts[-1] :].lstrip()) > room:
         ends = range(cuts[-1] + 1, min(cuts[-1] + room + 1, len(text)))
         fitting = [end for end in ends if scripts.width(text[cuts[-1] : end]) <= room]
         cuts.append(max(fitting, key=lambda at: (not scripts.clings(text[at - 1], text[at]), at)))
@@ -83,26 +124,3 @@ def _break_cost(before: Word, after: Word) -> float:
     if ending.endswith(scripts.CLAUSE_ENDS):
         return _AFTER_CLAUSE * (1 - pause / 2)
     return cost - (cost - _AFTER_CLAUSE) * pause
-
-
-def _may_share_a_cue(words: Sequence[Word]) -> bool:
-    longest = max((after.start - before.end for before, after in pairwise(words)), default=0)
-    is_brief = round(words[-1].end - words[0].start, 3) <= MAX_SECONDS
-    return len(words) == 1 or (is_brief and longest < _LONG_PAUSE)
-
-
-def _laid_out(words: Sequence[Word], breaks: list[float], label: str) -> tuple[float, str] | None:
-    """On one line if they fit, or else on the best two; with the cost of that."""
-    texts = [label + words[0].word.lstrip(), *(word.word for word in words[1:])]
-    whole = "".join(texts)
-    slack = _SLACK * (1 - scripts.width(whole) / (2 * LINE_WIDTH)) ** 2
-    if scripts.width(line(whole)) <= LINE_WIDTH:
-        return slack, line(whole)
-    best = math.inf, ""
-    for at, cost in zip(accumulate(map(len, texts[:-1])), breaks, strict=False):
-        lines = line(whole[:at]), line(whole[at:])
-        upper, lower = map(scripts.width, lines)
-        if max(upper, lower) <= LINE_WIDTH:
-            cost = _LINE_BREAK * cost + _UNEVEN_LINES * abs(upper - lower) / LINE_WIDTH
-            best = min(best, (slack + cost, "\n".join(lines)))
-    return best if best[1] else None

@@ -1,7 +1,6 @@
 """Segments as SRT, as WebVTT, or as lines with their times."""
 
 import html
-import math
 import re
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
@@ -28,14 +27,14 @@ def written(cues: Iterable[Cue], form: Subtitles) -> Iterator[str]:
 
 
 def cues_of(segments: Iterable[Segment]) -> Iterator[Cue]:
-    """In the order of their starts. Those of two channels may take turns, so they wait a little."""
+    """In the order of their starts. Those of split channels take turns, so they come at the end."""
     waiting: list[Cue] = []
     for segment in segments:
-        waiting = sorted([*waiting, *(segment.cues or ())], key=attrgetter("start"))
-        settled = segment.start if segment.channel else math.inf
-        while waiting and waiting[0].start <= settled:
-            yield waiting.pop(0)
-    yield from waiting
+        if segment.channel:
+            waiting += segment.cues or ()
+        else:
+            yield from segment.cues or ()
+    yield from sorted(waiting, key=attrgetter("start"))
 
 
 def label(channel: int | None) -> str:

@@ -16,6 +16,8 @@ from greenroom.pipeline.speech.words import TimedToken, evenly_timed, words_of
 
 # All in seconds.
 _EARLINESS = 0.15  # by which attention runs ahead of the voice
+_LATENESS = 0.4  # and by which it may miss the first word after a pause
+_LEAD_IN = 0.1  # the detector is about so late to notice a voice
 _SHORTEST_PAUSE = 0.15  # less may lie inside a word
 _SHORTEST_WORD = 0.02  # so that no cue is empty
 
@@ -92,7 +94,7 @@ def _voiced(word: Word, speech: list[Stretch]) -> Word:
     own = max(speech, key=heard.overlap)
     if not heard.overlap(own):
         return word
-    start = max(word.start, own.start - _EARLINESS)
+    start = own.start - _LEAD_IN if word.start < own.start + _LATENESS else word.start
     return replace(word, start=start, end=max(start, min(word.end, own.end)))
 
 

@@ -143,6 +143,8 @@ def test_a_path_is_not_a_file(whisper):
     path = {"file": (None, str(ENGLISH))}
     response = whisper.http.post("/v1/audio/transcriptions", files=path)
     assert (response.status_code, response.json()["error"]["param"]) == (400, "file")
+    response = whisper.http.post("/v1/audio/transcriptions", files={"user": b"RIFF"})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "file")
 
 
 def test_each_model_refuses_the_others_work(whisper, coder):

@@ -4,6 +4,7 @@ import logging
 import posixpath
 from collections import Counter
 
+from greenroom.batch.read.folder import KINDS
 from greenroom.batch.read.inputs import Source
 from greenroom.batch.resume.ledger import Ledger
 from greenroom.batch.storage import Location
@@ -29,7 +30,8 @@ class SubtitleFolder:
 
     def write(self, ledger: Ledger) -> None:
         """A file that is there stays as it is, since somebody may have corrected it."""
-        stems = Counter(_stem(entry.columns["file"]).casefold() for entry in ledger.entries())
+        names = (entry.columns["file"] for entry in ledger.entries())
+        stems = Counter(_stem(name).casefold() for name in names if _is_recording(name))
         for _, columns, outcome in ledger.entries():
             if outcome.segments is None:
                 continue
@@ -43,6 +45,10 @@ class SubtitleFolder:
                 file.write_atomically(content)
             elif file.info().size != len(content) or file.read(len(content)) != content:
                 logger.warning("%s has changed since it was written, and is left as it is", file)
+
+
+def _is_recording(name: str) -> bool:
+    return KINDS[posixpath.splitext(name)[1].lower()] in ("audio", "video")
 
 
 def _stem(name: str) -> str:

@@ -74,12 +74,14 @@ async def read_form(request: Request, lists: Collection[str]) -> AsyncIterator[J
     except OSError as error:
         raise UnavailableError(f"the server cannot keep the upload: {error.strerror}") from None
 
-    fields: Json = {}
-    for spelt, given in form.multi_items():
-        name = spelt.removesuffix("[]")
-        value = given.file if isinstance(given, UploadFile) else given
-        fields[name] = [*fields.get(name, ()), value] if name in lists else value
     try:
+        fields: Json = {}
+        for spelt, given in form.multi_items():
+            name = spelt.removesuffix("[]")
+            if isinstance(given, UploadFile) and name != "file":
+                raise ApiError(400, "the recording must be the form's `file`", param="file")
+            value = given.file if isinstance(given, UploadFile) else given
+            fields[name] = [*fields.get(name, ()), value] if name in lists else value
         yield fields
     finally:
         await form.close()
