@@ -12,6 +12,7 @@ import numpy as np
 from greenroom.kernels.arrays import Array
 
 _MOST_COLUMNS = 1024  # that are looked at, of each matrix
+_RUN = 128  # of adjacent ones
 _INPUT_SIZES = 0.4, 10  # the guess is trusted only so far
 _WEIGHT_SIZES = 0.1, 10
 _TINY = np.float32(1e-30)
@@ -62,10 +63,13 @@ class Balance:
 
 def _weight_sizes(matrix: Array) -> Array:
     """Each depth's mean magnitude, with every column counting alike, over that of a usual depth."""
-    step = -(-matrix.shape[1] // _MOST_COLUMNS)
-    magnitudes = matrix[:, ::step].astype(np.float32, "F")  # the layout decides how sums round
-    np.abs(magnitudes, out=magnitudes)
-    with np.errstate(invalid="ignore"):
-        magnitudes /= magnitudes.mean(axis=0) + _TINY
-    sizes: Array = magnitudes.mean(axis=1)
+    depth, columns = matrix.shape
+    totals = np.zeros((depth, _RUN), np.float32)
+    for first in range(0, columns, _RUN * -(-columns // _MOST_COLUMNS)):
+        run = matrix[:, first : first + _RUN].astype(np.float32, "C")  # so that sums round alike
+        np.abs(run, out=run)
+        with np.errstate(invalid="ignore"):
+            run *= 1 / (run.sum(axis=0) + _TINY)
+        totals[:, : run.shape[1]] += run
+    sizes: Array = totals.sum(axis=1)
     return sizes / (np.median(sizes[sizes != 0]) if sizes.any() else 1)

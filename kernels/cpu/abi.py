@@ -148,11 +148,16 @@ Experts = _struct(
     bias=c_void_p,
     **dict.fromkeys(("alpha", "beta", "limit"), c_float),
 )
+Matrix = _struct(
+    "matrix_view",
+    data=c_void_p,
+    **dict.fromkeys(("depth_stride", "column_stride"), c_int64),
+    **dict.fromkeys(("depth", "columns", "format"), c_int32),
+)
 Fit = _struct(
     "fit_args",
-    matrix=c_void_p,
-    **dict.fromkeys(("depth_stride", "column_stride"), c_int64),
-    **dict.fromkeys(("depth", "columns", "format", "bits"), c_int32),
+    matrix=Matrix,
+    bits=c_int32,
     ranges=c_void_p,
     range_count=c_int32,
     **dict.fromkeys(("gains", "importance", "codes", "scales", "zeros"), c_void_p),

@@ -23,10 +23,7 @@ def fit(
     blocks = Blocks.empty(matrix.shape[1], len(gains) // BLOCK, bits)
     shares = np.array(ranges, np.float32)
     args = abi.Fit(
-        matrix.ctypes.data,
-        *matrix.strides,
-        *matrix.shape,
-        abi.FORMATS.index(matrix.dtype.name),
+        matrix_view(matrix),
         bits,
         shares.ctypes.data,
         len(shares),
@@ -34,3 +31,8 @@ def fit(
     )
     library.dll.gr_fit(ctypes.byref(args))
     return blocks
+
+
+def matrix_view(matrix: Array) -> ctypes.Structure:
+    number_format = abi.FORMATS.index(matrix.dtype.name)
+    return abi.Matrix(matrix.ctypes.data, *matrix.strides, *matrix.shape, number_format)

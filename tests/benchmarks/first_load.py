@@ -12,6 +12,7 @@ from greenroom.pipe import open_package
 from greenroom.pipeline.backends.select import open_decoder
 from greenroom.pipeline.files import home
 from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.fingerprint import weights_fingerprint
 
 
 def private_bytes():
@@ -24,7 +25,7 @@ def measure(spec, options):
     sizes, is_over = [private_bytes()], threading.Event()
 
     def watch():
-        while not is_over.wait(0.02):
+        while not is_over.wait(0.1):
             sizes.append(private_bytes())
 
     threading.Thread(target=watch, daemon=True).start()
@@ -41,10 +42,12 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     spec, store = open_package(arguments.model, EngineOptions()), home()
+    weights_fingerprint(spec)
     print("| Precision | Load | Time | Processor's time | Private memory |\n|---|---|--:|--:|--:|")
     for precision in arguments.precisions:
         options = EngineOptions(device="cpu", precision=precision, threads=arguments.threads)
         with tempfile.TemporaryDirectory(dir=store) as os.environ["GREENROOM_HOME"]:
+            (home() / "hashes").symlink_to(store / "hashes")  # a pull leaves these behind
             for load in ("First", "Second"):
                 seconds, spent, peak = measure(spec, options)
                 figures = f"{seconds:.1f} s | {spent:.1f} s | {peak / 1e6:.0f} MB"

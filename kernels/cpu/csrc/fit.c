@@ -1,16 +1,14 @@
 // Fitting blocks of codes to a matrix (see quantize.py, and reference/fitting.py for the same in NumPy).
 //
 // Each lane has a column of its own, and no product is fused, so every build gives the same codes.
-#include "kernel.h"
-#include "simd.h"
+#include "columns.h"
 #include "vector_math.h"
 
 #define TINY 1e-30f
 
 typedef struct {
-    const char *matrix;
-    int64_t depth_stride, column_stride;  // in bytes
-    int32_t depth, columns, format, bits;
+    matrix_view matrix;
+    int32_t bits;
     const float *ranges;
     int32_t range_count;
     const float *gains, *importance;  // padded to whole blocks
@@ -28,24 +26,6 @@ INLINE vec nearest(vec x) { return (x + ROUNDER) - ROUNDER; }
 INLINE vec within(vec x, vec low, vec high) { return smaller(larger(x, low), high); }
 INLINE vec step_of(vec x, grid grid, float top_code) {
     return nearest(within(x * (1 / grid.scale), -grid.zero, top_code - grid.zero));
-}
-
-// Past the matrix's edges there are zeros.
-INLINE void read_block(number_format format, const fit_args *op, int first_column, int block, vec *numbers) {
-    union {
-        vec floats[BLOCK];
-        hvec halves[BLOCK];
-    } raw = {0};
-    const int size = format_bytes(format), depths = min(BLOCK, op->depth - block * BLOCK);
-    const int64_t stride = op->depth_stride;
-    for (int lane = 0; lane < min(LANES, op->columns - first_column); lane++) {
-        const char *from = op->matrix + (first_column + lane) * op->column_stride + block * BLOCK * stride;
-        for (int i = 0; i < depths; i++) memcpy((char *)&raw + (i * LANES + lane) * size, from + i * stride, size);
-    }
-    for (int i = 0; i < BLOCK; i++) {
-        const vec x = format == F32 ? raw.floats[i] : format == F16 ? from_f16(raw.halves[i]) : from_bf16(raw.halves[i]);
-        numbers[i] = x * op->gains[block * BLOCK + i];
-    }
 }
 
 // The grid with the least weighted squared error.
@@ -84,8 +64,8 @@ INLINE void fit_block(int bits, const fit_args *op, int first_column, int block,
             words[word] |= (uvec)__builtin_convertvector(code, ivec) << i * bits;
         }
     }
-    for (int lane = 0; lane < min(LANES, op->columns - first_column); lane++) {
-        const int64_t at = (int64_t)(first_column + lane) * ceil_div(op->depth, BLOCK) + block;
+    for (int lane = 0; lane < min(LANES, op->matrix.columns - first_column); lane++) {
+        const int64_t at = (int64_t)(first_column + lane) * ceil_div(op->matrix.depth, BLOCK) + block;
         op->scales[at] = stored[lane];
         op->zeros[at] = best.zero[lane];
         for (int word = 0; word < bits; word++) {
@@ -96,14 +76,15 @@ INLINE void fit_block(int bits, const fit_args *op, int first_column, int block,
 }
 
 EXPORT void gr_fit(const fit_args *op) {
-    enum { BAND = 64 };  // of columns: whichever way the matrix lies, a cache line is then fetched once
-    for (int band = 0; band < op->columns; band += BAND)
-        for (int block = 0; block * BLOCK < op->depth; block++)
-            for (int column = band; column < min(band + BAND, op->columns); column += LANES) {
+    const matrix_view *matrix = &op->matrix;
+    // So many columns go down together that, whichever way the matrix lies, a cache line is fetched once.
+    const int band = matrix->depth_stride < matrix->column_stride ? LANES : 256;
+    for (int first = 0; first < matrix->columns; first += band)
+        for (int block = 0; block * BLOCK < matrix->depth; block++)
+            for (int column = first; column < min(first + band, matrix->columns); column += LANES) {
                 vec numbers[BLOCK];
-                if (op->format == F32) read_block(F32, op, column, block, numbers);
-                if (op->format == F16) read_block(F16, op, column, block, numbers);
-                if (op->format == BF16) read_block(BF16, op, column, block, numbers);
+                read_block(matrix, column, block, numbers);
+                for (int i = 0; i < BLOCK; i++) numbers[i] *= op->gains[block * BLOCK + i];
                 if (op->bits == 4) fit_block(4, op, column, block, numbers);
                 if (op->bits == 8) fit_block(8, op, column, block, numbers);
             }

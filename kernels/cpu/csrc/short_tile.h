@@ -8,7 +8,7 @@
 #include "tile.h"
 
 // Q8_SHORT: 32 depths, rotated. Codes are 128 too high. Without that, each short's have a Euclidean length of at most
-// 190 (see short_panels.py). Line l holds depths l, l + 8, l + 16 and l + 24.
+// 190 (see short_pack.c). Line l holds depths l, l + 8, l + 16 and l + 24.
 typedef struct {
     uint8_t scales[PANEL][2];
     uint8_t lines[8][PANEL][4];
