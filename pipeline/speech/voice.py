@@ -1,5 +1,6 @@
 """Where somebody speaks, by Silero's voice detector."""
 
+import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -88,7 +89,7 @@ class Detector:
     def chances(self, samples: Array) -> Array:
         sound = Loudness(samples, self._rate).normalised(samples)  # it misses faint voices
         if self._rate != _RATE:
-            places = np.arange(0, len(sound), self._rate / _RATE)
+            places = np.arange(math.ceil(len(sound) * _RATE / self._rate)) * self._rate / _RATE
             sound = np.interp(places, np.arange(len(sound)), sound)
         sound = np.pad(sound, (0, -len(sound) % _FRAME))
         sound += self._random.uniform(-_ROOM_TONE, _ROOM_TONE, len(sound))

@@ -33,10 +33,6 @@ class Window:
     voice: Voice
     is_whole: bool = False  # it is all of the recording, untrimmed
 
-    @staticmethod
-    def of(start: float, samples: Array, rate: int, *, is_whole: bool = False) -> "Window":
-        return Window(start, samples, rate, Voice(Detector(rate).chances(samples)), is_whole)
-
     @property
     def seconds(self) -> float:
         return len(self.samples) / self.rate
@@ -64,7 +60,7 @@ class Window:
         )
 
     def best_cut(self, latest: float) -> float:
-        """In a pause of the second half, so that no word is cut. Fuller windows are fewer."""
+        """In a long pause, so that no word is cut, and a late one, so that windows are few."""
 
         def merit(pause: Stretch) -> float:
             return math.log2(min(pause.seconds, _SPEAKER_GAP)) + pause.start / _WORTH_A_DOUBLING
@@ -77,7 +73,7 @@ class Window:
         return head.loudness.quietest(start - _LAG, min(end, start + _MARGIN + _LAG))
 
     def halves(self) -> list["Window"]:
-        """None if it is too short to be divided."""
+        """Empty if it is too short to be divided."""
         if self.seconds < 2 * _SHORTEST_HALF:
             return []
         return self.parts(self.best_cut(self.seconds * 2 / 3))

@@ -21,6 +21,7 @@ from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.results import Piece
 from greenroom.pipeline.speech.model import SpeechModel
 from greenroom.pipeline.speech.options import SpeechOptions
+from greenroom.pipeline.speech.voice import Voice
 from greenroom.pipeline.speech.windows import Window
 from support.checkpoints import TOKEN_IDS, write_whisper
 from support.real_models import package_or_skip
@@ -171,7 +172,7 @@ def test_a_packages_defaults_make_transformers_prompt(tmp_path, case):
     }
     model = SpeechModel(tiny_with(tmp_path / "package", files))
     brief = model.brief(SpeechOptions(language=case["language"]))
-    window = Window.of(0, clip(), RATE, is_whole=not model.config.return_timestamps)
+    window = Window(0, clip(), RATE, Voice(np.ones(1)), not model.config.return_timestamps)
     request = model.transcription(window, replace(brief, language=brief.language or "es"), 0)
     controls = range(model.config.decoder_start_token_id, model.config.first_timestamp)
     assert request.prompt.input_ids == [token for token in case["sequence"] if token in controls]

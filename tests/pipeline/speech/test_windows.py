@@ -84,7 +84,7 @@ def test_halving_ends_and_loses_no_speech():
     def parts(window):
         return [part for half in window.halves() for part in parts(half)] or [window]
 
-    window = Window.of(0, np.tile(clip(), 5), RATE)
+    [window] = windows_of(np.tile(clip(), 5))
     assert all(part.seconds < 4 for part in parts(window))
     assert sum(part.voice.certain_seconds for part in parts(window)) == pytest.approx(
         window.voice.certain_seconds
