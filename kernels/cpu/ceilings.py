@@ -10,7 +10,7 @@ from greenroom.kernels.cpu import abi
 from greenroom.kernels.cpu.library import Library, ThreadPool, forced_build, usable_libraries
 
 _SCANNED_BYTES = 512 << 20  # more than a last-level cache
-_ROUNDS = 10_000_000  # long enough for the system to give each thread a core
+_ROUNDS = 20_000_000  # long enough for the system to give each thread a core
 _MOST_OPERATIONS = 1 << 37  # for matrix instructions, whose rounds are long
 
 

@@ -15,11 +15,13 @@ from greenroom.kernels import plan as ops
 from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
 from greenroom.kernels.draw import PICK_WIDTH, Draw, Penalties, Want, draw_key, mask_of
 from greenroom.kernels.plan import MAP_ARITY, WEIGHT_DTYPES, Constant, Plan, Rows
+from greenroom.kernels.quantize import quantized
 from greenroom.kernels.step import FED_BACK
 from support.kernel_runs import Case, Span
 
 F32, F16, BF16 = WEIGHT_DTYPES
 QUANTIZED = ("int8", "int4")
+ROUNDED = "rounded to int8"  # a target may round these in its own way
 
 
 class _Maker:
@@ -43,6 +45,8 @@ class _Maker:
         return Constant(None, (self.random.standard_normal(shape) * scale).astype(dtype))
 
     def weight(self, depth, columns, dtype):
+        if dtype == ROUNDED:
+            return quantized(self.weight(depth, columns, F32), 8)
         if dtype not in QUANTIZED:
             return self.constant(depth, columns, dtype=dtype, scale=depth**-0.5)
         bits, shape = int(dtype[-1]), (columns, -(-depth // BLOCK))

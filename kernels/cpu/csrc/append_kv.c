@@ -1,4 +1,4 @@
-// AppendKV. A task is one KV head, with its query heads, for a page's worth of rows.
+// AppendKV. A task is one KV head, with its query heads, for up to a page's worth of rows.
 #include "byte_kv.h"
 #include "rotary.h"
 #include "word_kv.h"
@@ -56,14 +56,19 @@ static void append_row(const append_args *op, const step *step, int row, int hea
     }
 }
 
+// Rows that share a page share its cache lines, so only separate sequences are worth spreading more thinly.
+static int rows_in_task(const append_args *op, const step *step) {
+    return step->rows == step->segments ? max(1, min(PAGE_TOKENS, step->rows * op->cache.heads / (4 * step->threads))) : PAGE_TOKENS;
+}
+
 static int count_tasks(const void *args, const step *step) {
     const append_args *op = args;
-    return ceil_div(step->rows, PAGE_TOKENS) * op->cache.heads;
+    return ceil_div(step->rows, rows_in_task(op, step)) * op->cache.heads;
 }
 
 static void run_task(const void *args, const step *step, int task) {
     const append_args *op = args;
-    const int first = task / op->cache.heads * PAGE_TOKENS, end = min(first + PAGE_TOKENS, step->rows);
+    const int rows = rows_in_task(op, step), first = task / op->cache.heads * rows, end = min(first + rows, step->rows);
     const int head = task % op->cache.heads;
     const rows_view views[] = {op->q, op->k, op->v, op->out};
     for (int row = first; row < end; row++) {

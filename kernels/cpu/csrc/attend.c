@@ -6,7 +6,10 @@
 #include "linear.h"
 #include "word_kv.h"
 
-enum { MAX_STRIPS = MAX_HEAD_SIZE / PANEL };
+enum {
+    MAX_STRIPS = MAX_HEAD_SIZE / PANEL,
+    PARTS_IN_TASK = 16,  // to merge: fewer are not worth sharing out
+};
 
 typedef struct {
     rows_view q, out;
@@ -66,25 +69,30 @@ static void cap_scores(float cap, float *scores) {
     for (int i = 0; i < PAGE_TOKENS; i += LANES) store(scores + i, cap * hyperbolic_tangent(load(scores + i) / cap));
 }
 
-// Turns one query's scores into weights.
-INLINE void weigh(bool roughly, tile *scores, int page_count, int query, softmax_sums *sums) {
-    vec top = splat(NO_SCORE), total = {0};
-    for (int p = 0; p < page_count; p++) {
-        vec page_top = load(scores[p].at[query]);
-        for (int i = LANES; i < PAGE_TOKENS; i += LANES) page_top = larger(load(scores[p].at[query] + i), page_top);
-        top = larger(page_top, top);
-    }
-    const float top_score = lane_max(top);
-    for (int p = 0; p < page_count; p++) {
-        for (int i = 0; i < PAGE_TOKENS; i += LANES) {
-            const vec below = load(scores[p].at[query] + i) - top_score;
-            const vec weights = roughly ? rough_exponential(below) : exponential(below);
-            store(scores[p].at[query] + i, weights);
-            total += weights;
+// Turns scores into weights. All the tops come first, so that no exponential waits for one.
+INLINE void weigh(bool roughly, tile *scores, int page_count, int count, softmax_sums *sums) {
+    for (int query = 0; query < count; query++) {
+        vec top = splat(NO_SCORE);
+        for (int p = 0; p < page_count; p++) {
+            vec page_top = load(scores[p].at[query]);
+            for (int i = LANES; i < PAGE_TOKENS; i += LANES) page_top = larger(load(scores[p].at[query] + i), page_top);
+            top = larger(page_top, top);
         }
+        sums->top_score[query] = lane_max(top);
     }
-    sums->top_score[query] = top_score;
-    sums->total_weight[query] = lane_sum(total);
+    for (int query = 0; query < count; query++) {
+        const float top_score = sums->top_score[query];
+        vec total = {0};
+        for (int p = 0; p < page_count; p++) {
+            vec weights[PANEL_VECTORS];
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+                const vec below = load(scores[p].at[query] + v * LANES) - top_score;
+                total += weights[v] = roughly ? rough_exponential(below) : exponential(below);
+            }
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) store(scores[p].at[query] + v * LANES, weights[v]);
+        }
+        sums->total_weight[query] = lane_sum(total);
+    }
 }
 
 static void clear_sums(const attend_args *op, int count, softmax_sums *sums) {
@@ -135,12 +143,10 @@ static void attend_stretch(const attend_args *op, const step *step, const querie
         }
     }
     const bool in_words = cache->format == I16;
-    for (int query = 0; query < block->count; query++) {
-        if (in_words)
-            weigh(true, scores, page_count, query, sums);
-        else
-            weigh(false, scores, page_count, query, sums);
-    }
+    if (in_words)
+        weigh(true, scores, page_count, block->count, sums);
+    else
+        weigh(false, scores, page_count, block->count, sums);
 
     const int written = (page_count - 1) * PAGE_TOKENS + min(PAGE_TOKENS, end - first_tokens[page_count - 1]);
     if (cache->format == Q8) {
@@ -150,8 +156,7 @@ static void attend_stretch(const attend_args *op, const step *step, const querie
 
     tile words[STRETCH_PAGES / 2];
     float scales[TILE_ROWS];
-    for (int query = 0; in_words && query < block->count; query++)
-        scales[query] = weights_as_words(scores, keys, page_count, query, words);
+    if (in_words) weights_as_words(scores, keys, page_count, block->count, words, scales);
 
     for (int strip = 0; strip < value_strips(cache); strip++) {
         const char *values[STRETCH_PAGES];
@@ -287,12 +292,15 @@ static void run_task(const void *args, const step *step, int task) {
     }
 }
 
-static int count_merges(const void *args, const step *step) { return shared_stretches(args, step) > 0; }
+static int count_merges(const void *args, const step *step) {
+    const int tiles = query_tiles(args, step);
+    return min(min(tiles, step->threads), ceil_div(tiles * shared_stretches(args, step), PARTS_IN_TASK));
+}
 
 static void merge_parts(const void *args, const step *step, int task) {
     const attend_args *op = args;
-    const int tiles = query_tiles(op, step);
-    for (int number = 0; number < tiles; number++) {
+    const int tiles = query_tiles(op, step), tasks = count_merges(op, step);
+    for (int number = task; number < tiles; number += tasks) {
         queries block;
         fill_query_tile(op, step, number, &block);
         const int last = keys_seen(op, step, number / (tiles / step->rows)).last;

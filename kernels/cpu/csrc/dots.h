@@ -16,7 +16,7 @@ enum { SIGNED_CODES = true };
 enum { SIGNED_CODES = false };
 #endif
 
-INLINE ivec add_words(ivec a, ivec b) { return (ivec)((wvec)a + (wvec)b); }
+INLINE ivec add_words(ivec a, ivec b) { return (ivec)((uwvec)a + (uwvec)b); }  // unsigned, so they may wrap
 
 #if defined(GR_VNNI)
 

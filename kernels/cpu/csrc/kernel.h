@@ -12,7 +12,7 @@ enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 512 };
 // How numbers are stored. BF16_DOT is BF16 multiplied in 16 bits, with activations rounded to match.
 // I16 is signed words, with a scale for each column of weights and each row of activations (see words.h).
 // Q8 and Q4 are unsigned codes in blocks, each with a scale and a zero (see blocks.py).
-// The last three are their like for AVX2 (see short_tile.h).
+// Q8_SHORT, Q4_SHORT and Q4_SPREAD are the forms of those that AVX2 multiplies fastest (see short_tile.h).
 typedef enum { F32, F16, BF16, BF16_DOT, I16, Q8, Q4, Q8_SHORT, Q4_SHORT, Q4_SPREAD } number_format;
 enum { BLOCK = 32 };
 

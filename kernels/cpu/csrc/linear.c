@@ -1,5 +1,5 @@
 // Linear, as two kernels. The first normalises the rows and lays them out as tiles; the second
-// multiplies every tile by a few panels, so that each weight is read from memory once a step.
+// multiplies the tiles by the panels, reading each weight from memory once for a whole band of rows.
 #include "linear.h"
 
 #include "low_rank.h"
@@ -8,9 +8,10 @@
 enum {
     STREAMS = 4,               // some cores fetch more from several places than from one, and some less
     CACHED_BYTES = 192 << 10,  // of panels, to stay in any second-level cache
-    BAND_TILES = 264 / TILE_ROWS,
-    SPREAD_BLOCKS = 16,    // of Q4_SHORT, at once
-    FEWEST_TO_SPREAD = 4,  // tiles, for that to pay
+    BAND_ROWS = 264,           // a usual chunk of a prompt, in whole tiles
+    BAND_TILES = BAND_ROWS / TILE_ROWS,
+    SPREAD_BLOCKS = 16,     // of Q4_SHORT, at once
+    FEWEST_TO_SPREAD = 4,   // tiles, for that to pay
     STAGED_IN_TASK = 2048,  // numbers: fewer are not worth sharing out
 };
 
@@ -50,23 +51,31 @@ static void stage_tile(const void *args, const step *step, int task) {
         stage_blocks(op->format, row_of(op->x, number * TILE_ROWS + r), op->x.width, &op->norm, blocks, staged_tile(op, number), r);
 }
 
-// `columns` is a constant for all but a last, ragged panel.
+#define FOR_EACH_VECTOR _Pragma("GCC unroll 8") for (int v = 0, i = 0; v < PANEL_VECTORS && i < columns; v++, i += LANES)
+
+// `columns` is a constant for all but a last, ragged panel. A row's vectors take each step together, to hide its latency.
 INLINE void finish_columns(const linear_args *op, const tile *products, int first_row, int rows, int first_column,
                            int columns) {
     const linear_args own = *op;  // the compiler cannot tell that the stores leave it alone
-    for (int r = 0; r < rows; r++) {
-        _Pragma("GCC unroll 2") for (int i = 0; i < columns; i += LANES) {
-            const int column = first_column + i, left = columns - i;
-            vec y = load(&products->at[r][i]);
-            if (own.bias) y += load_some(own.bias + column, left);
-            if (own.activation) y = activate(own.activation, y);
-            if (own.gated) {
-                vec up = load(&products->at[r][PANEL / 2 + i % (PANEL / 2)]);
-                y *= own.bias ? up + load_some(own.bias + own.out.width + column, left) : up;
+    const float *bias = own.bias ? own.bias + first_column : NULL;
+    for (int r = 0, row = first_row; r < rows; r++, row++) {
+        vec y[PANEL_VECTORS] = {0};
+        FOR_EACH_VECTOR y[v] = load(&products->at[r][i]);
+        if (bias) FOR_EACH_VECTOR y[v] += load_some(bias + i, columns - i);
+        if (own.activation == ACTIVATE_SILU)
+            FOR_EACH_VECTOR y[v] = silu(y[v]);
+        else if (own.activation == ACTIVATE_GELU_TANH)
+            FOR_EACH_VECTOR y[v] = gelu_tanh(y[v]);
+        else if (own.activation)
+            FOR_EACH_VECTOR y[v] = activate(own.activation, y[v]);
+        if (own.gated && columns <= PANEL / 2) {
+            FOR_EACH_VECTOR {
+                const vec up = load(&products->at[r][PANEL / 2 + i % (PANEL / 2)]);
+                y[v] *= bias ? up + load_some(bias + own.out.width + i, columns - i) : up;
             }
-            if (own.residual.data) y += load_some(row_of(own.residual, first_row + r) + column, left);
-            store_some(row_of(own.out, first_row + r) + column, y, left);
         }
+        if (own.residual.data) FOR_EACH_VECTOR y[v] += load_some(row_of(own.residual, row) + first_column + i, columns - i);
+        FOR_EACH_VECTOR store_some(row_of(own.out, row) + first_column + i, y[v], columns - i);
     }
 }
 
@@ -104,8 +113,11 @@ static void end_products(const linear_args *op, const step *step, span tiles, in
 // In streams, the run is cut into STREAMS parts, which give a slice each in turn.
 static void stream_panels(const linear_args *op, const step *step, span run) {
     const int part = ceil_div(run.end - run.first, step->in_streams ? STREAMS : 1), tiles = tile_count(step);
-    const int blocks = block_count(op->format, op->x.width), ahead = bytes_ahead(step);
-    const int slice = step->in_streams ? 1 : takes_one_pass(step->rows) ? blocks : 2, turns = ceil_div(blocks, slice);
+    const bool in_one_pass = takes_one_pass(step->rows), has_small_blocks = is_quantized(op->format);
+    const int blocks = block_count(op->format, op->x.width);
+    const int slice = step->in_streams ? 1 : in_one_pass ? blocks : has_small_blocks ? 4 : 1, turns = ceil_div(blocks, slice);
+    // A first pass races through its block, all of which must have been sent for already.
+    const int ahead = in_one_pass ? bytes_ahead(step) : (has_small_blocks ? 2 : 1) * block_bytes(op->format);
     const size_t bytes = panel_bytes(op->format, op->x.width), tile_bytes = staged_tile_bytes(op->format, op->x.width);
     adapted_rows adapted;
     find_adapted(&op->adapters, 0, step->rows, &adapted);

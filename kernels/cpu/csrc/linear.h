@@ -9,12 +9,15 @@
 static inline int block_depth(number_format format) { return sums_in_shorts(format) ? 4 * short_steps(format) : BLOCK; }
 static inline int block_count(number_format format, int depth) { return ceil_div(depth, block_depth(format)); }
 
+// In a panel.
+static inline size_t block_bytes(number_format format) {
+    if (sums_in_shorts(format)) return short_panel_bytes(format);
+    return is_quantized(format) ? block_panel_bytes(format) : BLOCK * PANEL * format_bytes(format);
+}
+
 // Where a block starts in a panel, which may begin with a scale for each column.
 static inline size_t panel_offset(number_format format, int block) {
-    const size_t scales = PANEL * sizeof(float);
-    if (sums_in_shorts(format)) return scales + (size_t)block * short_panel_bytes(format);
-    if (is_quantized(format)) return (size_t)block * block_panel_bytes(format);
-    return (format == I16 ? scales : 0) + (size_t)block * BLOCK * PANEL * format_bytes(format);
+    return (format == I16 || sums_in_shorts(format) ? PANEL * sizeof(float) : 0) + block * block_bytes(format);
 }
 
 // Where a block starts in a staged tile, which in I16 begins with a scale for each row.
@@ -55,7 +58,8 @@ static inline void multiply_blocks(number_format format, int rows, const void *s
 // After the last block.
 static inline void apply_scales(number_format format, int rows, const void *staged, const void *panel, tile *out) {
     if (format == I16) scale_sums(rows, staged, panel, out);
-    for (int r = 0; sums_in_shorts(format) && r < rows; r++)
+    if (!sums_in_shorts(format)) return;
+    for (int r = 0; r < rows; r++)
         UNROLLED for (int i = 0; i < PANEL; i += LANES) store(&out->at[r][i], load(&out->at[r][i]) * load((const float *)panel + i));
 }
 

@@ -52,41 +52,48 @@ INLINE void store_minus_sums(ivec sums, int16_t *to) {
 // The instruction saturates a pair's products, so beside codes of up to 255 a pair must not add up to more than 128.
 INLINE vec pair_range(vec a, vec b) { return larger(magnitude(a + b), larger(magnitude(a), magnitude(b))); }
 
-INLINE void stage_for_bytes(const float *numbers, short_block *out, int row) {
-    vec x[4];
-    UNROLLED for (int v = 0; v < 4; v++) x[v] = load(numbers + v * LANES);
-    rotate(x);
+INLINE float scale_for_bytes(const vec x[4]) {
     const vec lengths = _mm256_sqrt_ps(two_sums(fmadd(x[0], x[0], x[1] * x[1]), fmadd(x[2], x[2], x[3] * x[3])));
     const vec range = larger(pair_range(x[0], x[1]), pair_range(x[2], x[3]));
-    const float scale = out->scale[row] = scale_for(range * (1.f / INT8_MAX), lengths * (1 / LONGEST_CODES));
+    return scale_for(range * (1.f / INT8_MAX), lengths * (1 / LONGEST_CODES));
+}
 
-    const ivec codes = as_codes(x[0], x[1], x[2], x[3], 1 / scale);
+INLINE float scale_for_nibbles(const vec x[8]) {
+    vec top = {0}, totals[2] = {0};
+    UNROLLED for (int v = 0; v < 8; v++) {
+        top = larger(magnitude(x[v]), top);
+        totals[v / 4] += magnitude(x[v]);
+    }
+    return scale_for(top * (1.f / INT8_MAX), two_sums(totals[0], totals[1]) * (1 / LARGEST_TOTAL));
+}
+
+INLINE void store_for_bytes(const vec x[4], short_block *out, int row) {
+    const ivec codes = as_codes(x[0], x[1], x[2], x[3], 1 / out->scale[row]);
     memcpy(out->codes[row * 8], &codes, sizeof codes);
     store_minus_sums(dot_bytes((ivec){0}, (ivec)((uvec){0} + 0x80808080), codes), out->minus_sums[row]);
 }
 
-INLINE void stage_for_nibbles(const float *numbers, short_block *out, int row) {
-    vec x[8], top = {0}, totals[2] = {0};
-    UNROLLED for (int v = 0; v < 8; v++) {
-        x[v] = load(numbers + v * LANES);
-        top = larger(magnitude(x[v]), top);
-        totals[v / 4] += magnitude(x[v]);
-    }
-    const float scale = out->scale[row] = scale_for(top * (1.f / INT8_MAX), two_sums(totals[0], totals[1]) * (1 / LARGEST_TOTAL));
-
-    const ivec codes[] = {as_codes(x[0], x[1], x[4], x[5], 1 / scale), as_codes(x[2], x[3], x[6], x[7], 1 / scale)};
+INLINE void store_for_nibbles(const vec x[8], short_block *out, int row) {
+    const float factor = 1 / out->scale[row];
+    const ivec codes[] = {as_codes(x[0], x[1], x[4], x[5], factor), as_codes(x[2], x[3], x[6], x[7], factor)};
     const ivec ones = (ivec){0} + 0x01010101;
     memcpy(out->codes[row * 16], codes, sizeof codes);
     store_minus_sums(dot_bytes(dot_bytes((ivec){0}, ones, codes[0]), ones, codes[1]), out->minus_sums[row]);
 }
 
-void stage_shorts(number_format format, const float *x, int blocks, void *staged, int row) {
-    for (int b = 0; b < blocks; b++) {
-        short_block *out = (short_block *)((char *)staged + b * short_block_bytes(format));
-        if (format == Q8_SHORT)
-            stage_for_bytes(x + b * BLOCK, out, row);
-        else
-            stage_for_nibbles(x + b * 2 * BLOCK, out, row);
+INLINE short_block *block_at(number_format format, char *staged, int number) {
+    return (short_block *)(staged + number * short_block_bytes(format));
+}
+
+// A loop for each step, since a block's steps wait for one another, and neighbouring blocks' do not.
+void stage_shorts(number_format format, vec *x, int blocks, void *staged, int row) {
+    if (format == Q8_SHORT) {
+        for (int b = 0; b < blocks; b++) rotate(x + 4 * b);
+        for (int b = 0; b < blocks; b++) block_at(format, staged, b)->scale[row] = scale_for_bytes(x + 4 * b);
+        for (int b = 0; b < blocks; b++) store_for_bytes(x + 4 * b, block_at(format, staged, b), row);
+    } else {
+        for (int b = 0; b < blocks; b++) block_at(format, staged, b)->scale[row] = scale_for_nibbles(x + 8 * b);
+        for (int b = 0; b < blocks; b++) store_for_nibbles(x + 8 * b, block_at(format, staged, b), row);
     }
 }
 

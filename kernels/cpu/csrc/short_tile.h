@@ -36,8 +36,8 @@ static inline int short_panel_bytes(number_format format) {
     return format == Q8_SHORT ? sizeof(short_panel8) : sizeof(short_panel4) + (format == Q4_SHORT ? 8 : 16) * PANEL * 4;
 }
 
-// Makes 32 numbers, or 64 in Q4_SHORT, row `row` of each of `blocks` blocks.
-void stage_shorts(number_format format, const float *x, int blocks, void *staged, int row);
+// Makes 32 numbers, or 64 in Q4_SHORT, row `row` of each of `blocks` blocks. It may change `x`.
+void stage_shorts(number_format format, vec *x, int blocks, void *staged, int row);
 
 // From Q4_SHORT to Q4_SPREAD, which gives the same bits sooner.
 void spread_nibbles(const void *from, int blocks, void *to);

@@ -59,11 +59,12 @@ static void stage_words(const float *x, int depth, const row_norm *norm, row_mom
 
 static void stage_for_shorts(number_format format, const float *x, int depth, const row_norm *norm, row_moments moments,
                              span blocks, char *staged, int row) {
-    float numbers[16 * BLOCK];
+    vec numbers[16 * BLOCK / LANES];
     const int size = block_depth(format), at_once = 16 * BLOCK / size;
+    const row_norm own = *norm;  // the compiler cannot tell that the stores leave it alone
     for (int b = blocks.first; b < blocks.end; b += at_once) {
         const int count = min(at_once, blocks.end - b);
-        for (int i = 0; i < count * size; i += LANES) store(numbers + i, prepared(x, b * size + i, depth, norm, moments));
+        for (int i = 0; i < count * size; i += LANES) numbers[i / LANES] = prepared(x, b * size + i, depth, &own, moments);
         stage_shorts(format, numbers, count, staged + staged_offset(format, b), row);
     }
 }

@@ -43,7 +43,11 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
     const int vectors = takes_one_pass(rows) ? PANEL_VECTORS : PANEL_VECTORS / 2;
     const int depths_in_line = format >= BF16 ? 2 : 1, left_bytes = multiplies_pairs(format) ? 2 : 4;
     const int line_bytes = PANEL * depths_in_line * format_bytes(format), tile_bytes = TILE_ROWS * PANEL * left_bytes;
-    if (rows == TILE_ROWS) ahead = FAR_BYTES;  // a constant, since a full tile has no register to spare
+    // With AVX-512, I16 serves only encoders, whose panel is cached, and has no slot to spare for a prefetch.
+    const bool prefetches = format != I16 || LANES < 16, takes_two = vectors < PANEL_VECTORS;
+    if (rows == TILE_ROWS && !takes_two) ahead = FAR_BYTES;  // a constant, since such a tile has no register to spare
+    // Each pass over a single block fetches half of the next, so that the memory works throughout.
+    const int pace = takes_two && depth <= PANEL ? line_bytes / 2 : line_bytes;
 
     for (int column = 0; column < PANEL; column += vectors * LANES) {
         sums sums;
@@ -59,10 +63,15 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
             if (rows == TILE_ROWS && column == 0 && depth > 8 * PANEL)
                 for (int i = 0; i < tile_bytes; i += CACHE_LINE) __builtin_prefetch(x + 3 * tile_bytes + i);
             const char *end = x + min(PANEL, depth - start) * left_bytes;
-            for (; x < end; x += depths_in_line * left_bytes, line += line_bytes) {
-                for (int i = 0; i < line_bytes; i += CACHE_LINE) __builtin_prefetch(line + ahead + i);
+            const char *fetched = line + ahead + (column ? (line_bytes - pace) * PANEL / depths_in_line : 0);
+            for (; x < end; x += depths_in_line * left_bytes, line += line_bytes, fetched += pace) {
+                if (prefetches) __builtin_prefetch(fetched);
+                if (prefetches && line_bytes > CACHE_LINE) __builtin_prefetch(fetched + pace / 2);
                 add_outer_product(format, rows, vectors, x, line, column, false, sums);
-                if (format == BF16) add_outer_product(format, rows, vectors, x + 4, line, column, true, sums);
+                if (format != BF16) continue;
+                // With 16 registers, keeping the line for its odd depth would push sums out to the stack.
+                if (ACCUMULATORS == 12 && rows * vectors > 8) __asm__ volatile("" : "+r"(line)::"memory");
+                add_outer_product(format, rows, vectors, x + 4, line, column, true, sums);
             }
         }
 

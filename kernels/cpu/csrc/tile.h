@@ -25,7 +25,7 @@ INLINE void clear_rows(int rows, tile *out) {
 enum { FEW_ROWS = 12 };
 static inline bool waits_for_memory(const step *step) { return step->rows <= FEW_ROWS; }
 
-// Or a tile has too few registers for a panel's width, and reads it twice.
+// More rows have too few registers for a panel's width, and take half of it at a time.
 static inline bool takes_one_pass(int rows) { return rows * PANEL_VECTORS <= ACCUMULATORS; }
 
 // How far ahead of a product its panel is fetched. The processor's own prefetcher does best if left the long view: Zen 4

@@ -98,17 +98,23 @@ typedef struct {
     float mean, scale;
 } row_moments;
 
+// Of the numbers less `mean`, or of their squares. Four sums run side by side, to hide the latency of adding.
+INLINE float row_sum(const float *x, int size, float mean, bool of_squares) {
+    vec sums[4] = {0};
+    for (int start = 0; start < size; start += 4 * LANES) {
+        UNROLLED for (int s = 0; s < 4; s++) {
+            const vec v = load_or(x + start + s * LANES, size - start - s * LANES, mean) - mean;
+            sums[s] = of_squares ? fmadd(v, v, sums[s]) : sums[s] + v;
+        }
+    }
+    return lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 INLINE row_moments moments_of(const float *x, const row_norm *norm) {
     if (norm->only_weighs) return (row_moments){0, 1};
     const int size = norm->size;
-    vec total = {0}, squares = {0};
-    for (int i = 0; norm->centered && i < size; i += LANES) total += load_some(x + i, size - i);
-    const float mean = norm->centered ? lane_sum(total) / size : 0;
-    for (int i = 0; i < size; i += LANES) {
-        vec v = load_or(x + i, size - i, mean) - mean;
-        squares = fmadd(v, v, squares);
-    }
-    return (row_moments){mean, 1 / sqrtf(lane_sum(squares) / size + norm->epsilon)};
+    const float mean = norm->centered ? row_sum(x, size, 0, false) / size : 0;
+    return (row_moments){mean, 1 / sqrtf(row_sum(x, size, mean, true) / size + norm->epsilon)};
 }
 
 // The normalised lanes from column `i`; zeros past the end.
@@ -127,5 +133,5 @@ INLINE void normalize_or_copy(const float *x, int size, const row_norm *norm, fl
     if (norm->weight)
         normalize_row(x, norm, out);
     else
-        memcpy(out, x, size * sizeof *x);
+        for (int i = 0; i < size; i += LANES) store_some(out + i, load_some(x + i, size - i), size - i);  // memcpy is slow to start
 }

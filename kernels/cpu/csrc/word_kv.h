@@ -26,29 +26,34 @@ static inline void append_words(const kv_cache *cache, int head, int page, int t
     word_keys *keys = (word_keys *)key_panel(cache, head, page);
     int32_t codes[MAX_HEAD_SIZE];
     keys->scales[token] = as_words(key, size, size, codes);
-    for (int i = 0; i < size; i++) keys->codes[i / 2][token][i % 2] = codes[i];
+    int16_t narrow[MAX_HEAD_SIZE];
+    for (int i = 0; i < size + size % 2; i++) narrow[i] = codes[i];
+    for (int i = 0; i < size; i += 2) memcpy(keys->codes[i / 2][token], narrow + i, 4);
 
     keys->value_scales[token] = as_words(value, size, STRETCH_TOKENS, codes);
-    for (int first = 0; first < size; first += PANEL) {
-        int16_t(*lines)[PANEL][2] = (void *)value_panel(cache, head, page, first / PANEL);
-        for (int i = 0; i < min(PANEL, size - first); i++) lines[token / 2][i][token % 2] = codes[first + i];
+    const int shift = token % 2 * 16;
+    for (int i = 0; i < size; i += LANES) {
+        float *pairs = (float *)value_panel(cache, head, page, i / PANEL) + token / 2 * PANEL + i % PANEL;
+        store(pairs, (vec)(((uvec)load(pairs) & 0xffff0000u >> shift) | ((uvec)load(codes + i) & 0xffff) << shift));
     }
 }
 
-// A query's weights take up their values' scales, and become its row of `left`. Returns the row's scale.
-static inline float weights_as_words(tile *weights, const char *const *keys, int page_count, int query, tile *left) {
-    vec squares[PANEL_VECTORS] = {0};
-    for (int p = 0; p < page_count; p++) {
-        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-            float *at = weights[p].at[query] + v * LANES;
-            const vec scales = load(((const word_keys *)keys[p])->value_scales + v * LANES);
-            const vec scaled = blend(load(at) != 0, load(at) * scales, splat(0));  // an unseen scale may be anything
-            store(at, scaled);
-            squares[v] = fmadd(scaled, scaled, squares[v]);
+// Each query's weights take up their values' scales, and become its row of `left`, with a scale of its own.
+static inline void weights_as_words(tile *weights, const char *const *keys, int page_count, int count, tile *left, float *scales) {
+    for (int query = 0; query < count; query++) {
+        vec squares[PANEL_VECTORS] = {0};
+        for (int p = 0; p < page_count; p++) {
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+                float *at = weights[p].at[query] + v * LANES;
+                const vec value_scales = load(((const word_keys *)keys[p])->value_scales + v * LANES);
+                const vec scaled = blend(load(at) != 0, load(at) * value_scales, splat(0));  // an unseen scale may be anything
+                store(at, scaled);
+                squares[v] = fmadd(scaled, scaled, squares[v]);
+            }
         }
+        scales[query] = word_scale(squares);
     }
-    const float scale = word_scale(squares);
-    for (int p = 0; p < page_count; p++)
-        store_words((int16_t *)left + (p * TILE_ROWS + query) * PANEL, weights[p].at[query], 1 / scale);
-    return scale;
+    for (int query = 0; query < count; query++)
+        for (int p = 0; p < page_count; p++)
+            store_words((int16_t *)left + (p * TILE_ROWS + query) * PANEL, weights[p].at[query], 1 / scales[query]);
 }

@@ -33,6 +33,7 @@ CASES = [
     cases.delta_rule(2, 4, 20, 36, *cases.FUSED_DELTA_RULE, length=40),
     cases.experts(40, 5, 2, 67, 141, BF16, "silu"),
     cases.experts(40, 3, 2, 33, 70, "int4"),
+    cases.experts(40, 3, 2, 33, 70, cases.ROUNDED),
     cases.attention(1, 2, 16, length=400, window=40, sinks=3),
 ]
 

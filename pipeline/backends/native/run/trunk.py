@@ -20,6 +20,7 @@ from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import Tensors
 
 STEP_ROWS = 4096
+_CACHED_ROWS = 1024  # a CPU gains nothing from longer steps, whose buffers outgrow its cache
 _LANES = 256
 
 Keys = Mapping[Ranges | None, Array]  # the first and last that each frame sees
@@ -79,7 +80,8 @@ class TrunkSession:
         spans, executor = spans_of(keys.values()), self.executor
         if (longest := max(map(len, spans))) > STEP_ROWS:
             executor = self._load(capacity_for(longest, _LANES))
-        for step in in_steps(spans, STEP_ROWS, _LANES):
+        most = min(STEP_ROWS, _CACHED_ROWS) if self._target.device == "cpu" else STEP_ROWS
+        for step in in_steps(spans, most, _LANES):
             start, stop = step[0].start, step[-1].stop
             for rows, array in entries.items():
                 executor.write(rows, array[start:stop])
