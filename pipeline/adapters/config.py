@@ -31,17 +31,19 @@ _HARMLESS = {
 }
 # The others, such as PiSSA's and LoftQ's, change the base's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
+_ANY_START = r"(.*\.)?({})"
 
 
-def _compiling(pattern: str) -> str:
+def _compiling(pattern: str, within: str = "{}") -> str:
     try:
-        re.compile(f"({pattern})")
+        re.compile(within.format(pattern))
     except re.error as error:
         raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
     return pattern
 
 
 _Pattern = Annotated[str, AfterValidator(_compiling)]
+_End = Annotated[str, AfterValidator(lambda pattern: _compiling(pattern, _ANY_START))]
 _Modules = _Pattern | list[str]  # a pattern for whole names, or their ends
 
 
@@ -57,8 +59,8 @@ class AdapterConfig(Section):
     r: PositiveInt = 8
     lora_alpha: float = 8
     use_rslora: bool = False
-    rank_pattern: dict[_Pattern, PositiveInt] = Field(default_factory=dict)
-    alpha_pattern: dict[_Pattern, float] = Field(default_factory=dict)
+    rank_pattern: dict[_End, PositiveInt] = Field(default_factory=dict)
+    alpha_pattern: dict[_End, float] = Field(default_factory=dict)
     target_modules: _Modules | None = None
     exclude_modules: _Modules = Field(default_factory=list)
     layers_to_transform: int | list[int] = Field(default_factory=list)
@@ -105,7 +107,9 @@ class AdapterConfig(Section):
 
 
 def _first_match(values: Mapping[str, float], module: str, default: float) -> float:
-    matching = (value for end, value in values.items() if re.fullmatch(rf"(.*\.)?({end})", module))
+    matching = (
+        value for end, value in values.items() if re.fullmatch(_ANY_START.format(end), module)
+    )
     return next(matching, default)
 
 

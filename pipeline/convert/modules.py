@@ -27,11 +27,11 @@ from greenroom.pipeline.package.graph import Graph, attributes
 class Site:
     """A product of the graph. A fused module has one for each of its parts."""
 
+    result: str  # the graph's tensor
     inputs: int  # these two are the whole module's
     outputs: int
     edit_inputs: Edit = np.asarray  # from the module's to the product's, on the last axis
     edit_outputs: Edit = np.asarray
-    result: str = ""  # the graph's tensor
 
 
 def linear_modules(graph: Graph) -> dict[str, list[Site]]:
@@ -78,9 +78,9 @@ def _stored(name: str, writers: Mapping[str, onnx.NodeProto]) -> tuple[str, bool
 
 def _as_it_is(node: onnx.NodeProto, graph: Graph, weight: str, is_transposed: bool) -> Site:
     if node.op_type == "MatMulNBits":
-        return Site(attributes(node)["K"], attributes(node)["N"])
+        return Site(node.output[0], attributes(node)["K"], attributes(node)["N"])
     inputs, outputs = graph.initializers[weight].dims[:: -1 if is_transposed else 1]
-    return Site(inputs, outputs)
+    return Site(node.output[0], inputs, outputs)
 
 
 def _reordered(edit: Edit, order: Array, array: Array) -> Array:
@@ -123,10 +123,9 @@ class _Watcher(GraphWriter):
         *,
         bias: bool = True,
         part: str = "",
-        edit_inputs: Edit = np.asarray,
-        edit_outputs: Edit = np.asarray,
+        **edits: Edit,
     ) -> str:
-        self.sites[own_name(layer), part] = Site(inputs, outputs, edit_inputs, edit_outputs)
+        self.sites[own_name(layer), part] = Site("", inputs, outputs, **edits)
         return layer + part
 
     def constant(self, name: str, array: Array) -> str:
