@@ -52,9 +52,7 @@ class _Reader:
         self._adapter, self._decoder = adapter, decoder
         self._config = AdapterConfig.read(adapter.folder)
         if not is_file(adapter.folder / WEIGHT_FILE):
-            advice = (
-                "adapter_model.bin is a pickle, which is never read, so save it again with peft"
-            )
+            advice = "a .bin is a pickle, which is never read, so save it again with peft"
             raise ModelError(f"it has no {WEIGHT_FILE}; {advice}")
         self._tensors = Shards(adapter.folder, [WEIGHT_FILE])
 

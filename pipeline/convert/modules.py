@@ -37,9 +37,7 @@ class Site:
 def linear_modules(graph: Graph) -> dict[str, list[Site]]:
     """By `own_name`. A mixture's experts are not among them."""
     if graph.model.producer_name != PRODUCER:
-        raise ModelError(
-            "its base is an ONNX export; give the checkpoint, for greenroom to convert"
-        )
+        raise ModelError("its base is an ONNX export; give the checkpoint, to be converted")
     edited, modules = _survey(graph.path.parent), defaultdict(list)
     writers = {name: node for node in graph.model.graph.node for name in node.output}
     for node in (*graph.nodes("MatMul"), *graph.nodes("MatMulNBits")):
@@ -63,9 +61,8 @@ def stored_weight(graph: Graph, name: str) -> Array | None:
     table, head = (weights.get(f"{module}.weight") for module in ("embed_tokens", "lm_head"))
     if name == "lm_head.weight" and head:
         return graph.array(head).T
-    return (
-        graph.array(table) if table and name in ("embed_tokens.weight", "lm_head.weight") else None
-    )
+    is_table = name in ("embed_tokens.weight", "lm_head.weight")  # a tied head is the table too
+    return graph.array(table) if table and is_table else None
 
 
 def _stored(name: str, writers: Mapping[str, onnx.NodeProto]) -> tuple[str, bool]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -125,6 +126,11 @@ def test_files_and_bases_that_cannot_serve(tmp_path, tiny_llama, adapter):
         opened(tiny_llama, adapter, backend="ort")
     with pytest.raises(ModelError, match="as Whisper does"):
         opened(checkpoints.write_whisper(tmp_path / "whisper"), adapter)
+    graph = onnx.load(tiny_llama / "model.onnx", load_external_data=False)
+    graph.producer_name = "pytorch"
+    onnx.save(graph, shutil.copytree(tiny_llama, tmp_path / "export") / "model.onnx")
+    with pytest.raises(ModelError, match="is an ONNX export"):
+        opened(tmp_path / "export", adapter)
     with pytest.raises(ModelError, match="is not an adapter"):
         opened(tiny_llama, tiny_llama)
     tokens = ["<think>", *checkpoints.SPECIAL_TOKENS]
