@@ -73,7 +73,9 @@ def linear(rows, depth, widths, dtype, *features):
     sizes = f"{rows}x{depth}x{'+'.join(map(str, widths))}"
     make = _Maker("-".join(["linear", sizes, str(dtype), *features]), [rows])
     activation = next((name for name in ops.ACTIVATIONS if name in features), None)
-    norm = make.norm(depth, F32 if dtype in QUANTIZED else dtype, centered="layer norm" in features)
+    norm = make.norm(
+        depth, F32 if dtype in (*QUANTIZED, ROUNDED) else dtype, centered="layer norm" in features
+    )
     norm = replace(norm, only_weighs="gains" in features)
     width = widths[0] if "gated" in features else sum(widths)
     op = ops.Linear(
