@@ -41,8 +41,12 @@ def taken_gpus() -> float:
 
 
 def _with_cards(nodes: list[Node]) -> list[Node]:
-    """Ray counts GPUs, but does not say how large they are."""
-    ask = ray.remote(probe.card_sizes).options
+    """Ray counts GPUs, but does not say how large they are.
+
+    The worker that asks must end. CUDA reads CUDA_VISIBLE_DEVICES once in a process, so an actor
+    that got this worker next would run on the node's first GPU, whichever Ray had given it.
+    """
+    ask = ray.remote(max_calls=1)(probe.card_sizes).options
     pending = {
         node: ask(num_cpus=0, max_retries=0, label_selector={"ray.io/node-id": node.id}).remote()
         for node in nodes

@@ -55,7 +55,7 @@ def card_sizes() -> list[int]:
 
 
 def has_gpu() -> bool:
-    """Whether there is a GPU to try. Ray hides them all from an actor that asked for none."""
+    """Whether there is a GPU to try."""
     return has_driver() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 

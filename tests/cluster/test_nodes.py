@@ -17,7 +17,9 @@ from greenroom.actors.driver.routing import Prefixes
 from greenroom.actors.driver.trace import Trace
 from greenroom.cluster import sharing
 from greenroom.cluster.actors import started_actors
+from greenroom.cluster.nodes import working_nodes
 from greenroom.cluster.package import SharedPackage
+from greenroom.kernels.cuda import probe
 from greenroom.pipeline.adapters.loading import with_adapters
 from greenroom.pipeline.convert import convert
 from greenroom.pipeline.errors import TensorsLostError
@@ -171,6 +173,13 @@ async def test_a_lost_decoder_costs_no_token_and_comes_back(actors, fate):
             with suppress(psutil.NoSuchProcess):
                 victims[0].kill()
     assert trace.failovers == 1
+
+
+def test_a_worker_that_has_seen_all_the_cards_is_given_to_no_actor(cluster, monkeypatch):
+    monkeypatch.setattr(probe, "card_sizes", lambda: [os.getpid()] * 3)
+    cards = [node.cards for node in working_nodes(with_cards=True)]
+    assert [len(own) for own in cards] == [2, 2]
+    eventually(lambda: not any(psutil.pid_exists(own[0]) for own in cards))
 
 
 async def test_a_lost_stage_changes_no_text_and_all_stages_come_back(cluster, tmp_path):
