@@ -6,7 +6,7 @@ at the head of the queue, so the oldest always finishes.
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Self
@@ -84,7 +84,7 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Part]:
+    def schedule(self, resting: Container[Sequence] = ()) -> list[Part]:
         """The next step: a row for each running answer, and prompts' rows while they last.
 
         It goes from the oldest on, so whoever is preempted has no part in the step yet.
@@ -98,7 +98,8 @@ class Scheduler:
             spare_logits = self.policy.wanted - len(self.running) - scored
             if served < len(self.running):
                 sequence, served = self.running[served], served + 1
-                if answers <= 0 and _is_decoding(sequence, sequence.scheduled):
+                is_spared = answers <= 0 and _is_decoding(sequence, sequence.scheduled)
+                if is_spared or sequence in resting:
                     continue
                 rows = self._rows_for(sequence, budget)
                 part = self._next_part(sequence, rows, spare_logits)

@@ -34,6 +34,7 @@ class DraftModel(Drawing[_Shadow]):
         self.scheduler = Scheduler.of(decoder, share_prefixes=share_prefixes)
         self._vocabulary = vocabulary
         self._shadows: dict[int, _Shadow] = {}
+        self._resting: set[Tokens] = set()
 
     def promise(self, job: Job) -> float:
         is_too_long = len(job.sequence.tokens) + MAX_DEPTH >= self.scheduler.max_length
@@ -47,8 +48,14 @@ class DraftModel(Drawing[_Shadow]):
             self.scheduler.remove(shadow.sequence)
 
     def _shadows_of(self, jobs: Sequence[Job]) -> list[_Shadow | None]:
+        """With stages, other answers are under way or await their turn, and keep their drafts."""
+        self._resting.clear()
         for shadow in list(self._shadows.values()):
-            self._follow(shadow)
+            answer = shadow.job.sequence
+            if shadow.job in jobs or shadow.seen < len(answer.tokens) <= answer.scheduled:
+                self._follow(shadow)
+            else:
+                self._resting.add(shadow.sequence)
         return [self._shadows.get(job.sequence.id) or self._start(job) for job in jobs]
 
     def _start(self, job: Job) -> _Shadow | None:
@@ -73,7 +80,7 @@ class DraftModel(Drawing[_Shadow]):
 
     def _catch_up(self, shadows: Sequence[_Shadow]) -> list[_Shadow]:
         """One step for all, so a long prompt is taken in over several, while its answer goes on."""
-        parts = self.scheduler.schedule()
+        parts = self.scheduler.schedule(self._resting)
         rows = [(self._shadows[part.sequence.id], part.start, part.end) for part in parts]
         for (shadow, *_), part in zip(rows, parts, strict=True):
             shadow.ahead = shadow.job.sampler.fork() if part.draws else None

@@ -13,6 +13,7 @@ from greenroom.kernels.plan.cuts import borders, cut
 from greenroom.kernels.storage import weight_bytes
 from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
 from greenroom.pipeline.convert import convert
+from greenroom.pipeline.decode.speculation.draft_model import DraftModel
 from greenroom.pipeline.decode.speculation.mtp import Mtp
 from greenroom.pipeline.errors import FaultError
 from greenroom.pipeline.package.reader import read_package
@@ -115,6 +116,20 @@ def test_the_head_drafts_beside_the_last_stage(tmp_path):
         return tokens, total(harness, "drafted_tokens"), total(harness, "accepted_tokens")
 
     assert answer(2) == (whole := answer(1)) and min(whole[1:]) > 0
+
+
+def test_a_draft_model_keeps_its_place_in_answers_that_are_under_way(models):
+    harness = Harness(models["mixed"], stages=3, prefill_chunk=64)
+    small, starts = Harness(models["mixed"], prefill_chunk=64).loop.decoder, []
+    step = small.step
+    small.step = lambda chunks: starts.extend(chunk.start for chunk in chunks) or step(chunks)
+    model = DraftModel(small, VOCABULARY, (), share_prefixes=False)
+    harness.loop.speculator = speculator_with([model])
+    for token in range(5):
+        harness.add([token, 1, 2], 60)
+    harness.finish()
+    assert starts.count(0) == 5
+    assert total(harness, "accepted_tokens") == total(harness, "drafted_tokens") > 5 * 45
 
 
 def test_weights_beyond_the_machines_memory_are_refused_unless_a_budget_says(models, monkeypatch):
