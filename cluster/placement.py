@@ -75,7 +75,8 @@ def place(
     open_to_encoders = usable  # the stages before the last have their GPUs to themselves
     if staging.gpus and stages > 1:
         groups = options.replicas_of(spec, decoder) or (usable // stages if encoder_on_each else 1)
-        open_to_encoders -= staging.shares(stages, groups or 1)[:-1].count(1) * groups
+        closed = staging.shares(stages, groups or 1)[:-1].count(1) * groups
+        open_to_encoders = max(1, usable - closed)  # too many are refused below
     if encoder_on_each:
         hosts = min(sum(n.gpus > 0 for n in nodes), open_to_encoders) if usable else len(nodes)
         for name in encoders:

@@ -2,24 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from greenroom.cluster.nodes import Node
 from greenroom.cluster.sharing import wants_gpus
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.backends.sizing import GIB, gpu_budget
-from greenroom.pipeline.backends.stages.demands import AMPLE_TOKENS, Room
+from greenroom.pipeline.backends.stages.demands import Room
 from greenroom.pipeline.backends.stages.fitting import Fitting
+from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import MAX_STAGES, EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 
 ENCODERS_SHARE = 0.25  # of a GPU, for all of a model's encoders; its decoder has the rest
+_CONTEXT_BYTES = GIB // 2  # that CUDA takes of a card before a stage can ask what is free
 _FITS_ANYWHERE = 2 * GIB  # so it is not worth the time to ask the nodes, and to lower it here
 
 
 def share_of(a_gpu: float, replicas: int, gpus: int) -> float:
     """Replicas that outnumber the GPUs divide it among them."""
     return math.floor(1000 * a_gpu / math.ceil(replicas / gpus)) / 1000 if gpus else 0
+
+
+def _budget(card: int, given: int | None, share: float) -> int:
+    free = max(card - _CONTEXT_BYTES, card // 2)
+    return gpu_budget(free, card, memory=given, share=share)
 
 
 def may_need_stages(spec: PipelineSpec, options: EngineOptions) -> bool:
@@ -53,7 +60,10 @@ class Staging:
         return [1 if stages * replicas <= self.gpus else last] * (stages - 1) + [last]
 
     def rooms(self, stages: int) -> list[Room]:
-        """On the smallest devices, since Ray may choose any. Empty if their sizes are not known."""
+        """Empty if the devices' sizes are not known.
+
+        Ray may choose any, so these are the smallest, and the encoders have part of the largest.
+        """
         given = self.options.own(self.spec.decoder_name).memory_bytes
         if not self.gpus:
             sizes = sorted(given or node.memory for node in self.nodes)
@@ -62,9 +72,9 @@ class Staging:
         cards = sorted(size for n in self.nodes if kind in (None, n.kind) for size in n.cards)
         if not cards:
             return [Room(given)] * stages if given else []
-        smallest = reversed([cards[stage % len(cards)] for stage in range(stages)])
+        smallest = sorted(cards[stage % len(cards)] for stage in range(stages))
         return [
-            Room(gpu_budget(card, card, memory=given, share=share))
+            Room(_budget(card, given, share))
             for card, share in zip(smallest, self.shares(stages, self._replicas), strict=True)
         ]
 
@@ -80,13 +90,23 @@ class Staging:
 
     def fewest(self, fitting: Fitting) -> int:
         most = min(self._most, fitting.demands.most_stages)
-        for tokens in (AMPLE_TOKENS, 0):
+        for amply in (True, False):
             for stages in range(1, most + 1):
-                if fitting.demands.split(self.rooms(stages), tokens):
+                if fitting.demands.split(self.rooms(stages), amply=amply):
                     return stages
         if not self.gpus:  # Ray knows only what was free when a node started
             return most
-        raise fitting.refusal(self.rooms(most))
+        raise InputError(f"{fitting.refusal(self.rooms(most))}{self._other_way(fitting)}")
+
+    def _other_way(self, fitting: Fitting) -> str:
+        """Where the cards are large enough, and it is the decoder's share of them that is not."""
+        whole = self.options.with_own(self.spec.decoder_name, replicas=1, gpu_share=1)
+        most = min(MAX_STAGES, self.gpus, fitting.demands.most_stages)
+        if not fitting.demands.split(replace(self, options=whole).rooms(most), amply=True):
+            return ""
+        if self._replicas > 1:
+            return ". Fewer --decoders would each have more room"
+        return ". It fits in whole cards, which a memory_gib as large as a card lets it take"
 
     @property
     def _most(self) -> int:

@@ -73,7 +73,7 @@ def _lives(plan: Plan) -> dict[Buffer, tuple[int, int]]:
 
 
 def _mixers(ops: Sequence[Op]) -> list[range]:
-    """Each layer's run of operations that use state. One that feeds another joins it."""
+    """Each layer's run of operations that use its own state. One that feeds another joins it."""
     mixers: list[range] = []
     for index, goes_on in _uses_of_state(ops):
         mixers.append(range(mixers.pop().start if goes_on else index, index + 1))
@@ -84,7 +84,8 @@ def _uses_of_state(ops: Sequence[Op]) -> Iterator[tuple[int, bool]]:
     unprojected: set[Buffer] = set()  # results of state that no product has seen yet
     for index, op in enumerate(ops):
         goes_on = any(rows.buffer in unprojected for rows in reads(op))
-        if uses_state := isinstance(op, AppendKV | Attend | Recurrent):
+        sees_itself = isinstance(op, AppendKV | Attend) and not op.cache.length
+        if uses_state := sees_itself or isinstance(op, Recurrent):
             yield index, goes_on
         if uses_state or (goes_on and not isinstance(op, Linear | Experts)):
             unprojected.add(op.out.buffer)

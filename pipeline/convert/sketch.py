@@ -15,10 +15,12 @@ from onnx import TensorProto
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.convert import finish_package, read_recipe
 from greenroom.pipeline.convert.checkpoint import Checkpoint
-from greenroom.pipeline.convert.quantized.choice import quantization_of
+from greenroom.pipeline.convert.quantized.choice import quantization_of, scheme_of
+from greenroom.pipeline.convert.quantized.schemes import Awq, Float8, Gptq
 from greenroom.pipeline.convert.weight_file import WeightFile
 from greenroom.pipeline.convert.writer import WEIGHT_FILE, PackageWriter
 from greenroom.pipeline.files import read_mapping
+from greenroom.pipeline.options import Precision
 from greenroom.pipeline.package.spec import PipelineSpec
 
 _ANY_WEIGHT = 0.1  # which no narrower type holds, so float32 stays float32
@@ -39,12 +41,18 @@ def sketch(checkpoint: Path, folder: Path, source: str) -> PipelineSpec:
     return finish_package(folder, recipe, content, source)
 
 
-def bits_of_codes(checkpoint: Path) -> int | None:
-    """Of a checkpoint that comes quantised, whose sketch has floats all the same."""
-    if (given := quantization_of(read_mapping(checkpoint / "config.json"))) is None:
-        return None
-    is_four = given.get("quant_method") in ("awq", "mxfp4") or given.get("bits") == 4
-    return 4 if is_four else 8
+def precisions_of_codes(checkpoint: Path) -> tuple[Precision, ...]:
+    """Those at which its sketch, which has floats, is as large as a quantised checkpoint can be.
+
+    Integers stay as they are, MXFP4 is loaded as 8 bits, and only FP8 can be rounded again.
+    """
+    config = read_mapping(checkpoint / "config.json")
+    match scheme_of(config, checkpoint.name):
+        case Float8():
+            return "int8", "int4"
+        case Awq() | Gptq(bits=4):
+            return ("int4",)
+    return ("int8",) if quantization_of(config) else ()
 
 
 class _Unread(Checkpoint):

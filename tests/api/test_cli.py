@@ -114,13 +114,37 @@ def test_inspect_places_a_model_from_its_config_alone(cli, tmp_path):
     code, out, _ = cli("inspect", tmp_path, "--cards", "2 x 8GB")
     rows = {line.split()[0]: " ".join(line.split()[1:]) for line in out.splitlines() if line}
     assert code == 0
-    assert rows["auto"].startswith("12.6 GiB 512.0 KiB") and rows["auto"].endswith(
-        "2 stages, 1 copy"
-    )
+    assert rows["auto"].startswith("12.6 GiB 512.0 KiB")
+    assert rows["auto"].endswith("2 stages, 1 copy; too tight to be sure that it loads")
     assert rows["int4"].endswith("1 stage, 2 copies")
     assert "layers 1 to 16" in out and "layers 17 to 32" in out
     assert "--precision int4 would fit" in cli("inspect", tmp_path, "--cards", "6")[1]
     assert cli("inspect", tmp_path, "--cards", "0x24")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization", "precisions"),
+    [
+        ("gpt_oss", {"quant_method": "mxfp4"}, ["int8"]),
+        ("llama", {"quant_method": "AWQ", "w_bit": 4}, ["int4"]),
+        ("llama", {"quant_method": "gptq", "bits": 8}, ["int8"]),
+        ("llama", {"quant_method": "fp8"}, ["int8", "int4"]),
+    ],
+)
+def test_inspect_offers_only_the_sizes_that_codes_can_take(
+    cli, tmp_path, family, quantization, precisions
+):
+    config = {"model_type": family, "num_hidden_layers": 2, "quantization_config": quantization}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    _, out, _ = cli("inspect", tmp_path, "--cards", 24, "--precision", "int4")
+    _, table, layout = out.split("\n\n")
+    assert [line.split()[0] for line in table.splitlines()[2:]] == precisions
+    assert layout.startswith(f"at {precisions[-1]},")
+
+
+def test_inspect_does_not_load_on_one_gpu_what_needs_two(cli, tiny_llama, monkeypatch):
+    monkeypatch.setattr("greenroom.kernels.cuda.probe.card_sizes", lambda: [24 << 30] * 2)
+    assert "in 2 stages (not loaded here)" in cli("inspect", tiny_llama, "--stages", 2)[1]
 
 
 @pytest.mark.parametrize("command", ["serve", "run"])

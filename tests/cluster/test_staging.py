@@ -55,7 +55,8 @@ def test_its_size_is_the_published_one(large):
     ("nodes", "options", "stages", "decoders", "encoders"),
     [
         (cluster([24] * 4), {}, 4, 1, 1),
-        (cluster([24] * 2, [24] * 2), {"precision": "int8"}, 2, 2, 2),
+        (cluster([24] * 2, [24] * 2), {"precision": "int4"}, 2, 2, 2),
+        (cluster([24] * 4), {"precision": "int8"}, 3, 1, 2),  # two hold the weights, and no scratch
         (cluster([48] * 2), {}, 2, 1, 1),
         (cluster([48] * 2), {"precision": "int4"}, 1, 2, 2),
         (cluster([80] * 8), {}, 2, 4, 4),
@@ -79,11 +80,24 @@ def test_it_takes_the_fewest_stages_that_fit(large, nodes, options, stages, deco
         ([24] * 3, "int8 would fit, in 3"),
         ([16] * 2, "int4 would fit, in 2"),
         ([16], "no precision"),
+        ([24, 64], "It fits in whole cards"),  # the encoders may be on the larger one
     ],
 )
 def test_what_cannot_fit_is_refused_with_what_would(large, cards, remedy):
     with pytest.raises(InputError, match=rf"needs 64\.\d GiB at precision auto, .*{remedy}"):
         place(large[0], EngineOptions(device="cuda"), cluster(cards))
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"decoders": 2}, "Fewer --decoders"),
+        ({"decoders": 6, "stages": 2, "components": {"decoder": {"gpu_share": 1}}}, "Ray has 4"),
+    ],
+)
+def test_too_many_copies_are_refused(large, options, problem):
+    with pytest.raises(InputError, match=problem):
+        place(large[0], EngineOptions(device="cuda", **options), cluster([24] * 4))
 
 
 def test_machines_without_gpus_share_what_none_could_hold(large):

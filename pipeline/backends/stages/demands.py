@@ -15,10 +15,12 @@ from greenroom.kernels.plan import Cache, Experts, Plan
 from greenroom.kernels.plan.cuts import Border, borders, cut
 from greenroom.kernels.storage import Capacity, buffer_bytes, table_bytes, weight_bytes
 from greenroom.pipeline.backends.seams import Limits
-from greenroom.pipeline.backends.sizing import DEFAULT_CHUNK, STATES_EACH
+from greenroom.pipeline.backends.sizing import DEFAULT_CHUNK, GIB, STATES_EACH
 
 AMPLE_TOKENS = 8192  # a model that leaves less room for KV is better off on more devices
 _BUSY_ROWS = 8  # in a step, each of which chooses other experts
+# A GPU's longer chunk and its kernels' scratch, in dry runs of models of 8 to 35 billion weights.
+_SCRATCH_BYTES = int(0.85 * GIB)
 
 
 class Room(NamedTuple):
@@ -26,6 +28,11 @@ class Room(NamedTuple):
 
     nbytes: int
     is_gpu: bool = True  # or else the embedding's tables stay in their file
+
+    @property
+    def less_scratch(self) -> int:
+        """A small room gets a short chunk."""
+        return self.nbytes - min(_SCRATCH_BYTES, self.nbytes // 10) * self.is_gpu
 
 
 class Demand(NamedTuple):
@@ -39,12 +46,12 @@ class Demand(NamedTuple):
 
 
 class Demands:
-    def __init__(self, plan: Plan, context: int, kv_bytes: float) -> None:
+    def __init__(self, plan: Plan, context: int, kv_bytes: float, chunk: int | None) -> None:
         """`kv_bytes` is the size of one number."""
         self.borders, self.context = borders(plan), context
         parts = (_demand(cut(plan, *pair), context, kv_bytes) for pair in pairwise(self.borders))
         self._before = dict(zip(self.borders, np.cumsum([(0,) * 5, *parts], axis=0), strict=True))
-        limits = Limits(context, DEFAULT_CHUNK)
+        limits = Limits(context, chunk or DEFAULT_CHUNK)
         self._buffers = buffer_bytes(plan, Capacity(limits.rows, limits.wanted))
 
     @property
@@ -63,40 +70,52 @@ class Demands:
         kv = demand.sequence + demand.token * min(tokens, self.context)
         return demand.weights + demand.tables * on_gpu + self._buffers + kv
 
-    def split(self, rooms: Sequence[Room], tokens: int = AMPLE_TOKENS) -> list[Border] | None:
+    def tokens_left(self, demand: Demand, room: Room) -> float:
+        """Of KV, in a stage's room."""
+        left = room.less_scratch - self.nbytes(demand, 0, on_gpu=room.is_gpu)
+        return 0 if left < 0 else left // demand.token if demand.token else math.inf
+
+    def split(self, rooms: Sequence[Room], *, amply: bool) -> list[Border] | None:
         """The borders of a stage for each room, or None if none fit.
+
+        `amply` leaves room for KV and scratch. Without it, only loading will tell if they fit.
 
         The slowest stage sets the pace, and the fullest one the size of the KV pool. So the cuts
         make the largest share of the work, or of a room, exceed an even one as little as can be.
         """
-        whole, end_of_all = self.whole, self.borders[-1]
-        even_fill = self.nbytes(whole, tokens, on_gpu=rooms[0].is_gpu) / sum(
-            r.nbytes for r in rooms
-        )
-
-        def strain(room: Room, start: Border, end: Border) -> float:
-            demand = self.between(start, end)
-            fill = self.nbytes(demand, tokens, on_gpu=room.is_gpu) / room.nbytes
-            work = demand.read * len(rooms) / max(whole.read, 1)
-            return max(work, fill / even_fill) if fill <= 1 else math.inf
+        whole, last, tokens = self.whole, self.most_stages, AMPLE_TOKENS * amply
+        sizes = [room.less_scratch if amply else room.nbytes for room in rooms]
+        even_fill = self.nbytes(whole, tokens, on_gpu=rooms[0].is_gpu) / sum(sizes)
 
         @cache
-        def best(stage: int, start: Border) -> tuple[float, float, tuple[Border, ...]]:
-            """The worst strain from this stage on, the sum of their squares, and the ends."""
-            if stage == len(rooms) or start == end_of_all:
-                return (0 if (stage, start) == (len(rooms), end_of_all) else math.inf), 0, ()
-            ways = []
-            for end in (border for border in self.borders if border > start):
-                own, (worst, squares, ends) = strain(rooms[stage], start, end), best(stage + 1, end)
-                ways.append((max(own, worst), squares + own**2, (end, *ends)))
-            return min(ways)
+        def fitting(start: int, size: int, is_gpu: bool) -> list[float]:
+            """The strain of each longer and longer stage that fits."""
+            strains = []
+            for end in self.borders[start + 1 :]:
+                demand = self.between(self.borders[start], end)
+                if (fill := self.nbytes(demand, tokens, on_gpu=is_gpu) / size) > 1:
+                    break
+                strains.append(max(demand.read * len(rooms) / max(whole.read, 1), fill / even_fill))
+            return strains
 
-        worst, _, ends = best(0, self.borders[0])
-        return [self.borders[0], *ends] if worst < math.inf else None
+        @cache
+        def best(stage: int, start: int) -> tuple[float, float, tuple[int, ...]]:
+            """The worst strain from this stage on, the sum of their squares, and the ends."""
+            if stage == len(rooms):
+                return (0 if start == last else math.inf), 0, ()
+            ways = []
+            for end, own in enumerate(fitting(start, sizes[stage], rooms[stage].is_gpu), start + 1):
+                worst, squares, ends = best(stage + 1, end)
+                ways.append((max(own, worst), squares + own**2, (end, *ends)))
+            return min(ways, default=(math.inf, 0, ()))
+
+        if even_fill > 1 and all(room.is_gpu == rooms[0].is_gpu for room in rooms):
+            return None
+        worst, _, ends = best(0, 0)
+        return [self.borders[place] for place in (0, *ends)] if worst < math.inf else None
 
     def split_somehow(self, rooms: Sequence[Room]) -> list[Border] | None:
-        """With ample KV if that can be had."""
-        return self.split(rooms) or self.split(rooms, tokens=0)
+        return self.split(rooms, amply=True) or self.split(rooms, amply=False)
 
 
 def _demand(plan: Plan, context: int, kv_bytes: float) -> Demand:

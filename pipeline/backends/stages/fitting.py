@@ -35,12 +35,19 @@ def require_cuts(spec: PipelineSpec, engine: EngineOptions) -> None:
 
 
 class Fitting:
-    """`lowered` spares it lowering the decoder at the options' own precision."""
+    """`lowered` spares it lowering the decoder at the options' own precision.
+
+    `precisions` are those to be had, from the largest to the smallest.
+    """
 
     def __init__(
-        self, spec: PipelineSpec, engine: EngineOptions, lowered: DecoderPlan | None = None
+        self,
+        spec: PipelineSpec,
+        engine: EngineOptions,
+        lowered: DecoderPlan | None = None,
+        precisions: Sequence[Precision] = PRECISIONS,
     ) -> None:
-        self._spec, self.engine = spec, engine
+        self.spec, self.engine, self.precisions = spec, engine, precisions
         options = engine.for_component(spec.decoder_name)
         self.precision = options.precision
         self._others = {self.precision: self}  # lowering a large model takes seconds
@@ -51,12 +58,13 @@ class Fitting:
             lowered.plan,
             min(loader.context, lowered.context),
             _BYTE_KV if options.kv_precision == "int8" else kv_bytes,
+            options.prefill_chunk,
         )
 
     def at(self, precision: Precision) -> "Fitting":
         if precision not in self._others:
-            engine = self.engine.with_own(self._spec.decoder_name, precision=precision)
-            other = self._others[precision] = Fitting(self._spec, engine)
+            engine = self.engine.with_own(self.spec.decoder_name, precision=precision)
+            other = self._others[precision] = Fitting(self.spec, engine, None, self.precisions)
             other._others = self._others
         return self._others[precision]
 
@@ -77,7 +85,7 @@ class Fitting:
     def refusal(self, rooms: Sequence[Room]) -> InputError:
         precision, on_gpu = self.precision, rooms[0].is_gpu
         remedy = "no precision would fit, so it takes more memory"
-        for lower in PRECISIONS[PRECISIONS.index(precision) + 1 :]:
+        for lower in self.precisions[self.precisions.index(precision) + 1 :]:
             if (smaller := self.at(lower)).demands.split_somehow(rooms):
                 remedy = f"--precision {lower} would fit, in {smaller._least(on_gpu)}"
                 break

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from greenroom.pipeline.package.spec import Component, PipelineSpec
 
 _MOST_PULLED_BYTES = 4 << 30
+_ON_ORT = "\nIts decoder runs on ort, in one piece, with its weights as its files have them."
 
 
 @with_groups(engine={name: flag for name, flag in ENGINE.items() if name != "draft"})
@@ -31,7 +32,7 @@ def inspect(
     engine: dict[str, Any],
 ) -> None:
     """Show the memory that a model needs, its components, and what would run each here."""
-    from greenroom.cli.memory import memory_report, parse_cards
+    from greenroom.cli.memory import Layout, fitting_of, memory_report, parse_cards
     from greenroom.kernels.cuda.probe import card_sizes
     from greenroom.pipe import open_package
     from greenroom.pipeline.options import EngineOptions
@@ -41,25 +42,29 @@ def inspect(
         print(write_draft(Path(model)))
         return
     options = EngineOptions.resolve(**engine)
-    sizes = parse_cards(cards) if cards is not None else card_sizes()
+    here = [] if options.device == "cpu" else card_sizes()
+    sizes = here if cards is None else parse_cards(cards)
     if _report_from_config(model, options, sizes, is_enough=cards is not None):
         return
     spec = open_package(model, options)
     print(f"{spec.folder}\ncontext of {spec.context} tokens, vocabulary of {spec.vocab_size}")
     for adapter in spec.adapters:
         print(printable(f"adapter {adapter.name or '(the default)'}: {adapter.folder}"))
-    for line in memory_report(spec, options, sizes):
-        print(line, flush=True)
+    if fitting := fitting_of(spec, options):
+        print(*memory_report(fitting, sizes), sep="\n", flush=True)
+    elif cards is not None:
+        print(_ON_ORT)
     if cards is None:
-        _report_components(spec, options)
+        stages = Layout(fitting, sizes).stages if fitting and sizes[1:] else 1
+        _report_components(spec, options, stages)
 
 
 def _report_from_config(
     model: str, options: "EngineOptions", cards: Sequence[int], *, is_enough: bool
 ) -> bool:
     """False where there is a package to look at, or one is quickly made."""
-    from greenroom.cli.memory import memory_report
-    from greenroom.pipeline.convert.sketch import bits_of_codes, sketch
+    from greenroom.cli.memory import fitting_of, memory_report
+    from greenroom.pipeline.convert.sketch import precisions_of_codes, sketch
     from greenroom.pipeline.store.store import holds_weights, unconverted
 
     if options.variant or not (checkpoint := unconverted(model, options.revision)):
@@ -72,18 +77,26 @@ def _report_from_config(
             return False
         print(f"{printable(model)}, from its config alone")
         print(f"context of {spec.context} tokens, vocabulary of {spec.vocab_size}")
-        for line in memory_report(spec, options, cards, bits_of_codes(checkpoint)):
-            print(line, flush=True)
+        if of_codes := precisions_of_codes(checkpoint):
+            print(f"it comes quantised, and loads to about the size of {of_codes[0]}")
+        if fitting := fitting_of(spec, options, of_codes):
+            print(*memory_report(fitting, cards), sep="\n", flush=True)
+        else:
+            print(_ON_ORT)
     if not is_enough:
         print("\nIts components are shown too once `greenroom pull` has converted it.")
     return True
 
 
-def _report_components(spec: "PipelineSpec", options: "EngineOptions") -> None:
+def _report_components(spec: "PipelineSpec", options: "EngineOptions", stages: int) -> None:
+    """`stages` counts the GPUs that the decoder needs. This process could load it on only one."""
     failures = []
     for component in spec.order:
         try:
-            placement = _placement(spec, component, options)
+            if component is spec.decoder and stages > 1:
+                placement = [f"back end  native, in {stages} stages (not loaded here)"]
+            else:
+                placement = _placement(spec, component, options)
         except ModelError as error:
             placement = ["back end  none"]
             failures.append(error)

@@ -1,5 +1,6 @@
 """What `greenroom inspect` says of a decoder's memory, and of its place on given cards."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from greenroom.pipeline.backends.sizing import GIB
 from greenroom.pipeline.backends.stages.demands import AMPLE_TOKENS
 from greenroom.pipeline.backends.stages.fitting import PRECISIONS, Fitting
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.options import MAX_REPLICAS, EngineOptions
+from greenroom.pipeline.options import MAX_REPLICAS, EngineOptions, Precision
 from greenroom.pipeline.package.spec import PipelineSpec
 
 _CARDS = re.compile(r"\s*(?:(\d{1,4})\s*[x*\u00d7])?\s*(\d{1,4}(?:\.\d+)?)\s*(?:g|gi?b)?\s*", re.I)
@@ -28,66 +29,86 @@ def parse_cards(text: str) -> tuple[int, ...]:
     return tuple(cards)
 
 
-def memory_report(
-    spec: PipelineSpec, options: EngineOptions, cards: Sequence[int], bits: int | None = None
-) -> Iterator[str]:
-    """`bits` is that of a quantised checkpoint, of which `spec` is a sketch."""
-    name, precisions = spec.decoder_name, PRECISIONS
-    if options.for_component(name).backend == "ort":
-        return
-    if bits:
-        precisions = ("int8",) if bits == 8 else ("int4",)
-        options = options.with_own(name, precision=precisions[0])
-        yield f"\nit comes quantised, to about the size of {precisions[0]}"
+def fitting_of(
+    spec: PipelineSpec, options: EngineOptions, of_codes: Sequence[Precision] = ()
+) -> Fitting | None:
+    """None on ort, which keeps the weights as the files have them.
+
+    `of_codes` stand for a quantised checkpoint, of which `spec` is a sketch.
+    """
+    own = options.for_component(spec.decoder_name)
+    if own.backend == "ort":
+        return None
+    if of_codes and own.precision not in of_codes:
+        options = options.with_own(spec.decoder_name, precision=of_codes[0])
     try:
-        fitting = Fitting(spec, options)
+        return Fitting(spec, options, precisions=of_codes or PRECISIONS)
     except DeclinedError:
-        return  # it would run on ort, which keeps the weights as the files have them
+        return None
+
+
+def memory_report(fitting: Fitting, cards: Sequence[int]) -> Iterator[str]:
     tokens = min(AMPLE_TOKENS, fitting.demands.context)
     yield f"\nthe decoder's memory\n  precision    weights   KV a token   with {tokens:,} tokens"
-    for precision in precisions:
+    for precision in fitting.precisions:
         demands = (own := fitting.at(precision)).demands
         whole = demands.whole
         weights, total = _gib(whole.weights + whole.tables), _gib(demands.nbytes(whole))
         line = f"  {precision:9}{weights:>11}{whole.token / 1024:9.1f} KiB{total:>14}"
-        yield line + (f"     {_summary(spec, own, cards)}" if cards else "")
+        yield line + (f"     {_summary(own, cards)}" if cards else "")
     if cards:
-        yield from _layout(spec, fitting, cards)
+        yield from _table(fitting, cards)
 
 
-def _staging(spec: PipelineSpec, fitting: Fitting, cards: Sequence[int]) -> tuple[Staging, int]:
-    """With its stages chosen, and how many copies `serve` and `batch` would start."""
-    nodes = [Node("given", len(cards), tuple(cards))]
-    options = fitting.engine.with_own(spec.decoder_name, accelerator_type=None)
-    options = options.model_copy(update={"device": "cuda"})
-    stages = options.stages or Staging(spec, options, nodes).fewest(fitting)
-    staging = Staging(spec, options.model_copy(update={"stages": stages}), nodes)
-    fitting.split(staging.rooms(stages))
-    return staging, place(spec, staging.options, nodes, "node")[spec.decoder_name].replicas
+class Layout:
+    """Of a decoder on these cards. Raises InputError if there is none."""
+
+    def __init__(self, fitting: Fitting, cards: Sequence[int]) -> None:
+        spec, demands, name = fitting.spec, fitting.demands, fitting.spec.decoder_name
+        nodes = [Node("given", len(cards), tuple(cards))]
+        share = fitting.engine.own(name).gpu_share or None
+        options = fitting.engine.with_own(name, accelerator_type=None, gpu_share=share)
+        options = options.model_copy(update={"device": "cuda"})
+        self.stages = options.stages or Staging(spec, options, nodes).fewest(fitting)
+        options = options.model_copy(update={"stages": self.stages})
+        self.rooms = Staging(spec, options, nodes).rooms(self.stages)
+        self.spans = list(pairwise(fitting.split(self.rooms)))
+        self.demands = [demands.between(*span) for span in self.spans]
+        self.tokens = min(map(demands.tokens_left, self.demands, self.rooms))
+        self.copies = place(spec, options, nodes, "node")[name].replicas  # in `serve` and `batch`
 
 
-def _summary(spec: PipelineSpec, fitting: Fitting, cards: Sequence[int]) -> str:
+def _summary(fitting: Fitting, cards: Sequence[int]) -> str:
     try:
-        staging, copies = _staging(spec, fitting, cards)
+        layout = Layout(fitting, cards)
     except InputError:
         return "does not fit"
-    stages = staging.options.stage_count
-    return f"{stages} stage{'s' * (stages > 1)}, {copies} cop{'ies' if copies > 1 else 'y'}"
+    stages, copies = layout.stages, layout.copies
+    counts = f"{stages} stage{'s' * (stages > 1)}, {copies} cop{'ies' if copies > 1 else 'y'}"
+    is_tight = layout.tokens < min(AMPLE_TOKENS, fitting.demands.context)
+    return counts + f"; {_kv_left(layout)}" * is_tight
 
 
-def _layout(spec: PipelineSpec, fitting: Fitting, cards: Sequence[int]) -> Iterator[str]:
+def _table(fitting: Fitting, cards: Sequence[int]) -> Iterator[str]:
     kinds = (f"{count} x {size / GIB:.3g}" for size, count in Counter(cards).items())
     yield f"\nat {fitting.precision}, on {' + '.join(kinds)} GiB"
     try:
-        staging, _ = _staging(spec, fitting, cards)
+        layout = Layout(fitting, cards)
     except InputError as refusal:
         yield f"  {refusal}"
         return
-    demands, rooms = fitting.demands, staging.rooms(staging.options.stage_count)
-    for number, (start, end) in enumerate(pairwise(fitting.split(rooms))):
-        needed, room = demands.nbytes(demands.between(start, end)), rooms[number].nbytes
+    for number, (start, end) in enumerate(layout.spans):
+        needed, room = fitting.demands.nbytes(layout.demands[number], 0), layout.rooms[number]
         layers = f"layers {start.layers + 1} to {end.layers}"
-        yield f"  stage {number + 1:<3}{layers:18}{_gib(needed):>10} of its {_gib(room)}"
+        yield f"  stage {number + 1:<3}{layers:18}{_gib(needed):>10} of its {_gib(room.nbytes)}"
+    if layout.tokens < math.inf:
+        yield f"  {_kv_left(layout)}"
+
+
+def _kv_left(layout: Layout) -> str:
+    if not layout.tokens:
+        return "too tight to be sure that it loads"
+    return f"room for the KV of about {float(f'{layout.tokens:.2g}'):,.0f} tokens"
 
 
 def _gib(nbytes: int) -> str:
