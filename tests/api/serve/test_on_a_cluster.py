@@ -1,6 +1,6 @@
 """`greenroom serve` on two nodes with four GPUs. Those are only a count, so it runs on the CPU.
 
-The tests share one service, in order: the last two end it, and put another in its place.
+The tests share one service, in order: the last ones end it, and put another in its place.
 """
 
 import os
@@ -17,13 +17,17 @@ import psutil
 import pytest
 import ray
 import yaml
+from playwright.sync_api import expect
 from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 from ray.exceptions import RayActorError
 
-from support import plain_ort, toy_graphs
+from greenroom.protocols.endpoints import CHAT
+from support import browsers, plain_ort, recordings, toy_graphs
+from support.browsers import HOSTILE, answered, button, check_hostile, chromium, give, opened
 from support.clusters import free_port, live_actors, local_cluster
 from support.http_server import image_part, png
 from support.pipelines import eventually, noise, token_ids
+from support.real_models import package_or_skip
 from support.services import Service, listening_hosts, served
 
 pytestmark = pytest.mark.skipif(not find_spec("cupy"), reason="without CuPy, GPUs are left alone")
@@ -31,6 +35,7 @@ pytestmark = pytest.mark.skipif(not find_spec("cupy"), reason="without CuPy, GPU
 CONFIGS = Path(__file__).parents[3] / "cluster"
 PATIENCE = 180
 HELD_AT = 24  # tokens
+WHISPER = "openai/whisper-tiny"
 LOSSES = ("greenroom: decoder-", "greenroom: vision_encoder-")
 
 
@@ -315,37 +320,71 @@ def test_sigterm_lets_answers_end_and_takes_no_more(service):
     eventually(lambda: not live_actors("Serve"))
 
 
-def test_serve_deploys_several_models_and_scales_one(cluster, tiny_llama, tmp_path):
+@pytest.fixture(scope="module")
+def several(cluster, tiny_llama, tmp_path_factory):
+    """Deployed from a config. One model is for speech, and one cannot load."""
+    folder = tmp_path_factory.mktemp("several")
     config = yaml.safe_load((CONFIGS / "serve-one-machine.yaml").read_text())
     config["http_options"]["port"] = port = free_port()
     [app] = config["applications"]
     scaling = {"decoder": {"max_replicas": 2}}
-    declined = {"model": str(toy_graphs.forgetful(tmp_path / "p")), "backend": "native"}
+    declined = {"model": str(toy_graphs.forgetful(folder / "p")), "backend": "native"}
     models = {"tiny": {"model": str(tiny_llama), "components": scaling}, "org/other": declined}
     models["cut"] = {"model": str(tiny_llama), "stages": 2, "decoders": 1}
+    with suppress(pytest.skip.Exception):  # only the page's test needs it
+        models["ears"] = {"model": str(package_or_skip(WHISPER)), "device": "cpu"}
     app["args"] |= {"model": None, "models": models}
     eager = {"max_replicas": 2, "target_ongoing_requests": 2, "upscale_delay_s": 0}
     eager |= {"min_replicas": 1, "look_back_period_s": 2}
     app["deployments"] = [{"name": "tiny.decoder", "autoscaling_config": eager}]
     ServeSubmissionClient(cluster.job_url).deploy_applications(config)
-
-    def decoders():
-        health = service.health()
-        return (
-            health.get("status") == "degraded" and health["models"]["tiny"]["replicas"]["decoder"]
-        )
-
     service = Service(f"http://127.0.0.1:{port}")
-    eventually(lambda: decoders() == 1, PATIENCE)
+    eventually(lambda: service.health().get("status") == "degraded", PATIENCE)
+    return service
+
+
+def test_the_page_transcribes_with_one_model_and_asks_another_about_it(several):
+    def answer_with_hostile_markdown(route):
+        bodies.append(route.request.post_data_json)
+        route.continue_(post_data=bodies[-1] | {"structured_outputs": {"choice": [HOSTILE]}})
+
+    package_or_skip(WHISPER)
+    bodies, speech = [], (recordings.REFERENCES / "english.wav").read_bytes()
+    with chromium() as browser, opened(browser, several) as page:
+        page.route(f"**{CHAT}", answer_with_hostile_markdown)
+        expect(page.locator("#model option")).to_have_text(["tiny", "cut", "ears"])
+        page.get_by_label("Model").select_option("ears")
+        give(page, "drop", "bad.wav", "audio/wav", b"words")
+        give(page, "drop", "good.wav", "audio/wav", speech)
+        button(page, "Send").dblclick()
+        expect(page.locator(".note").last).to_contain_text("0:05 ·")
+        expect(page.get_by_role("alert")).to_contain_text("bad.wav")
+        heard = page.locator(".lines .text").first.text_content()
+
+        page.get_by_label("Model").select_option("tiny")
+        answer = answered(browsers.ask(page, "Sum it up"))
+        page.reload()
+        check_hostile(answer)
+        expect(page.get_by_label("Model")).to_have_value("tiny")
+    [(model, [question])] = [(body["model"], body["messages"]) for body in bodies]
+    assert model == "tiny"
+    assert question["content"].startswith(f"Transcript of good.wav:\n{heard}")
+
+
+def test_serve_deploys_several_models_and_scales_one(several):
+    def decoders():
+        return several.health()["models"]["tiny"]["replicas"]["decoder"]
+
+    assert decoders() == 1
     with pytest.raises(openai.InternalServerError, match="org/other failed to load: native decl"):
-        service.openai.completions.create(model="org/other", prompt="a")
-    eventually(lambda: service.health()["models"]["cut"]["status"] == "ready", PATIENCE)
-    ask = partial(service.openai.completions.create, prompt="a", temperature=1, seed=1)
+        several.openai.completions.create(model="org/other", prompt="a")
+    eventually(lambda: several.health()["models"]["cut"]["status"] == "ready", PATIENCE)
+    ask = partial(several.openai.completions.create, prompt="a", temperature=1, seed=1)
     for stage in live_actors("Stage"):  # all of its stages start anew, and the request waits
         os.kill(stage["Pid"], signal.SIGKILL)
     assert ask(model="cut").choices == ask(model="tiny").choices
     assert [again["Pid"] != stage["Pid"] for again in live_actors("Stage")] == [True]
     with answers_held("tiny.decoder"):
-        streams = [Stream(service) for _ in range(6)]
+        streams = [Stream(several) for _ in range(6)]
         eventually(lambda: decoders() == 2, PATIENCE)
     assert len({stream.read() for stream in streams}) == 1
