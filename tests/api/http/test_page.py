@@ -58,12 +58,12 @@ def browser():
 
 
 def test_hostile_markdown_does_nothing_and_goes_back_to_the_model_as_written(browser, coder):
-    with opened(browser, coder) as page, coder.model.saying(HOSTILE):
+    with opened(browser, coder) as page, coder.model.saying(" ", HOSTILE):
         check_hostile(answered(ask(page, f"**Say** {MARKUP}")))
         expect(page.locator(".question")).to_have_text(f"**Say** {MARKUP}")
 
         expect(ask(page, "Again").locator(".note")).to_contain_text("from the cache")
-        assert HOSTILE in coder.last_prompt()
+        assert f"assistant\n{HOSTILE}" in coder.last_prompt()
         button(page, "New chat").click()
         answered(ask(page, "Anew"))
         assert HOSTILE not in coder.last_prompt()

@@ -35,7 +35,7 @@ export class Exchange extends Turn {
     try {
       for await (const { choices, progress, stages, usage } of chat(await prompt.body(), watch)) {
         const { delta, finish_reason } = choices[0] ?? {};
-        text += delta?.content ?? "";
+        text = (text + (delta?.content ?? "")).trimStart(); // a template puts its space back
         reasoning += delta?.reasoning ?? "";
         finishReason ??= finish_reason;
         const note = progress ? `Encoding: ${progress[0]} of ${progress[1]}` : "";
