@@ -57,7 +57,7 @@ class Driver:
         encoders = max(options.replicas_of(spec, name) or 1 for name in replicas)
         self.encodings = Encodings(CACHE_BYTES if options.cache else 0, encoders)
         self.requests = 0  # under way
-        self.watch: Callable[[Pieces], Pieces] = lambda pieces: pieces  # sees every request
+        self.watch: Callable[[Pieces, Trace], Pieces] = lambda pieces, _: pieces  # every request
         self._options = options
         self._settings = settings
         self._failover = Failover()
@@ -95,11 +95,13 @@ class Driver:
         flush_seconds: float | None = None,
     ) -> Pieces:
         prepare = partial(build_request, self.spec, self.builder, conversation, options)
-        return self.watch(self._serve(prepare, trace or Trace(), flush_seconds))
+        trace = trace or Trace()
+        return self.watch(self._serve(prepare, trace, flush_seconds), trace)
 
     def serve(self, prepare: Callable[[], Request], trace: Trace | None = None) -> Pieces:
         """`prepare` runs on a thread, once the request has a place in the queue."""
-        return self.watch(self._serve(prepare, trace or Trace()))
+        trace = trace or Trace()
+        return self.watch(self._serve(prepare, trace), trace)
 
     async def encode(self, prompt: Prompt, trace: Trace) -> None:
         """Its media alone, for `encodings` to keep."""

@@ -12,7 +12,7 @@ class Trace:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     seconds: dict[str, float] = field(default_factory=dict)
     failovers: int = 0
-    model: str = ""  # its served name, once a server knows it
+    model: str = ""  # its served name or its adapter's, once a server knows it
     cache_salt: bytes = field(default=b"", repr=False)  # only equal ones share the caches
     _lap_started: float = field(default_factory=time.perf_counter, repr=False)
 

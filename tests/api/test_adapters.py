@@ -6,10 +6,14 @@ import pytest
 
 import greenroom
 from greenroom import InputError
+from greenroom.serve import in_process
 from greenroom.serve.config import ServiceConfig
+from greenroom.serve.lineup import Lineup
 from support.adapters import ASKED, ENGINE, PROMPT, recorded, write_adapters
 from support.batches import read_jsonl, write_jsonl
-from support.http_server import HELLO, NAME, Model, serving
+from support.clusters import free_port
+from support.http_server import HELLO, NAME
+from support.services import Service
 
 MODULES, ANSWERS = recorded("llama").values()
 TOKENS = {name or None: answer["tokens"] for name, answer in ANSWERS.items()}
@@ -121,8 +125,9 @@ def test_a_batch_does_not_go_on_with_another_adapter(cli, tiny_llama, adapters, 
 
 
 def test_over_http_each_is_a_model(tiny_llama, adapters, texts):
-    model = Model(tiny_llama, adapters=adapters)
-    with serving(model) as server:
+    config = ServiceConfig.resolve(model=tiny_llama, served_name=NAME, adapters=adapters, **ENGINE)
+    server = Service(f"http://127.0.0.1:{(port := free_port())}")
+    with in_process.running(config, Lineup.of(config.models), port), server.http:
         client = server.openai
         assert {each.id for each in client.models.list()} == {NAME, *adapters}
         for name, text in texts.items():
@@ -132,7 +137,7 @@ def test_over_http_each_is_a_model(tiny_llama, adapters, texts):
             scores = client.completions.create(prompt=PROMPT, logprobs=0, **asked).choices[0]
             expected = ANSWERS[name or ""]["logprobs"]
             assert scores.logprobs.token_logprobs == pytest.approx(expected, abs=3e-4)
-    model.close()
+            assert server.metric("generated_tokens_total", model=name or NAME) == 12
 
 
 def test_a_server_refuses_one_that_has_a_models_name():

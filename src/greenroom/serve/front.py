@@ -114,9 +114,9 @@ class Front:
             await self._load(model)
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
-    async def _watch(self, model: str, pieces: Pieces) -> Pieces:
+    async def _watch(self, model: str, pieces: Pieces, trace: Trace) -> Pieces:
         try:
-            async with aclosing(self._metrics.watch(model, pieces)) as watched:
+            async with aclosing(self._metrics.watch(trace.model or model, pieces)) as watched:
                 async for piece in watched:
                     yield piece
         except (UnavailableError, FaultError) as error:
@@ -149,7 +149,7 @@ class Front:
 
     def _note_response(self, route: str, status: int, trace: Trace) -> None:
         if self._catalog.only:  # also of a request that was refused unread
-            trace.model = self._catalog.only.name
+            trace.model = trace.model or self._catalog.only.name
         self._metrics.count_response(route, status, trace)
         seconds = sum(trace.seconds.values())
         logger.info("request %s: %s gave %d in %.3f s", trace.id, route, status, seconds)

@@ -80,8 +80,8 @@ class Catalog:
 
     async def service_for(self, request: Request, body: object) -> Service:
         """Of the `model` in a POST's body. The request takes a place in that model's queue."""
-        model = self._find(body.get("model") if isinstance(body, Mapping) else None)
-        request.state.trace.model = model.name
+        model = self._find(name := body.get("model") if isinstance(body, Mapping) else None)
+        request.state.trace.model = name if name in model.names else model.name
         request.state.place.move_to(model.queue)
         use_threads(model.threads)
         return await model.loaded()
