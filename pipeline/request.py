@@ -149,9 +149,10 @@ def build_request(
 
     template = TemplateOptions.of(given.get("template_options", {}))
     prompt = _build_prompt(builder, conversation, given, resolution, sampling.max_tokens, template)
-    stop_tokens = [*sampling.stop_tokens, *(() if output.ignore_eos else spec.eos_tokens)]
+    ends = builder.eos_tokens
+    stop_tokens = [*sampling.stop_tokens, *(() if output.ignore_eos else ends)]
     grammar = with_thoughts(
-        sampling.grammar, output.thinking_budget, builder, prompt.stage, template, spec.eos_tokens
+        sampling.grammar, output.thinking_budget, builder, prompt.stage, template, ends
     )
     shared = {"stop_tokens": stop_tokens, "grammar": grammar}
     choices = [

@@ -97,13 +97,23 @@ class PromptBuilder:
         self.templates = ChatTemplates(spec.folder)
         self.room = Room(spec.context, spec.context)  # until the engine's own limits are known
         self._intakes: dict[str, Intake] = {}  # made on first use: text needs no processor
-        self._adapted: dict[Adapter, PromptBuilder] = {}
-        for adapter in spec.adapters:
-            self._adapted[adapter] = builder = copy(self)
-            builder.templates = ChatTemplates(adapter.folder, self.templates)
+        self._adapted = {adapter: self._adapted_to(adapter) for adapter in spec.adapters}
+
+    def _adapted_to(self, adapter: Adapter) -> "PromptBuilder":
+        """One that taught its base to chat brings a template, and the token that ends its turns."""
+        builder = copy(self)
+        builder.templates = ChatTemplates(adapter.folder, self.templates)
+        end = builder.templates.end_token
+        if self.tokenizer and end and end != self.templates.end_token:
+            if (number := self.tokenizer.added.get(end, -1)) in range(self._spec.vocab_size):
+                builder._spec = replace(self._spec, eos_tokens=(*self.eos_tokens, number))
+        return builder
+
+    @property
+    def eos_tokens(self) -> tuple[int, ...]:
+        return self._spec.eos_tokens
 
     def for_adapter(self, adapter: Adapter | None) -> "PromptBuilder":
-        """An adapter is asked in the chat template that it was saved with."""
         builder = self._adapted[adapter] if adapter else self
         builder.room = self.room
         return builder

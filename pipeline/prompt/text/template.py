@@ -236,6 +236,7 @@ class ChatTemplates:
         """An adapter's folder takes what it lacks from its `base`."""
         config = read_config(folder) | read_settings(folder, "chat_template.json")
         self._tokens: dict[str, str] = (base._tokens if base else {}) | named_tokens(config)
+        self.end_token = self._tokens.get("eos_token")
         own = _sources(folder, config.get("chat_template"))
         self._sources: dict[str, str] = own or (base._sources if base else {})
         source = self._sources.get("default")

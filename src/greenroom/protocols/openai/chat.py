@@ -40,7 +40,7 @@ class ChatCompletion(Generation):
                 yield piece
 
     def _start_choice(self, index: int) -> "_ChatChoice":
-        ends = {*self._context.driver.spec.eos_tokens, *self._body.stop_token_ids}
+        ends = {*self._context.builder.eos_tokens, *self._body.stop_token_ids}
         turn = self._chat.turn(streams=self.streams)
         return _ChatChoice(index, turn, self._body, self._context.tokenizer, ends)
 
