@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from greenroom.cluster.copies import NodeGoneError, SharedFolder
-from greenroom.pipeline.errors import ModelError, UnavailableError
+from greenroom.pipeline.errors import GreenroomError, ModelError, UnavailableError
 from greenroom.pipeline.package import checksums
 from greenroom.pipeline.package.adapter import Adapter, adapter_files
 from greenroom.pipeline.package.fingerprint import adapter_digest, weights_fingerprint
@@ -28,7 +28,7 @@ class SharedPackage:
     weights: str  # their fingerprint
     files: SharedFolder
     adapters: tuple[SharedFolder, ...]
-    pull: Callable[[], PipelineSpec] | None  # for when that node has gone
+    pull: Callable[[], PipelineSpec] | None  # a server's, for when that node has gone
     draft: "SharedPackage | None"
 
     @staticmethod
@@ -49,7 +49,7 @@ class SharedPackage:
 
     def find(self) -> PipelineSpec:
         try:
-            adapters = tuple(map(_find_adapter, self.spec.adapters, self.adapters))
+            adapters = tuple(map(self._find_adapter, self.spec.adapters, self.adapters))
             spec = replace(self._find_own(), adapters=adapters)
         except NodeGoneError:
             if not self.pull:
@@ -58,6 +58,14 @@ class SharedPackage:
         with suppress(UnavailableError):  # it can do without, and a pull brings its own
             return replace(spec, draft=self.draft.find()) if self.draft else spec
         return spec
+
+    def _find_adapter(self, adapter: Adapter, files: SharedFolder) -> Adapter:
+        """A server runs from a copy, since it outlasts the next training into the same folder."""
+        read = partial(_same_in, adapter)
+        if self.pull:
+            with suppress(GreenroomError):  # a store may be read-only
+                return files.copy(read)
+        return read(adapter.folder) or files.copy(read)
 
     def _find_own(self) -> PipelineSpec:
         with suppress(OSError, ModelError):
@@ -73,10 +81,6 @@ class SharedPackage:
             if weights_fingerprint(spec) == self.weights:
                 return spec
         return None
-
-
-def _find_adapter(adapter: Adapter, files: SharedFolder) -> Adapter:
-    return _same_in(adapter, adapter.folder) or files.copy(partial(_same_in, adapter))
 
 
 def _same_in(adapter: Adapter, folder: Path) -> Adapter | None:

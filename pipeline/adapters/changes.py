@@ -3,9 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from greenroom.kernels.arrays import Array
@@ -17,10 +19,13 @@ from greenroom.pipeline.convert.shards import FLOATS, Shards
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.files import is_file
 from greenroom.pipeline.package.adapter import WEIGHT_FILE, Adapter
+from greenroom.pipeline.package.fingerprint import adapter_digest, file_identity
 from greenroom.pipeline.package.graph import Graph
 
 MAX_RANK = 1024
 
+_COMPARED_ROWS = 1024
+_CHANGED = "its files have changed since it was loaded"
 _WRAPPER = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<half>[AB])(\.default)?\.weight")
 
@@ -55,6 +60,9 @@ class _Reader:
             advice = "a .bin is a pickle, which is never read, so save it again with peft"
             raise ModelError(f"it has no {WEIGHT_FILE}; {advice}")
         self._tensors = Shards(adapter.folder, [WEIGHT_FILE])
+        self._edition = _edition_of(adapter.folder)
+        if adapter_digest(adapter.folder) != adapter.digest:
+            raise ModelError(_CHANGED)
 
     def changes(self, modules: Mapping[str, list[Site]]) -> Changes:
         pairs: dict[str, dict[str, str]] = defaultdict(dict)
@@ -75,7 +83,7 @@ class _Reader:
             # Training on text leaves a tower's factors as they began, where they change nothing.
             if not sites and self._numbers(pair["B"]).any():
                 problem = "is not a linear layer of this model's decoder, outside its experts"
-                raise ModelError(f"{module} {problem}, so {pair['B']} cannot be applied")
+                raise ModelError(f"{module} {problem}; {MERGE_INSTEAD}")
             for site in sites:
                 if site.result in changes:
                     raise ModelError(f"it has {module} under two names")
@@ -106,15 +114,36 @@ class _Reader:
         return site.edit_inputs(first).T, site.edit_outputs(second.T)
 
     def _numbers(self, name: str) -> Array:
+        self._check_unchanged()  # reading the map of a file that has shrunk would kill the process
         numbers = self._tensors.array(name, None, FLOATS).astype(np.float32)
         self._tensors.release()
+        self._check_unchanged()
         if not np.isfinite(numbers).all():
             raise ModelError(f"{name} holds NaN or infinity")
         return numbers
 
+    def _check_unchanged(self) -> None:
+        """Factors are read only once the base is packed, which may take minutes."""
+        if _edition_of(self._adapter.folder) != self._edition:
+            raise ModelError(_CHANGED)
+
     def _is_copy(self, name: str) -> bool:
-        """PEFT saves the base's own head or table of tokens beside factors for either."""
+        """PEFT saves the base's own head or table of tokens beside factors for either.
+
+        It is rounded to the type in which the base was loaded for training.
+        """
         own = own_name(name.removeprefix(_WRAPPER).replace(".base_layer.", "."))
         if (stored := stored_weight(self._decoder, own)) is None:
             return False
-        return np.array_equal(stored, self._tensors.array(name, None, FLOATS))
+        saved = self._tensors.array(name, None, FLOATS)
+        blocks = [slice(at, at + _COMPARED_ROWS) for at in range(0, len(stored), _COMPARED_ROWS)]
+        return saved.shape == stored.shape and any(
+            all(np.array_equal(stored[rows].astype(dtype), saved[rows]) for rows in blocks)
+            for dtype in (stored.dtype, np.float16, ml_dtypes.bfloat16)
+        )
+
+
+def _edition_of(folder: Path) -> str | None:
+    with suppress(OSError):
+        return file_identity(folder / WEIGHT_FILE)
+    return None

@@ -28,6 +28,7 @@ _HARMLESS = {
     *("peft_version", "auto_mapping", "inference_mode", "lora_dropout", "runtime_config"),
     *("megatron_core", "qalora_group_size", "ensure_weight_tying", "layers_pattern"),
     *("eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config"),
+    *("merge_weights", "unsloth_training_method"),  # of PEFT's first versions, and of Unsloth
 }
 # The others, such as PiSSA's and LoftQ's, change the base's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")

@@ -1,5 +1,8 @@
 """Giving a model its adapters, once each is known to fit it."""
 
+import logging
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +15,14 @@ from greenroom.pipeline.package.adapter import UNNAMED, Adapter
 from greenroom.pipeline.package.fingerprint import adapter_digest, content_hash
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.pipeline.prompt.text.template import ChatTemplates
 from greenroom.pipeline.prompt.text.vocabulary import compile_tokenizer, named_tokens, read_config
 from greenroom.pipeline.store.store import is_adapter
+
+logger = logging.getLogger(__name__)
+
+_SNAPSHOT = re.compile(r".*/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?")
+_BITSANDBYTES_TWIN = re.compile(r"(?P<name>unsloth/[^/]+?)(-unsloth)?-bnb-4bit")
 
 
 def with_adapters(spec: PipelineSpec, folders: Mapping[str, Path]) -> PipelineSpec:
@@ -25,6 +34,7 @@ def with_adapters(spec: PipelineSpec, folders: Mapping[str, Path]) -> PipelineSp
     for adapter in adapters:
         with blaming(adapter):
             _check_tokenizer(adapter.folder, spec)
+            ChatTemplates(adapter.folder)  # a broken one would later be taken for the base's
     return replace(spec, adapters=tuple(adapters))
 
 
@@ -35,12 +45,22 @@ def base_of(folder: Path, locate: Callable[[str, str | None], Path]) -> Path:
         if not config.base_model_name_or_path:
             raise ModelError(f"its config has no base_model_name_or_path; {advice}")
         try:
-            base = locate(config.base_model_name_or_path, config.revision)
+            base = locate(*_published(config.base_model_name_or_path, config.revision))
         except ModelError as error:
             raise ModelError(f"its base_model_name_or_path fails: {error}; {advice}") from None
         if is_adapter(base):
             raise ModelError(f"its base, {config.base_model_name_or_path}, is an adapter too")
     return base
+
+
+def _published(base: str, revision: str | None) -> tuple[str, str | None]:
+    """Trainers note what they loaded, which may be of no use anywhere else."""
+    if (cached := _SNAPSHOT.fullmatch(base)) and not os.path.isdir(base):  # noqa: PTH112
+        base, revision = cached["name"].replace("--", "/"), cached["commit"]
+    if twin := _BITSANDBYTES_TWIN.fullmatch(base):
+        logger.warning("the adapter's base, %s, does not convert; using %s", base, twin["name"])
+        return twin["name"], None
+    return base, None if revision == "unsloth" else revision  # it once signed its work there
 
 
 def _check_tokenizer(folder: Path, spec: PipelineSpec) -> None:

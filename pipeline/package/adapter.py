@@ -1,9 +1,11 @@
 """A LoRA adapter's folder, as a part of a model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from pathlib import Path
+from pathlib import Path, PurePath
+
+from greenroom.pipeline.errors import ModelError
 
 CONFIG_FILE, WEIGHT_FILE = "adapter_config.json", "adapter_model.safetensors"
 # Patterns. A trainer saves these beside the adapter, and may have changed them.
@@ -25,6 +27,14 @@ class Adapter:
 
 def adapter_files(folder: Path) -> list[Path]:
     return [path for pattern in FILES for path in sorted(folder.glob(pattern))]
+
+
+def not_an_adapter(source: str, files: Iterable[str], folder: str = "") -> ModelError:
+    """A trainer leaves its checkpoints in folders, which may be among the source's `files`."""
+    paths = (PurePath(source, file) for file in sorted(files))
+    others = ", ".join(str(path.parent) for path in paths if path.name == CONFIG_FILE)
+    problem = f"{PurePath(source, folder)} is not an adapter: it has no {CONFIG_FILE}"
+    return ModelError(f"{problem}; these have one: {others:.500}" if others else problem)
 
 
 def holds_adapter(files: Collection[str]) -> bool:

@@ -14,6 +14,8 @@ def with_draft(spec: PipelineSpec, draft: PipelineSpec) -> PipelineSpec:
     """Another vocabulary would give no wrong answer, but only ever cost time."""
     if draft.held_inputs:
         raise InputError("a draft model must go on from text alone, and this one cannot")
+    if draft.adapters:
+        raise InputError("a draft model cannot be an adapter: give its base, or merge the two")
     if spec.tokenizer and draft.tokenizer:
         ours, theirs = map(compile_tokenizer, (spec.tokenizer, draft.tokenizer))
         sample = range(0, spec.vocab_size, -(-spec.vocab_size // _SAMPLED_TOKENS))

@@ -31,8 +31,9 @@ class Hold:
 
     @staticmethod
     def of(*specs: PipelineSpec) -> "Hold":
-        """A replica that restarts reads its package again."""
-        return Hold(*(own.folder for spec in specs for own in (spec, spec.draft) if own))
+        """A replica that restarts reads its package and its adapters again."""
+        parts = (own for spec in specs for own in (spec, spec.draft, *spec.adapters) if own)
+        return Hold(*(part.folder for part in parts))
 
 
 def _close(descriptors: list[int]) -> None:

@@ -1,6 +1,7 @@
 """Downloading from the Hugging Face Hub: a checkpoint, or a package as it is."""
 
 import glob
+import posixpath
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -99,11 +100,12 @@ def has_adapter(name: str, revision: str | None) -> bool:
     return False
 
 
-def fetch_adapter(name: str, revision: str | None, *, progress: bool) -> Path:
-    snapshot = _fetch(name, revision, list(adapter.FILES), progress=progress)
-    if not (snapshot / adapter.CONFIG_FILE).is_file():
-        raise ModelError(f"{name} has no {adapter.CONFIG_FILE}, so it is not an adapter")
-    return snapshot
+def fetch_adapter(name: str, revision: str | None, folder: str = "", *, progress: bool) -> Path:
+    patterns = [posixpath.join(folder, pattern) for pattern in adapter.FILES]
+    found = _fetch(name, revision, patterns, progress=progress) / folder
+    if not (found / adapter.CONFIG_FILE).is_file():
+        raise adapter.not_an_adapter(name, listing(name, revision), folder)
+    return found
 
 
 def fetch(name: str, revision: str | None, files: Iterable[str], *, progress: bool) -> Path:

@@ -22,6 +22,9 @@ from greenroom.pipeline.store.conversions import convert_once, review
 from greenroom.pipeline.store.shelves import local_package, read_paths, shelf_of, write_paths
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ADAPTER = re.compile(
+    rf"(?P<name>{_HUB_NAME.pattern})(?P<folder>(/\w[\w.-]*)*)(@(?P<revision>\w[\w./-]*))?", re.ASCII
+)
 _Convert = Callable[..., Path]  # `convert_once`, told whether to mend and to show progress
 
 
@@ -87,22 +90,22 @@ def holds_weights(checkpoint: Path) -> bool:
 
 
 def locate_adapter(source: str) -> Path:
-    """Unlike `locate`, it downloads and converts no model that is given by mistake."""
+    """A folder, or `owner/name[/folder][@revision]`. A model given by mistake is not downloaded."""
     folder = Path(os.path.expanduser(source))  # noqa: PTH111
-    if is_file(folder / adapter.CONFIG_FILE):
-        return folder
     if os.path.exists(folder):  # noqa: PTH110
-        raise ModelError(
-            f"{source} is not an adapter: give a folder that has {adapter.CONFIG_FILE}"
-        )
-    if not _HUB_NAME.fullmatch(source):
+        if not is_file(folder / adapter.CONFIG_FILE):
+            inner = folder.glob(f"*/{adapter.CONFIG_FILE}")
+            raise adapter.not_an_adapter(source, (str(path.relative_to(folder)) for path in inner))
+        return folder
+    if not (parts := _HUB_ADAPTER.fullmatch(source)):
         raise ModelError(f"there is no folder {source!r}, and that is not a Hugging Face name")
-    ref = _ref(source, None, None)
+    name, revision, inside = parts["name"], parts["revision"], parts["folder"].strip("/")
+    ref = _ref(name, revision, inside)
     if not ((known := _follow(ref)) and is_adapter(known)):
         from greenroom.pipeline.store import downloads, hub
 
-        with downloads.noted(source):
-            known = hub.fetch_adapter(source, None, progress=False)
+        with downloads.noted(name):
+            known = hub.fetch_adapter(name, revision, inside, progress=False)
         write_atomically(ref, os.fsencode(known))
     return known
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
@@ -144,6 +145,12 @@ def test_a_node_that_lacks_an_adapter_copies_it(cluster, tiny_llama, greenroom_h
     assert (copy / WEIGHTS).read_bytes() == (folder / WEIGHTS).read_bytes()
     with pytest.raises(UnavailableError, match="has changed"):
         found(digest="of another time")
+
+    shutil.rmtree(copy)
+    served = replace(package, pull=pytest.fail)
+    first = served.find().adapters
+    (folder / WEIGHTS).write_text("trained again")
+    assert served.find().adapters == first
 
 
 def test_a_copy_has_all_of_a_package_and_is_made_again_if_damaged(cluster, tmp_path, generators):

@@ -14,7 +14,10 @@ import greenroom
 from greenroom import InputError, ModelError
 from greenroom.actors.identity import fingerprint
 from greenroom.pipe import open_package
+from greenroom.pipeline.adapters.changes import changes_to
+from greenroom.pipeline.adapters.loading import base_of
 from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package.graph import Graph
 from support import checkpoints
 from support.adapters import ADAPTERS, ASKED, ENGINE, WEIGHTS, recorded, write_adapter
 
@@ -64,6 +67,16 @@ def test_a_field_that_would_not_be_obeyed(tiny_llama, adapter, key, value):
         opened(tiny_llama, adapter)
 
 
+def test_layers_to_transform_must_have_every_layer_with_factors(tmp_path, tiny_llama):
+    adapter = write_adapter(tmp_path / "adapter", MODULES, {"r": 2}, r".*\.1\..*q_proj")
+    configure(adapter, target_modules=["q_proj"], layers_to_transform=1, layers_pattern="layers")
+    opened(tiny_llama, adapter)
+    for layers in ([0], 0):
+        configure(adapter, layers_to_transform=layers)
+        with pytest.raises(ModelError, match="layers_to_transform leaves out"):
+            opened(tiny_llama, adapter)
+
+
 def pair(module, outputs=64, inputs=64, up=1):
     name = f"base_model.model.model.{module}.lora_{{}}.weight"
     return {
@@ -94,6 +107,18 @@ def test_a_tensor_that_would_not_be_applied(tiny_llama, adapter, tensors, named)
         answer(tiny_llama, adapter)
 
 
+def test_a_copy_of_the_head_may_have_been_rounded_for_training(tmp_path, adapter):
+    checkpoint = checkpoints.write_llama(tmp_path / "base", dtype=np.float32)
+    head = load_file(checkpoint / "model.safetensors")["lm_head.weight"]
+    for rounded in (head.astype(ml_dtypes.bfloat16), head.astype("f2").astype("f4")):
+        amend(adapter, {"base_model.model.lm_head.base_layer.weight": rounded})
+        opened(checkpoint, adapter)
+    rounded[-1, -1] += 1e-3
+    amend(adapter, {"base_model.model.lm_head.base_layer.weight": rounded})
+    with pytest.raises(ModelError, match=r"lm_head\.base_layer"):
+        opened(checkpoint, adapter)
+
+
 def test_what_changes_nothing_is_let_through(tmp_path, adapter):
     checkpoint = checkpoints.write_llama(tmp_path / "base")
     head = load_file(checkpoint / "model.safetensors")["lm_head.weight"].astype("f4")
@@ -101,6 +126,7 @@ def test_what_changes_nothing_is_let_through(tmp_path, adapter):
     amend(adapter, pair("vision_model.encoder.layers.0.self_attn.q_proj", up=0))
     configure(adapter, use_dora=False, lora_dropout=0.1, loftq_config={}, next_year=None)
     configure(adapter, target_modules=".*(_proj|head)", qalora_group_size=16)
+    configure(adapter, merge_weights=True, unsloth_training_method="qlora")
     shutil.copy(checkpoint / "tokenizer.json", adapter)
     assert answer(checkpoint, adapter).tokens == ANSWERS["whole"]["tokens"]
 
@@ -113,12 +139,15 @@ def test_factors_in_16_bits(tmp_path, tiny_llama, dtype):
     assert answer(tiny_llama, narrow).logprobs == answer(tiny_llama, wide).logprobs
 
 
-def test_it_is_asked_in_its_own_template_and_the_base_is_not(tiny_llama, adapter):
+def test_it_has_its_own_template_and_end_token_and_the_base_has_not(tiny_llama, adapter):
+    (adapter / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
+    asked = {"max_tokens": 2, "logit_bias": {checkpoints.TOKEN_IDS["<|endoftext|>"]: 100}}
     (adapter / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}!")
     with greenroom.load(tiny_llama, adapters={"a": adapter}, **ENGINE) as pipe:
-        own, plain = (pipe.generate("Q", adapter=a, max_tokens=1).input_ids for a in ("a", None))
-    assert own == [checkpoints.TOKEN_IDS["<|im_start|>"], *b"Q!"]
-    assert bytes(plain[1:3]) == b"us"  # of "user"
+        own, plain = (pipe.generate("Q", adapter=name, **asked) for name in ("a", None))
+    assert own.input_ids == [checkpoints.TOKEN_IDS["<|im_start|>"], *b"Q!"]
+    assert bytes(plain.input_ids[1:3]) == b"us"  # of "user"
+    assert (own.text, own.finish_reason, plain.finish_reason) == ("", "stop", "length")
 
 
 def test_files_and_bases_that_cannot_serve(tmp_path, tiny_llama, adapter):
@@ -133,6 +162,9 @@ def test_files_and_bases_that_cannot_serve(tmp_path, tiny_llama, adapter):
         opened(tmp_path / "export", adapter)
     with pytest.raises(ModelError, match="is not an adapter"):
         opened(tiny_llama, tiny_llama)
+    (adapter / "chat_template.jinja").write_text("{% if")
+    with pytest.raises(ModelError, match=r"the adapter 'a' .* template is broken"):
+        opened(tiny_llama, adapter)
     tokens = ["<think>", *checkpoints.SPECIAL_TOKENS]
     (adapter / "tokenizer.json").write_text(json.dumps(checkpoints.tokenizer(tokens)))
     with pytest.raises(ModelError, match="the token '<think>'"):
@@ -152,12 +184,38 @@ def test_given_as_the_model_it_finds_its_base(tiny_llama, adapter, tmp_path):
     with pytest.raises(ModelError, match="is an adapter too"):
         greenroom.load(adapter, **ENGINE)
     configure(adapter, base_model_name_or_path=str(tiny_llama))
+    with pytest.raises(InputError, match="draft model cannot be an adapter"):
+        greenroom.load(tiny_llama, **ENGINE | {"draft": adapter, "speculate": "auto"})
     other = write_adapter(tmp_path / "other", MODULES, *ADAPTERS["mixed"])
     with greenroom.load(adapter, adapters={"other": other}, **ENGINE) as pipe:
         assert pipe.generate(**ASKED).tokens == ANSWERS["whole"]["tokens"]
         assert pipe.generate(adapter="other", **ASKED).tokens == ANSWERS["mixed"]["tokens"]
         with pytest.raises(InputError, match="no adapter ''; there are: other"):
             pipe.generate(adapter="", **ASKED)
+
+
+@pytest.mark.parametrize(
+    ("noted", "revision", "pulled"),
+    [
+        ("owner/toy", "v2", ("owner/toy", "v2")),
+        ("unsloth/toy", "unsloth", ("unsloth/toy", None)),
+        ("unsloth/toy-1b-bnb-4bit", "v2", ("unsloth/toy-1b", None)),
+        ("unsloth/toy-unsloth-bnb-4bit", None, ("unsloth/toy", None)),
+        (f"/gone/hub/models--owner--toy/snapshots/{'a' * 40}", None, ("owner/toy", "a" * 40)),
+    ],
+)
+def test_a_base_as_its_trainer_noted_it(tiny_llama, adapter, noted, revision, pulled):
+    configure(adapter, base_model_name_or_path=noted, revision=revision)
+    assert base_of(adapter, lambda *asked: {pulled: tiny_llama}[asked]) == tiny_llama
+
+
+def test_files_that_change_after_they_were_hashed_are_not_read(tiny_llama, adapter):
+    spec = opened(tiny_llama, adapter)
+    [changes] = changes_to(graph := Graph(spec.decoder.path), spec.adapters)
+    amend(adapter, pair("layers.0.self_attn.q_proj"))
+    for read in (changes.popitem()[1].load, lambda: changes_to(graph, spec.adapters)):
+        with pytest.raises(ModelError, match="have changed"):
+            read()
 
 
 def test_a_package_of_the_first_release_takes_one(tmp_path):

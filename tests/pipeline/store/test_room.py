@@ -15,6 +15,7 @@ from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.store import hub
 from greenroom.pipeline.store.store import locate
 from support import layouts
+from support.adapters import ENGINE, linear_modules, write_adapter
 from support.checkpoints import write_llama
 
 TOY = "owner/toy"
@@ -138,6 +139,16 @@ def test_a_model_that_is_running_stays(fake_hub):
         assert read_package(package := pipe._driver.spec.folder)
     rm([TOY])
     assert not package.exists()
+
+
+def test_so_does_its_adapter(fake_hub, checkpoint, tiny_llama):
+    write_adapter(checkpoint / "last", linear_modules(checkpoint), {"r": 2})
+    with (
+        greenroom.load(tiny_llama, adapters={"a": f"{TOY}/last"}, **ENGINE),
+        pytest.raises(GreenroomError, match="owner/toy is in use"),
+    ):
+        rm([TOY])
+    rm([TOY])
 
 
 def test_so_does_a_pull_and_what_it_left_can_go(fake_hub, home, monkeypatch, capsys):

@@ -210,6 +210,19 @@ def test_an_adapter_is_downloaded_once_and_without_its_trainers_state(fake_hub, 
     assert {path.name for path in folder.iterdir()} == fake_hub.fetched
 
 
+def test_an_adapter_in_a_folder_or_a_revision_of_its_repository(fake_hub, checkpoint):
+    write_adapter(checkpoint / "checkpoint-5", {"model.layers.0.mlp.up_proj": (8, 8)}, {"r": 2})
+    for source in ("owner/toy", "owner/toy/checkpoint-6", str(checkpoint)):
+        with pytest.raises(ModelError, match=r"not an adapter.* have one: .*/checkpoint-5$"):
+            locate_adapter(source)
+    folder = locate_adapter("owner/toy/checkpoint-5@v2")
+    assert folder.parts[-2:] == ("bbb", "checkpoint-5")
+    assert (folder / "adapter_model.safetensors").is_file()
+    assert locate_adapter("owner/toy/checkpoint-5").parent.name == "aaa"
+    fake_hub.error = OSError("no network")
+    assert locate_adapter("owner/toy/checkpoint-5@v2") == folder
+
+
 def test_a_model_given_as_an_adapter_is_not_downloaded(fake_hub):
     with pytest.raises(ModelError, match="is not an adapter"):
         locate_adapter("owner/toy")
