@@ -37,6 +37,7 @@ class Hearing:
     wave: Wave  # of the windows that reach the decoder together
     window: Window
     brief: Brief  # gains the language, once that is detected
+    witness: Window  # in which to detect it
     _is_stuck: bool = False  # even the best draft loops, or was cut off in its first span
     _no_speech: float | None = None
 
@@ -70,7 +71,7 @@ class Hearing:
         if await self._is_noise():
             return None
         if self.brief.language is None:
-            language = model.language(await self._ask(model.language_probe(self.window)))
+            language = model.language(await self._ask(model.language_probe(self.witness)))
             self.brief = replace(self.brief, language=language)
 
         failed: list[Draft] = []

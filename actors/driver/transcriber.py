@@ -1,11 +1,11 @@
 """Transcription: a recording's windows go through the driver together, and come out in order."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 
 from greenroom.actors.driver.channels import by_turns
 from greenroom.actors.driver.driver import Driver
@@ -22,6 +22,8 @@ from greenroom.pipeline.speech.windows import Window, Windows
 # Under way for each decoder: as many windows as this many bytes of their encodings hold, in limits.
 _ENCODED_BYTES = 512 << 20
 _FEWEST_WINDOWS, _MOST_WINDOWS = 2, 8
+
+_TELLING_SECONDS = 5.0  # of speech; less may not tell its language
 
 
 @dataclass
@@ -86,12 +88,14 @@ class Transcriber:
 
         waves = chain([Wave()], repeat(Wave()))  # the first text waits for no other
 
-        async def hear(window: Window) -> tuple[list[Segment], float]:
-            return await self._hear(recording, next(waves), window), window.end
+        async def hear(pair: tuple[Window, Window]) -> tuple[list[Segment], float]:
+            window, witness = pair
+            return await self._hear(recording, next(waves), window, witness), window.end
 
+        pairs = _with_witnesses(iter(windows), recording)
         self._recordings += 1
         try:
-            async with aclosing(in_order(hear, windows, lambda: self._share(recording))) as heard:
+            async with aclosing(in_order(hear, pairs, lambda: self._share(recording))) as heard:
                 async for each in heard:
                     yield each
         finally:
@@ -105,12 +109,31 @@ class Transcriber:
         each = min(max(_ENCODED_BYTES // self.model.encoded_bytes, _FEWEST_WINDOWS), _MOST_WINDOWS)
         return max(1, each * decoders // self._recordings)
 
-    async def _hear(self, recording: _Recording, wave: Wave, window: Window) -> list[Segment]:
+    async def _hear(
+        self, recording: _Recording, wave: Wave, window: Window, witness: Window
+    ) -> list[Segment]:
         context = self._driver, self.model, recording.trace, recording.sound
-        hearing = Hearing(*context, wave, window, recording.brief)
+        hearing = Hearing(*context, wave, window, recording.brief, witness)
         reading = await hearing.reading(recording.options, scored=recording.scored)
         if segments := list(reading.segments):
             recording.brief = hearing.brief
         for part in reading.unheard:
-            segments += await self._hear(recording, wave, part)
+            segments += await self._hear(recording, wave, part, witness)
         return segments
+
+
+def _with_witnesses(
+    windows: Iterator[Window], recording: _Recording
+) -> Iterator[tuple[Window, Window]]:
+    """Each with the one that should tell the language. A talk may open with "Okay" and a pause."""
+
+    def speech(window: Window) -> float:
+        return window.voice.certain_seconds
+
+    for first in windows:
+        group = [first]
+        if recording.brief.language is None and first.voice.stretches:
+            following = islice(windows, _MOST_WINDOWS - 1)
+            while speech(group[-1]) < _TELLING_SECONDS and (window := next(following, None)):
+                group.append(window)
+        yield from zip(group, repeat(max(group, key=speech)))

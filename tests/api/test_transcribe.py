@@ -140,6 +140,11 @@ def test_channels_apart_keep_words_that_overlap(tiny):
         assert [c.start for c in cues if "Good" in c.text] == pytest.approx(starts, abs=0.3)
 
 
+def test_a_short_opening_does_not_decide_the_language(tiny):
+    talk = np.concatenate([clip()[: RATE * 4 // 5], silence(6), np.tile(clip("spanish.wav"), 2)])
+    assert tiny.transcribe(talk, timestamps=True).language == "es"
+
+
 def test_a_given_language_is_not_second_guessed(tiny):
     result = tiny.transcribe(REFERENCES / "spanish.wav", language="EN")
     assert result.language == "en"
