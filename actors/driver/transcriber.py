@@ -1,8 +1,8 @@
 """Transcription: a recording's windows go through the driver together, and come out in order."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice, repeat
@@ -22,6 +22,7 @@ from greenroom.pipeline.speech.windows import Window, Windows
 # Under way for each decoder: as many windows as this many bytes of their encodings hold, in limits.
 _ENCODED_BYTES = 512 << 20
 _FEWEST_WINDOWS, _MOST_WINDOWS = 2, 8
+_CROWDED_BYTES = 1 << 30  # when there are more recordings than that, each with one window
 
 _TELLING_SECONDS = 5.0  # of speech; less may not tell its language
 
@@ -40,7 +41,8 @@ class _Recording:
 class Transcriber:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._recordings = 0  # under way
+        self._recordings = self._windows = 0  # under way
+        self._has_room = asyncio.Event()
 
     @cached_property
     def model(self) -> SpeechModel:
@@ -105,16 +107,36 @@ class Transcriber:
         """How many of its windows may be under way. The first must tell the language."""
         if recording.brief.language is None:
             return 1
-        decoders = len(self._driver.pools[self._driver.spec.decoder_name].members)
-        each = min(max(_ENCODED_BYTES // self.model.encoded_bytes, _FEWEST_WINDOWS), _MOST_WINDOWS)
-        return max(1, each * decoders // self._recordings)
+        each = min(self._windows_in(_ENCODED_BYTES), _MOST_WINDOWS)
+        return max(1, each * self._decoders // self._recordings)
+
+    def _windows_in(self, size: int) -> int:
+        return max(size // self.model.encoded_bytes, _FEWEST_WINDOWS)
+
+    @property
+    def _decoders(self) -> int:
+        return len(self._driver.pools[self._driver.spec.decoder_name].members) or 1
+
+    @asynccontextmanager
+    async def _room(self) -> AsyncIterator[None]:
+        """For a window's encoding. No semaphore, since decoders come and go."""
+        while self._windows >= self._windows_in(_CROWDED_BYTES) * self._decoders:
+            self._has_room.clear()
+            await self._has_room.wait()
+        self._windows += 1
+        try:
+            yield
+        finally:
+            self._windows -= 1
+            self._has_room.set()
 
     async def _hear(
         self, recording: _Recording, wave: Wave, window: Window, witness: Window
     ) -> list[Segment]:
         context = self._driver, self.model, recording.trace, recording.sound
         hearing = Hearing(*context, wave, window, recording.brief, witness)
-        reading = await hearing.reading(recording.options, scored=recording.scored)
+        async with self._room():
+            reading = await hearing.reading(recording.options, scored=recording.scored)
         if segments := list(reading.segments):
             recording.brief = hearing.brief
         for part in reading.unheard:

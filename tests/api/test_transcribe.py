@@ -15,12 +15,14 @@ import numpy as np
 import pytest
 
 import greenroom
+from greenroom.actors.driver import hearing, transcriber
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package import checksums
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.results import Piece
 from greenroom.pipeline.speech.model import SpeechModel
 from greenroom.pipeline.speech.options import SpeechOptions
+from greenroom.pipeline.speech.segments import Reading
 from greenroom.pipeline.speech.voice import Voice
 from greenroom.pipeline.speech.windows import Window
 from support.checkpoints import TOKEN_IDS, write_whisper
@@ -262,6 +264,32 @@ def test_a_long_recording_loses_and_doubles_no_word(tiny, tmp_path):
     assert all(a.start < a.end <= b.start for a, b in pairwise(segments))
     openings = [segment.start for segment in segments if words(segment.text)[0] == "good"]
     assert all(np.abs(starts - opening).min() < 2 for opening in openings)
+
+
+async def test_the_windows_of_many_recordings_take_turns(tiny, monkeypatch):
+    heard, gate = [], asyncio.Event()
+
+    async def reading(self, *_, **__):
+        heard.append(self)
+        await gate.wait()
+        return Reading([])
+
+    monkeypatch.setattr(hearing.Hearing, "reading", reading)
+    own, asked = transcriber.Transcriber(tiny._driver), []
+    monkeypatch.setattr(transcriber, "_CROWDED_BYTES", 3 * own.model.encoded_bytes)
+    monkeypatch.setattr(own, "_room", lambda room=own._room: asked.append(1) or room())
+
+    async def transcribe():
+        return [piece async for piece in own.stream(clip()[:RATE], SpeechOptions())]
+
+    recordings = asyncio.gather(*(transcribe() for _ in range(5)))
+    async with asyncio.timeout(60):
+        while len(asked) < 5:
+            await asyncio.sleep(0.01)
+        at_once = len(heard)
+        gate.set()
+        await recordings
+    assert (at_once, len(heard)) == (3, 5)
 
 
 def test_a_window_that_overflows_the_context_is_heard_in_parts():
