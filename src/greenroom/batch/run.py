@@ -79,6 +79,7 @@ def run_batch(batch: Batch) -> Summary:
         language=batch.language,
         options=options | ({"subtitles": True} if subtitles else {}),
         is_typed=form == "parquet",
+        steers_speech=progress.steers_speech,
     ).checked(spec)
     if source.kind == "openai":
         bodies.check_task(task)
@@ -129,7 +130,7 @@ def _job(spec: PipelineSpec, options: EngineOptions, task: Task, ledger: Ledger)
     model = short_hash(fingerprint(spec, options), texts, sorted(spec.stated_generation.items()))
     shared = {"prompt": task.prompt, "language": task.language, "max_context": options.max_context}
     settings = {name: value for name, value in (shared | task.options).items() if value is not None}
-    return Job(model, settings, ledger.items)
+    return Job(model, settings, ledger.items, task.steers_speech)
 
 
 def _outcomes(

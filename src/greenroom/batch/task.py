@@ -29,6 +29,7 @@ class Task:
     language: str | None
     options: dict[str, Any]
     is_typed: bool  # the fields of an answer go to Arrow
+    steers_speech: bool = True  # prompts and the temperature apply to recordings
     preprocessor: Preprocessor | None = None
     thinks: bool = False  # the model does, as `checked` finds
 
@@ -44,8 +45,10 @@ class Task:
     def speech(self, prompt: object = None) -> SpeechOptions:
         """For a row with this prompt of its own."""
         options = {n: v for n, v in self.options.items() if n in SpeechOptions.model_fields}
-        shared = {"language": self.language, "prompt": prompt or self.prompt}
-        return SpeechOptions.of(options | shared)
+        steering = {"prompt": prompt or self.prompt}
+        if not self.steers_speech:
+            steering = {"prompt": None, "temperature": None}
+        return SpeechOptions.of(options | steering | {"language": self.language})
 
     @property
     def _for_speech(self) -> list[str]:
@@ -78,6 +81,8 @@ class Task:
         SpeechModel(spec).brief(self.speech())
         if self.options.keys() & {"json_schema", "regex", "grammar"}:
             raise InputError("this model transcribes, so its text cannot be constrained")
+        if not self.steers_speech:
+            logger.warning("as when this batch began, prompts and temperature have no effect")
         if unused := [name for name in self.options if name not in SpeechOptions.model_fields]:
             logger.warning("this model transcribes, and makes no use of %s", ", ".join(unused))
 

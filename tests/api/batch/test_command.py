@@ -18,7 +18,9 @@ from greenroom.batch import run
 from greenroom.batch.engines import answerer
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.resume import progress
+from greenroom.batch.resume.seal import sealed, unsealed
 from greenroom.batch.storage import Location
+from greenroom.pipeline.speech.transcript import Transcript, TranscriptPiece
 from support.batches import prompts, read_jsonl, rows_of, saved_rows, write_jsonl, write_pages
 from support.pipelines import eventually, noise
 from support.real_models import package_or_skip
@@ -94,6 +96,32 @@ def test_a_speech_model_transcribes_a_folder(batch, tmp_path):
     expected = json.loads((REFERENCES / "whisper.json").read_text(encoding="utf-8"))["cases"][0]
     assert heard["text"] == expected["text"].strip()
     assert "noise.mp3 is not audio" in broken["error"]
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_prompts_steer_speech_unless_they_did_not_when_the_batch_began(
+    batch, tmp_path, monkeypatch, is_old
+):
+    asked = []
+
+    async def stream(self, sound, options):
+        asked.append((options.prompt, options.temperature))
+        yield TranscriptPiece(segments=[], progress=(0, 0), result=Transcript.of([], None, 0))
+
+    monkeypatch.setattr(answerer.Transcriber, "stream", stream)
+    write_jsonl(tmp_path / "t.jsonl", [{"audio": "a.wav"}, {"audio": "b.wav", "prompt": "own"}])
+    command = package_or_skip("openai/whisper-tiny"), "t.jsonl", "out.jsonl", "--prompt=all"
+    shutil.copy(REFERENCES / "english.wav", tmp_path / "a.wav")
+    assert batch(*command, "--temperature=0.5")[0] == 3
+    if is_old:
+        for file in tmp_path.glob("out.jsonl.progress/job*.json"):
+            job = unsealed(json.loads(file.read_text()))
+            del job["steers_speech"]
+            file.write_text(json.dumps(sealed(job)))
+        assert batch(*command, "--temperature=0.5")[0] == 3  # this run must not forget it
+    shutil.copy(REFERENCES / "english.wav", tmp_path / "b.wav")
+    assert batch(*command, "--temperature=0.5")[0] == 0
+    assert asked == [("all", 0.5), ("", 0) if is_old else ("own", 0.5)]
 
 
 def test_a_folder_gets_segments_and_subtitles_and_corrections_stay(batch, tmp_path, caplog):

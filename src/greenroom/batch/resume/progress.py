@@ -43,6 +43,7 @@ class Job:
     model: str
     settings: dict[str, Any]
     items: int
+    steers_speech: bool = True  # see `Task`
 
 
 class Progress:
@@ -56,6 +57,11 @@ class Progress:
     @property
     def has_begun(self) -> bool:
         return bool(self._state)
+
+    @property
+    def steers_speech(self) -> bool:
+        """A job that does not say so answered its rows before prompts applied to recordings."""
+        return not (self.has_begun and self._parts()) or bool(self._state.get("steers_speech"))
 
     def check_ownership(self) -> None:
         """Neither the output nor the folder may be anyone else's."""
