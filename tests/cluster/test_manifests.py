@@ -54,4 +54,5 @@ def test_pip_is_given_the_dependencies_without_the_extras(tmp_path, monkeypatch)
     environment = RuntimeEnv(**read("runtime_env_pip.yaml"))
     packages = " ".join(environment.pip_config()["packages"])
     assert ("tokenizers" in packages, "pytest" in packages) == (True, False)
-    assert Path(environment["py_modules"][0], "kernels/cuda/csrc/common.cuh").is_file()
+    for data in ("kernels/cuda/csrc/*.cuh", "pipeline/speech/silero/*.onnx"):
+        assert any(Path(environment["py_modules"][0]).glob(data))
