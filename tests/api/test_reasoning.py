@@ -58,7 +58,7 @@ def test_a_batch_has_a_column_for_them(cli, package, expected, tmp_path):
 
 def test_a_batchs_template_options_reach_openais_bodies(cli, package, expected, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    body = {"messages": [{"role": "user", "content": "Hi"}]}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": {"own": 1}}
     source.write_text(json.dumps({"custom_id": "1", "url": "/v1/chat/completions", "body": body}))
     assert cli("batch", package, source, output, "--template-options", OFF, *FLAGS)[0] == 0
     [choice] = json.loads(output.read_text())["response"]["body"]["choices"]

@@ -86,7 +86,7 @@ CONFIG_KEYS = {
 }
 ROUTES = {
     "GET": """/ /page/{name:path} /health /metrics /openapi.json /v1/models
-        /v1/models/{name:path}""",
+        /v1/models/{name:path} /tokenizer_info""",
     "POST": """/v1/chat/completions /v1/completions /v1/audio/transcriptions /v1/audio/translations
         /v1/responses /v1/responses/input_tokens /v1/messages /v1/messages/count_tokens /tokenize
         /detokenize""",

@@ -124,6 +124,16 @@ class ChatTemplate:
         return bool(self._shown([{"role": "system", "content": "", "tools": _PROBE}, _QUESTION]))
 
     @cached_property
+    def reads_later_system(self) -> bool:
+        """Many refuse or drop a system message that is not the first message."""
+        chat = [
+            {"role": "system", "content": "!"},
+            _QUESTION,
+            {"role": "system", "content": _PROBE},
+        ]
+        return bool(self._shown(chat, self._probe_tools))
+
+    @cached_property
     def calls_a_turn(self) -> int | None:
         """How many of a turn's calls it writes: 0, 1, or None for all. It may refuse more."""
         one, two = (
@@ -235,12 +245,12 @@ class ChatTemplates:
     def __init__(self, folder: Path, base: "ChatTemplates | None" = None) -> None:
         """An adapter's folder takes what it lacks from its `base`."""
         config = read_config(folder) | read_settings(folder, "chat_template.json")
-        self._tokens: dict[str, str] = (base._tokens if base else {}) | named_tokens(config)
-        self.end_token = self._tokens.get("eos_token")
+        self.tokens: dict[str, str] = (base.tokens if base else {}) | named_tokens(config)
+        self.end_token = self.tokens.get("eos_token")
         own = _sources(folder, config.get("chat_template"))
         self._sources: dict[str, str] = own or (base._sources if base else {})
         source = self._sources.get("default")
-        self.default = ChatTemplate(source, self._tokens) if source else None
+        self.default = ChatTemplate(source, self.tokens) if source else None
 
     def read(self, variable: str) -> bool:
         return any(variable in source for source in self._sources.values())
@@ -255,7 +265,7 @@ class ChatTemplates:
 
     @cached_property
     def _for_tools(self) -> ChatTemplate:
-        return ChatTemplate(self._sources["tool_use"], self._tokens, needs_tools=True)
+        return ChatTemplate(self._sources["tool_use"], self.tokens, needs_tools=True)
 
 
 def _sources(folder: Path, configured: Any) -> dict[str, str]:

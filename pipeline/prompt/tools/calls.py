@@ -1,5 +1,7 @@
 """Parting an answer into its text and its tool calls, as it streams."""
 
+from collections.abc import Iterator, Sequence
+
 from greenroom.pipeline.prompt.text.unicode import without_start_of
 from greenroom.pipeline.prompt.tools.dialects import Dialect
 from greenroom.pipeline.prompt.tools.notations import Schemas, ToolCall
@@ -22,15 +24,22 @@ class CallReader:
         self._has_called = False
         self._has_spoken = False
 
-    def read(self, piece: str, *, is_last: bool = False) -> tuple[str, list[ToolCall]]:
-        """The text and the calls that are now certain."""
+    def read(self, piece: str, *, is_last: bool = False) -> list[str | ToolCall]:
+        """The texts and the calls that are now certain, in the order in which they were written."""
         self._held += piece
-        opening = self._dialect.opening
-        text, calls = self._marked(opening, is_last) if opening else self._bare(is_last)
-        if not self._parallel:
-            calls = [] if self._has_called else calls[:1]
-        self._has_called |= bool(calls)
-        return text, calls
+        opening, parts = self._dialect.opening, list[str | ToolCall]()
+        for part in self._marked(opening, is_last) if opening else self._bare(is_last):
+            is_call = isinstance(part, ToolCall)
+            if part and (self._parallel or not (is_call and self._has_called)):
+                parts.append(part)
+            self._has_called |= is_call
+        return parts
+
+    @property
+    def has_passed_closing(self) -> bool:
+        """Whether more than one unfinished call is held back."""
+        closing = self._dialect.closing
+        return closing is not None and closing in self._held
 
     def drafts(self) -> list[ToolCall]:
         """The calls that are under way, as far as they go. They may yet turn out to be text."""
@@ -39,36 +48,33 @@ class CallReader:
         calls = self._dialect.draft(text, self._schemas) if text else []
         return calls if self._parallel else calls[: not self._has_called]
 
-    def _bare(self, is_last: bool) -> tuple[str, list[ToolCall]]:
+    def _bare(self, is_last: bool) -> Sequence[str | ToolCall]:
         start = "".join(self._held.split())
         may_call = any(start[: len(known)] == known[: len(start)] for known in _BARE_STARTS)
         if may_call and not self._has_spoken:
             if not is_last:
-                return "", []
+                return []
             if calls := self._dialect.parse(self._held, self._schemas):
-                return "", calls
+                return calls
         self._has_spoken = True
-        return self._release(len(self._held)), []
+        return [self._release(len(self._held))]
 
-    def _marked(self, opening: str, is_last: bool) -> tuple[str, list[ToolCall]]:
+    def _marked(self, opening: str, is_last: bool) -> Iterator[str | ToolCall]:
         """White space is held back too, as that before a call or after the last is not text."""
-        text = ""
-        calls: list[ToolCall] = []
         while (start := self._held.find(opening)) >= 0:
-            text += self._release(len(self._held[:start].rstrip()))
+            yield self._release(len(self._held[:start].rstrip()))
             inside = self._held.index(opening) + len(opening)
-            if found := self._calls_from(inside, is_last):
-                calls += found
+            if calls := self._calls_from(inside, is_last):
+                yield from calls
             elif is_last:
-                text += self._release(inside)
+                yield self._release(inside)
             else:
-                return text, calls
+                return
 
-        if is_last:
-            is_only_space = (calls or self._has_called) and self._held.isspace()
-            return text + ("" if is_only_space else self._held), calls
-        certain = without_start_of(opening, self._held).rstrip()
-        return text + self._release(len(certain)), calls
+        if not is_last:
+            yield self._release(len(without_start_of(opening, self._held).rstrip()))
+        elif not (self._has_called and self._held.isspace()):
+            yield self._held
 
     def _calls_from(self, inside: int, is_last: bool) -> list[ToolCall] | None:
         """A closing may stand in one of a call's strings, and models may leave out the last."""

@@ -34,8 +34,6 @@ def completed(url: str, body: Json, task: Task, adapters: Sequence[str] = ()) ->
             raise InputError(f"there is no model {model!r:.200}; this batch has {names}")
     if url == CHAT:
         defaults |= {name: task.options.get(name) for name in ("max_pixels", "fps")}
-    if url == CHAT and not body.get("reasoning_effort"):
-        defaults["chat_template_kwargs"] = task.options.get("template_options")
     if task.schema is not None:
         schema = {"name": "answer", "schema": task.schema}
         defaults["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -43,6 +41,8 @@ def completed(url: str, body: Json, task: Task, adapters: Sequence[str] = ()) ->
     given = {name: value for name, value in body.items() if value is not None}
     if detail := task.options.get("detail"):
         given = _with_detail(given, detail)
+    if url == CHAT and (variables := task.options.get("template_options")):
+        given = _with_template_options(given, variables)
     return defaults | given | {"model": model}
 
 
@@ -65,6 +65,14 @@ def outcome_of(body: Json, status: int, response: Json) -> Outcome:
         finish_reason=choices[0]["finish_reason"],
         tokens=response["usage"]["completion_tokens"],
     )
+
+
+def _with_template_options(body: Json, variables: Json) -> Json:
+    """But not those that the body sets by a parameter, as these would win over that."""
+    own = body.get("chat_template_kwargs", {})
+    said = {*body, "enable_thinking"} if "reasoning_effort" in body else body
+    unsaid = {name: value for name, value in variables.items() if name not in said}
+    return body | {"chat_template_kwargs": unsaid | own} if isinstance(own, dict) else body
 
 
 def _with_detail(value: Any, detail: str) -> Any:

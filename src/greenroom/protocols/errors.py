@@ -12,6 +12,8 @@ logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
+TOO_LONG = "context_length_exceeded"
+
 
 class ApiError(GreenroomError):
     def __init__(
@@ -39,7 +41,7 @@ class ApiError(GreenroomError):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, InputError):
-            code = "context_length_exceeded" if is_too_long(error) else None
+            code = TOO_LONG if is_too_long(error) else None
             return ApiError(400, message, code=code)
         if isinstance(error, OverloadedError):
             return ApiError(429, message, code="rate_limit_exceeded")

@@ -50,9 +50,7 @@ class Service:
         given = endpoint.body.read(body)
         if given.stream and not endpoint.can_stream:
             raise unsupported("stream", "here, it")
-        name = self._named(given.model)
-        context = Context(self._driver, name, trace, self._load_media, self._heavy_turns)
-        return endpoint.exchange(context, given)
+        return endpoint.exchange(self._context(given.model, trace), given)
 
     def transcription(self, url: str, form: object, trace: Trace) -> Transcription:
         """At one of the `UPLOADS`."""
@@ -67,8 +65,17 @@ class Service:
             "object": "model",
             "created": self._created,
             "owned_by": "greenroom",
+            "max_model_len": self._driver.builder.room.tokens,
             "input_modalities": ["text"] * takes_text + sorted(filter(None, modalities)),
         }
+
+    def tokenizer_info(self, name: str | None) -> Json:
+        """As vLLM gives it."""
+        templates = self._context(name, Trace()).builder.templates
+        return {**templates.tokens, "chat_template": templates.default and templates.default.source}
+
+    def _context(self, name: str | None, trace: Trace) -> Context:
+        return Context(self._driver, self._named(name), trace, self._load_media, self._heavy_turns)
 
     def _named(self, asked: str | None) -> str:
         return asked or self._name or self._driver.spec.folder.name

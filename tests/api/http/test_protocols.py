@@ -10,6 +10,7 @@ from anthropic.types import Message
 from openai.types.responses import Response
 
 from greenroom.pipeline.errors import UnavailableError
+from greenroom.pipeline.prompt.text.template import ChatTemplate
 from greenroom.protocols.chat.turn import Turn
 from greenroom.protocols.endpoints import ENDPOINTS, MESSAGES, RESPONSES
 from support.http_server import HELLO, IDS, NAME, asking, image_part, png, serving
@@ -181,15 +182,93 @@ def test_any_model_may_be_told_not_to_think(thinker, vlm, ask):
     assert thinker.last_prompt().endswith("</think>\n\n")
 
 
-def test_only_one_that_thinks_takes_an_effort(thinker, vlm):
+def test_an_effort_reaches_the_template_and_fails_no_model(thinker, vlm):
     thinker.chat(reasoning_effort="low")
     assert thinker.last_prompt().startswith("low<|im_start|>")
-    with pytest.raises(
-        openai.BadRequestError, match=r"reasoning\.effort: on a model that does not"
-    ):
-        respond(vlm, reasoning={"effort": "low"})
-    with pytest.raises(anthropic.BadRequestError, match="thinking: on a model that does not"):
-        message(vlm, thinking={"type": "enabled", "budget_tokens": 1024})
+    plain = vlm.chat().choices[0].message.content
+    assert respond(vlm, reasoning={"effort": "low"}, max_output_tokens=8).output_text == plain
+    asked = {
+        "thinking": {"type": "enabled", "budget_tokens": 3},
+        "output_config": {"effort": "low"},
+    }
+    assert message(vlm, max_tokens=8, **asked).content[0].text == plain
+
+
+def test_an_omitted_thought_comes_back_in_its_signature(thinker):
+    asked = {
+        "model": NAME,
+        "max_tokens": 99,
+        "thinking": {"type": "adaptive", "display": "omitted"},
+    }
+    with thinker.model.saying(*THOUGHT, "Yes."):
+        whole = message(thinker, **asked)
+        with thinker.anthropic.messages.stream(messages=HELLO, **asked) as stream:
+            assert stream.get_final_message().content[0].signature == whole.content[0].signature
+    assert whole.content[0].thinking == ""
+    message(
+        thinker, [*HELLO, {"role": "assistant", "content": whole.content}, *HELLO], max_tokens=1
+    )
+    assert thinker.last_prompt().startswith("Hm.")
+
+
+def test_claude_codes_billing_block_is_no_part_of_the_prompt(thinker):
+    texts = ["x-anthropic-billing-header: cc_version=2.1; cch=fa690;", "Be brief."]
+    message(thinker, system=[{"type": "text", "text": text} for text in texts], max_tokens=1)
+    assert thinker.last_prompt().startswith("<|im_start|>system\nBe brief.<|im_end|>")
+
+
+def test_a_deferred_tool_is_offered_once_the_conversation_names_it(thinker):
+    def offered(*later):
+        message(thinker, [*HELLO, *later], tools=tools, max_tokens=1)
+        return "Now." in thinker.last_prompt()
+
+    def changed(kind):
+        change = {"type": kind, "tool": {"type": "tool_reference", "name": "weather"}}
+        return {"role": "system", "content": [change]}
+
+    tools = [MESSAGE_TOOLS[0] | {"defer_loading": True}]
+    reference = {"type": "tool_reference", "tool_name": "weather"}
+    [found] = _user({"type": "tool_result", "tool_use_id": "1", "content": [reference]})
+    assert offered(found)
+    assert offered(changed("tool_addition"))
+    assert not offered()
+    assert not offered(found, changed("tool_removal"))
+
+
+def test_a_function_of_a_namespace_is_called_within_it(thinker):
+    tools = [{"type": "namespace", "name": "sky", "description": "Above.", "tools": RESPONSE_TOOLS}]
+    with thinker.model.saying(*(part.replace("weather", "sky.weather") for part in CALL)):
+        [call] = respond(thinker, tools=tools).output
+    assert (call.namespace, call.name, call.arguments) == ("sky", "weather", ARGUMENTS)
+    respond(thinker, [*HELLO, call.to_dict()], tools=tools, max_output_tokens=1)
+    assert thinker.last_prompt().count('"sky.weather"') == 2
+    assert r"Above.\n\nNow." in thinker.last_prompt()
+
+
+def test_a_call_that_was_cut_off_goes_back_as_an_object(thinker):
+    call = {"type": "function_call", "call_id": "1", "name": "weather", "arguments": '{"ci'}
+    respond(thinker, [*HELLO, call], max_output_tokens=1)
+    assert r'"arguments": {"arguments": "{\"ci"}' in thinker.last_prompt()
+
+
+@pytest.mark.parametrize(
+    ("later", "role"), [("{{ raise_exception('no') }}", "user"), ("", "user"), (None, "system")]
+)
+def test_a_later_system_message_is_neither_refused_nor_dropped(thinker, monkeypatch, later, role):
+    turn = "[{{ m.role }} {{ m.content }}]"
+    choice = (
+        f"{{% if m.role == 'system' and not loop.first %}}{later}{{% else %}}{turn}{{% endif %}}"
+    )
+    source = f"{{% for m in messages %}}{turn if later is None else choice}{{% endfor %}}"
+    monkeypatch.setattr(thinker.model.driver.builder.templates, "default", ChatTemplate(source, {}))
+    chat = [*HELLO, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "Stop."}]
+    message(thinker, chat, system="Go.", max_tokens=1)
+    assert thinker.last_prompt() == f"[system Go.][user Hello][assistant Hi][{role} Stop.]"
+
+
+def test_an_empty_message_of_the_user_continues_nothing(thinker):
+    message(thinker, [*HELLO, {"role": "assistant", "content": "Hi"}, *_user()], max_tokens=1)
+    assert thinker.last_prompt().endswith("user\n<|im_end|>\n<|im_start|>assistant\n")
 
 
 def test_messages_go_on_from_an_assistants_and_name_their_stop_sequence(thinker):
@@ -219,7 +298,9 @@ def test_a_prompt_past_the_context_is_counted_but_not_answered(vlm):
     assert count(70_001, image_block(png(noise(40)))) > count(70_001)
     with pytest.raises(anthropic.BadRequestError, match="at least"):
         count(600_000)
-    with pytest.raises(anthropic.BadRequestError, match="the context holds"):
+    with pytest.raises(
+        anthropic.BadRequestError, match=r"prompt is too long: .* the context holds"
+    ):
         message(vlm, [{"role": "user", "content": "a" * 70_000}])
 
 
@@ -233,7 +314,12 @@ def _user(*parts):
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id: nothing is stored"),
         (RESPONSES, {"background": True}, "background: this parameter"),
         (RESPONSES, {"truncation": "auto"}, "truncation: this parameter"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type: "),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0]: Input tag 'web_search'"),
+        (
+            RESPONSES,
+            {"tools": [{"type": "namespace", "name": "a", "tools": RESPONSE_TOOLS * 100}] * 2},
+            "tools: there are 200 functions",
+        ),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "input[0]: "),
         (RESPONSES, {"input": [{"type": "function_call"}]}, "input[0].call_id is required"),
         (RESPONSES, {"input": _user({"type": "input_file"})}, "input[0].content[0]: "),
@@ -293,6 +379,7 @@ def test_every_route_needs_the_key_in_either_header(thinker):
             server.anthropic.with_options(api_key="other").models.list()
         assert refusal.value.body["error"]["type"] == "authentication_error"
         assert {server.http.post(url, json={}).status_code for url in ENDPOINTS} == {401}
+        assert server.http.get("/tokenizer_info").status_code == 401
 
 
 def test_an_unknown_route_lists_the_known_ones(vlm):

@@ -1,5 +1,7 @@
 """What vLLM's users send."""
 
+import json
+
 import openai
 import pytest
 
@@ -98,3 +100,15 @@ def test_tokenize_gives_the_ids_that_the_model_gets(coder):
         in post("/tokenize", prompt="", messages=HELLO)["error"]["message"]
     )
     assert "outside the vocabulary" in post("/detokenize", tokens=[10**6])["error"]["message"]
+
+
+def test_the_tokenizer_and_the_context_are_told(coder):
+    config = json.loads((coder.model.package / "tokenizer_config.json").read_text())
+    told = coder.http.get("/tokenizer_info").json()
+    assert all(told[key] == config[key] for key in ("eos_token", "chat_template"))
+    assert coder.http.get("/tokenizer_info?model=other").status_code == 404
+    [card] = coder.openai.models.list()
+    assert (
+        card.max_model_len
+        == coder.http.post("/tokenize", json={"prompt": ""}).json()["max_model_len"]
+    )

@@ -99,8 +99,8 @@ def test_a_completion_has_no_channels(spec, builder):
 @pytest.mark.parametrize("call", [CALL, ADDRESSED, f"{CALL}<|call|>"])
 def test_a_message_to_a_function_is_a_call(spec, builder, tool_use, call):
     request = build_request(spec, builder, "?", tool_use.options())
-    text, [found] = tool_use.reader().read(shown(builder, request, THOUGHT + call), is_last=True)
-    assert (text, found.name, found.arguments) == ("", "get-time", {"city": "é"})
+    [found] = tool_use.reader().read(shown(builder, request, THOUGHT + call), is_last=True)
+    assert (found.name, found.arguments) == ("get-time", {"city": "é"})
 
 
 @pytest.mark.parametrize(

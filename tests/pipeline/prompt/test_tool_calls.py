@@ -54,8 +54,9 @@ WRITTEN = {
 
 def read(dialect, pieces):
     reader = CallReader(dialect, SCHEMAS)
-    found = [*map(reader.read, pieces), reader.read("", is_last=True)]
-    return "".join(text for text, _ in found), [call for _, calls in found for call in calls]
+    parts = [*(p for piece in pieces for p in reader.read(piece)), *reader.read("", is_last=True)]
+    calls = [part for part in parts if isinstance(part, ToolCall)]
+    return "".join(part for part in parts if isinstance(part, str)), calls
 
 
 @pytest.mark.parametrize("family", WRITTEN)
@@ -67,12 +68,14 @@ def test_each_dialect_is_read_whole_and_a_character_at_a_time(family):
         assert read(dialect, f"Wait.\n\n{written}") == ("Wait.", CALLS)
 
 
-def streamed(written, ending="stop", **options):
-    """The blocks of a stream, and the growths of the first, fed a character at a time."""
+def streamed(written, ending="stop", size=1, **options):
+    """The blocks of a stream, and the growths of the first, fed `size` characters at a time."""
     reader = CallReader(dialect_of(written), SCHEMAS, **options)
     turn = Turn(SimpleNamespace(reader=lambda: reader, new_id=lambda: "id"), shows_drafts=True)
-    last = Piece(result=SimpleNamespace(finish_reason=ending))
-    events = [e for piece in (*(Piece(text=c) for c in written), last) for e in turn.take(piece)]
+    *texts, last = (written[at : at + size] for at in range(0, len(written), size))
+    result = SimpleNamespace(finish_reason=ending)
+    pieces = [*(Piece(text=text) for text in texts), Piece(text=last, result=result)]
+    events = [event for piece in pieces for event in turn.take(piece)]
     assert re.fullmatch("(og*c)*", "".join(event.kind[0] for event in events))
     blocks = [(block.name, block.text, block.is_whole) for block in turn.blocks]
     return blocks, [e.text for e in events if e.kind == "grow" and e.block is turn.blocks[0]]
@@ -90,13 +93,22 @@ def test_arguments_stream_as_they_come(family):
 
 @pytest.mark.parametrize("family", WRITTEN)
 def test_a_call_that_is_cut_off_in_a_stream_stays_unfinished(family):
-    blocks, _ = streamed(WRITTEN[family].partition("01")[0], "length")
-    assert blocks == [("weather", '{"zip": "80', False)]
+    for size in (1, 7, 999):
+        blocks, _ = streamed(WRITTEN[family].partition("01")[0], "length", size)
+        assert blocks == [("weather", '{"zip": "80', False)]
 
 
-def test_a_call_that_goes_wrong_in_a_stream_is_also_given_as_text():
-    written = '<tool_call>{"name": "weather", "arguments": {"zip": "1" oops}}</tool_call>'
-    assert streamed(written)[0] == [("weather", '{"zip": "1', False), ("", written, True)]
+@pytest.mark.parametrize("ending", ["stop", "length"])
+def test_a_call_that_goes_wrong_in_a_stream_is_also_given_as_text(ending):
+    written = '<tool_call>{"name": "weather", "arguments": {"zip": "1" oops}}</tool_call> Sorry'
+    assert streamed(written, ending)[0] == [("weather", '{"zip": "1', False), ("", written, True)]
+
+
+def test_blocks_are_in_the_order_of_writing_however_the_pieces_fall():
+    call = f"<tool_call>{_CLOCK}</tool_call>"
+    expected = [("", "A", True), ("clock", "{}", True), ("", "B", True), ("clock", "{}", True)]
+    for size in range(1, 130, 4):
+        assert streamed(f"A{call}B{call}", size=size)[0] == expected, size
 
 
 @pytest.mark.parametrize(
@@ -147,8 +159,8 @@ def test_a_closing_in_a_string_closes_nothing():
 
 
 def test_text_is_not_held_back():
-    assert CallReader(TAGGED, SCHEMAS).read("It is <b> <to") == ("It is <b>", [])
-    assert CallReader(BARE, SCHEMAS).read('{"city": ') == ('{"city": ', [])
+    assert CallReader(TAGGED, SCHEMAS).read("It is <b> <to") == ["It is <b>"]
+    assert CallReader(BARE, SCHEMAS).read('{"city": ') == ['{"city": ']
 
 
 _FRAGMENTS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", _CLOCK, "<", "{", " ", "\n", "so"]

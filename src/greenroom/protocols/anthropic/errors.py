@@ -1,6 +1,6 @@
 """Errors in Anthropic's shape."""
 
-from greenroom.protocols.errors import ApiError, Json
+from greenroom.protocols.errors import TOO_LONG, ApiError, Json
 
 _TYPES = {
     401: "authentication_error",
@@ -15,4 +15,7 @@ _TYPES = {
 
 def anthropic_error(error: ApiError) -> Json:
     kind = _TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    # Anthropic has no codes, so these words tell its clients to shorten the conversation.
+    is_too_long = error.body["error"]["code"] == TOO_LONG
+    message = f"prompt is too long: {error}" if is_too_long else str(error)
+    return {"type": "error", "error": {"type": kind, "message": message}}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from greenroom.protocols.anthropic.body import MessagesBody
 from greenroom.protocols.anthropic.errors import anthropic_error
+from greenroom.protocols.anthropic.signatures import signature
 from greenroom.protocols.chat.exchanges import BlockExchange
 from greenroom.protocols.chat.turn import Block, Event
 from greenroom.protocols.errors import ApiError, Json
@@ -16,8 +17,6 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-# Anthropic's proves who thought. Ours proves nothing, but clients drop a thought that has none.
-_SIGNATURE = "greenroom"
 
 
 class Messages(BlockExchange):
@@ -47,7 +46,8 @@ class Messages(BlockExchange):
             yield chunk("start", content_block=self._spelt(block, ""))
         elif event.kind == "close":
             if block.kind == "reasoning":
-                yield chunk("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+                signed = self._spelt(block, block.text)["signature"]
+                yield chunk("delta", delta={"type": "signature_delta", "signature": signed})
             yield chunk("stop")
         elif not (block.kind == "reasoning" and self._omits_thoughts):
             kind, key = _DELTAS[block.kind]
@@ -61,8 +61,8 @@ class Messages(BlockExchange):
         if block.kind == "text":
             return {"type": "text", "text": text}
         if block.kind == "reasoning":
-            shown = "" if self._omits_thoughts else text
-            return {"type": "thinking", "thinking": shown, "signature": text and _SIGNATURE}
+            shown, omitted = ("", text) if self._omits_thoughts else (text, "")
+            return {"type": "thinking", "thinking": shown, "signature": text and signature(omitted)}
         arguments = json.loads(text or "{}")
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 

@@ -5,16 +5,14 @@ from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 
-from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.messages import Message
 from greenroom.pipeline.request import Request
 from greenroom.pipeline.results import Piece
 from greenroom.protocols.chat.media import MediaReader
-from greenroom.protocols.chat.request import ChatRequest
+from greenroom.protocols.chat.request import ChatRequest, with_system_first
 from greenroom.protocols.chat.tools import ToolUse
 from greenroom.protocols.chat.turn import Turn
 from greenroom.protocols.exchange import Context
-from greenroom.protocols.parameters import unsupported
 
 
 class Chat:
@@ -26,12 +24,13 @@ class Chat:
         builder = context.builder
         self._context = context
         self._options = request.options
-        self._media = MediaReader(request.messages, context.load_media)
         self._tools = ToolUse(
             request.toolbox, request.options, builder.templates, context.tokenizer
         )
-        if request.wants_thinking and not _can_think(builder):
-            raise unsupported(request.wants_thinking, "on a model that does not think, it")
+        messages, template = request.messages, self._tools.template
+        if template and not template.reads_later_system:
+            messages = with_system_first(messages)
+        self._media = MediaReader(messages, context.load_media)
 
     def turn(self, *, streams: bool) -> Turn:
         return Turn(self._tools, shows_drafts=streams)
@@ -68,9 +67,3 @@ class Chat:
         self.input_ids = request.prompt.input_ids
         hidden = {*request.hidden}.difference(tools.markers)
         return replace(request, hidden=hidden, check=request.check or tools.checker())
-
-
-def _can_think(builder: PromptBuilder) -> bool:
-    return builder.thinks or any(
-        map(builder.templates.read, ("enable_thinking", "reasoning_effort"))
-    )

@@ -26,7 +26,6 @@ class ChatRequest:
     messages: list[Message]  # as `generate` takes them, with a `Link` for each medium
     options: Json  # as `generate` takes them
     toolbox: Toolbox
-    wants_thinking: str | None = None  # the parameter that does, to refuse if the model cannot
 
 
 def _count_parts(items: object, depth: int) -> int:
@@ -61,10 +60,14 @@ def plainest(parts: list[Json]) -> str | list[Json]:
 
 
 def past_call(call_id: str | None, name: str, arguments: str | Json) -> Json:
-    """Templates take the arguments as a dict, where OpenAI has a string of JSON."""
+    """Templates take the arguments as a dict, where OpenAI has a string of JSON.
+
+    Any other string, as that of a call that was cut off, must not end the conversation.
+    """
     if isinstance(arguments, str) and len(arguments) <= MAX_PROMPT_CHARS:
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments or "{}")
+    arguments = arguments if isinstance(arguments, dict) else {"arguments": arguments}
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return call if call_id is None else {"id": call_id, **call}
 
@@ -82,6 +85,14 @@ def in_turns(messages: Iterable[Message]) -> list[Message]:
             turns.append([])
         turns[-1].append(message)
     return [turn[0] if len(turn) == 1 else _as_one(turn) for turn in turns]
+
+
+def with_system_first(messages: list[Message]) -> list[Message]:
+    """Agents send later system messages. Here those at the start are one, and the rest a user's."""
+    if all(message["role"] != "system" for message in messages[1:]):
+        return messages
+    first, *rest = in_turns(messages)
+    return in_turns([first, *(m | {"role": "user"} if m["role"] == "system" else m for m in rest)])
 
 
 def _as_one(turn: list[Message]) -> Message:

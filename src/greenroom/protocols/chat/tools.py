@@ -40,6 +40,8 @@ class Toolbox:
     is_parallel: bool = True
 
     def callable(self) -> list[Function]:
+        if (count := len(self.functions)) > MAX_TOOLS:
+            raise invalid("tools", f"there are {count} functions; the limit is {MAX_TOOLS}")
         functions = {function.name: function for function in self.functions}
         if len(functions) < len(self.functions):
             raise invalid("tools", "two of them have the same name")
@@ -62,8 +64,8 @@ class ToolUse:
         self._tokenizer = tokenizer
         self._functions, self._is_required = toolbox.callable(), toolbox.mode == "required"
         self._schemas = {f.name: f.parameters or _NO_ARGUMENTS for f in self._functions}
-        template = templates.chosen(has_tools=bool(self._functions))
-        self._dialect = dialect_for(template, tokenizer)
+        self.template = templates.chosen(has_tools=bool(self._functions))
+        self._dialect = dialect_for(self.template, tokenizer)
         self._is_parallel = toolbox.is_parallel
         if self._functions and options.keys() & {"regex", "grammar"}:
             raise invalid("tools", "they cannot be called under a regex or a grammar")
@@ -102,7 +104,8 @@ class ToolUse:
 
         def check(text: str) -> None:
             reader = self.reader()
-            calls = reader.read(text, is_last=True)[1] if reader else []
+            parts = reader.read(text, is_last=True) if reader else []
+            calls = [part for part in parts if not isinstance(part, str)]
             for call in calls:
                 arguments[call.name].check(call.arguments, f"the call of {call.name}")
             if answer and not calls:

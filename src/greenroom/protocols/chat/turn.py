@@ -5,6 +5,7 @@ import string
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from greenroom.pipeline.prompt.tools.calls import CallReader
 from greenroom.pipeline.prompt.tools.notations import ToolCall
 from greenroom.pipeline.results import Piece, Result, Tally
 from greenroom.protocols.chat.tools import ToolUse
@@ -56,35 +57,44 @@ class Turn:
 
     def take(self, piece: Piece) -> list[Event]:
         self.tally, self.result, self._events = piece.tally, piece.result, []
-        text, calls = piece.text, list[ToolCall]()
-        if self._reader:
-            text, calls = self._reader.read(text, is_last=piece.result is not None)
-        if self._drafted and calls:  # what else this piece has comes after the end of that call
-            self._write_calls(calls)
-            calls = []
-        if self._drafted and self.ending == "length":
-            text = ""  # it is the call that was cut off, which has gone out as a call
         self._write("reasoning", piece.reasoning)
-        self._write("text", text)
-        self._write_calls(calls)
+        if self._reader:
+            self._read(self._reader, piece)
+        else:
+            self._write("text", piece.text)
         if piece.result:
             self._close()
-        elif self._reader and self._shows_drafts and piece.text:
-            self._write_drafts(self._reader.drafts())
         return self._events
+
+    def _read(self, reader: CallReader, piece: Piece) -> None:
+        self._write_parts(reader.read(piece.text))
+        if self._shows_drafts and piece.text and self.ending in (None, "length"):
+            self._write_drafts(reader.drafts())
+        if piece.result:
+            # The text of a call that was cut off has gone out already, as a call.
+            is_cut = self._drafted and self.ending == "length" and not reader.has_passed_closing
+            rest = reader.read("", is_last=True)
+            self._write_parts([part for part in rest if not (is_cut and isinstance(part, str))])
+
+    def _write_parts(self, parts: list[str | ToolCall]) -> None:
+        for part in parts:
+            if isinstance(part, str):
+                self._drafted.clear()  # they have turned out to be this text
+                self._write("text", part)
+            else:
+                self._write_call(part)
 
     def _write(self, kind: Kind, text: str) -> None:
         if text:
             goes_on = self.blocks and self.blocks[-1].kind == kind
             self._grow(self.blocks[-1] if goes_on else self._open(kind), text)
 
-    def _write_calls(self, calls: list[ToolCall]) -> None:
-        for call in calls:
-            arguments, block = _spelt(call), self._drafted.pop(0) if self._drafted else None
-            if block is None or not self._can_become(block, call.name, arguments):
-                block = self._open("call", call.name)
-            self._grow(block, arguments[len(block.text) :])
-            block.is_whole = True
+    def _write_call(self, call: ToolCall) -> None:
+        arguments, block = _spelt(call), self._drafted.pop(0) if self._drafted else None
+        if block is None or not self._can_become(block, call.name, arguments):
+            block = self._open("call", call.name)
+        self._grow(block, arguments[len(block.text) :])
+        block.is_whole = True
 
     def _write_drafts(self, drafts: list[ToolCall]) -> None:
         """All but the last are whole."""

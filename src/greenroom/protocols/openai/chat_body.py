@@ -160,9 +160,9 @@ class ChatBody(GenerationBody):
     def request(self) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
-        effort = self.reasoning_effort
         switches = {"add_generation_prompt", "continue_final_message"}
-        variables = effort_variables(effort) | self.model_dump(include=switches, exclude_none=True)
+        variables = effort_variables(self.reasoning_effort)
+        variables |= self.model_dump(include=switches, exclude_none=True)
         options = self.options(self._schema()) | {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "logprobs": self.top_logprobs if self.logprobs else None,
@@ -175,7 +175,6 @@ class ChatBody(GenerationBody):
             messages=[_message(each, f"messages[{n}]") for n, each in enumerate(self.messages)],
             options=options,
             toolbox=self._toolbox(),
-            wants_thinking=None if effort in (None, "none") else "reasoning_effort",
         )
 
     def _toolbox(self) -> Toolbox:

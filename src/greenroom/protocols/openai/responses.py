@@ -27,6 +27,7 @@ class Response(BlockExchange):
         super().__init__(context, body)
         self._given = body.model_dump(include=_GIVEN_BACK, by_alias=True, exclude_none=True)
         self._given["text"] = body.text.model_dump(by_alias=True, exclude_unset=True)
+        self._namespaced = body.namespaced()
         self._created = int(time.time())
         self._numbers = itertools.count()
 
@@ -76,9 +77,7 @@ class Response(BlockExchange):
         elif event.kind == "grow":
             yield chunk(f"{content}.delta", **with_text, delta=event.text)
         else:
-            done = (
-                {"text": block.text} if has_part else {"name": block.name, "arguments": block.text}
-            )
+            done = {"text": block.text} if has_part else self._call(block)
             yield chunk(f"{content}.done", **with_text, **done)
             if has_part:
                 yield chunk("content_part.done", **within, part=_part(block))
@@ -112,8 +111,10 @@ class Response(BlockExchange):
             return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
         if block.kind == "text":
             return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
-        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-        return {"type": "function_call", **item, **call}
+        return {"type": "function_call", **item, "call_id": block.call_id, **self._call(block)}
+
+    def _call(self, block: Block) -> Json:
+        return {"name": block.name, "arguments": block.text} | self._namespaced.get(block.name, {})
 
     def _id_of(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._token}{block.number}"

@@ -64,6 +64,7 @@ class ReasoningItem(Part):
 class CallItem(Part):
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 
@@ -93,6 +94,27 @@ class FunctionTool(Function, _OfFunction):
     defer_loading: Literal[False] | None = None
 
 
+class Namespace(FunctionName):
+    type: Literal["namespace"]
+    description: str | None = None
+    tools: list[FunctionTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+    def functions(self) -> Iterator[Function]:
+        """Templates know no namespaces, so the first function has this one's description too."""
+        for number, tool in enumerate(self.tools):
+            texts = (None if number else self.description, tool.description)
+            description = "\n\n".join(filter(None, texts)) or None
+            name = _qualified(self.name, tool.name)
+            yield tool.model_copy(update={"name": name, "description": description})
+
+
+def _qualified(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+Tool = Annotated[FunctionTool | Namespace, Field(discriminator="type")]
+
+
 class NamedFunction(FunctionName, _OfFunction):
     pass
 
@@ -117,6 +139,7 @@ class Reasoning(Closed):
     summary: str | None = Field(default=None, description="None is made: the thoughts come whole.")
     generate_summary: str | None = None
     context: Literal["auto"] | None = None
+    mode: Literal["standard"] | None = None
 
 
 class ResponsesBody(SamplingBody):
@@ -132,7 +155,7 @@ class ResponsesBody(SamplingBody):
     max_output_tokens: TokenCount | None = None
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
-    tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions = "auto"
     parallel_tool_calls: bool = True
     include: list[Literal["reasoning.encrypted_content"]] = Field(default=[], fail_fast=True)
@@ -157,8 +180,16 @@ class ResponsesBody(SamplingBody):
             messages=in_turns(self._messages()),
             options=options,
             toolbox=self._toolbox(),
-            wants_thinking=None if effort in (None, "none") else "reasoning.effort",
         )
+
+    def namespaced(self) -> dict[str, Json]:
+        """What the client calls each function of a namespace, by the name that the model knows."""
+        return {
+            _qualified(space.name, tool.name): {"namespace": space.name, "name": tool.name}
+            for space in self.tools
+            if isinstance(space, Namespace)
+            for tool in space.tools
+        }
 
     def _messages(self) -> Iterator[Message]:
         if self.instructions:
@@ -180,11 +211,15 @@ class ResponsesBody(SamplingBody):
 
     def _toolbox(self) -> Toolbox:
         choice, is_parallel = self.tool_choice, self.parallel_tool_calls
+        groups = (
+            tool.functions() if isinstance(tool, Namespace) else [tool] for tool in self.tools
+        )
+        functions = [function for group in groups for function in group]
         if isinstance(choice, NamedFunction):
-            return Toolbox(self.tools, "required", [choice.name], is_parallel=False)
+            return Toolbox(functions, "required", [choice.name], is_parallel=False)
         if isinstance(choice, AllowedFunctions):
-            return Toolbox(self.tools, choice.mode, [f.name for f in choice.tools], is_parallel)
-        return Toolbox(self.tools, choice, is_parallel=is_parallel)
+            return Toolbox(functions, choice.mode, [f.name for f in choice.tools], is_parallel)
+        return Toolbox(functions, choice, is_parallel=is_parallel)
 
 
 def _message(item: Item, param: str) -> Message:
@@ -195,7 +230,7 @@ def _message(item: Item, param: str) -> Message:
         content = _content(item.output, f"{param}.output")
         return {"role": "tool", "tool_call_id": item.call_id, "content": content}
     if isinstance(item, CallItem):
-        call = past_call(item.call_id, item.name, item.arguments)
+        call = past_call(item.call_id, _qualified(item.namespace, item.name), item.arguments)
         return {"role": "assistant", "tool_calls": [call]}
     thoughts = "\n\n".join(part.text for part in item.content or item.summary or ())
     return {"role": "assistant", "reasoning": thoughts}

@@ -89,6 +89,9 @@ class Catalog:
     async def card(self, name: str) -> Json:
         return (await self._find(name).loaded()).model(name)
 
+    async def tokenizer_info(self, name: str | None) -> Json:
+        return (await self._find(name).loaded()).tokenizer_info(name)
+
     async def cards(self) -> list[Json]:
         """Of the models that have loaded."""
         if not any(model.service for model in self.models):

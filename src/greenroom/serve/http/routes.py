@@ -102,6 +102,10 @@ def _add_endpoints(app: FastAPI, catalog: Catalog, settings: HttpSettings) -> No
     async def retrieve_model(name: str) -> Response:
         return json_response(await catalog.card(name))
 
+    @app.get("/tokenizer_info")
+    async def describe_tokenizer(model: str | None = None) -> Response:
+        return json_response(await catalog.tokenizer_info(model))
+
     def add(url: str) -> None:
         @app.post(url)
         async def answer(request: Request) -> Response:
