@@ -330,6 +330,14 @@ def _user(*parts):
             "input[0].content[0]: ",
         ),
         (MESSAGES, {"max_tokens": None}, "max_tokens is required"),
+        (
+            MESSAGES,
+            {
+                "messages": [*HELLO, {"role": "assistant", "content": "{"}],
+                "output_config": {"format": {"type": "json_schema", "schema": CITY}},
+            },
+            "output_config.format: it cannot bind",
+        ),
         (MESSAGES, {"container": "c"}, "container: this parameter"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type: "),
         (MESSAGES, {"tool_choice": {"type": "tool"}}, "tool_choice.name: "),

@@ -20,7 +20,7 @@ GBNF = 'root ::= "a" digit\ndigit ::= [7]'
         ("json", SCHEMA, '{"a": [1]}'),
         ("json", '{"const": 5}', "5"),
         ("regex", "a{3}", "aaa"),
-        ("choice", ['a|"b.\\ é'], 'a|"b.\\ é'),
+        ("choice", ['a|"b.\\ é\x7f'], 'a|"b.\\ é\x7f'),
         ("grammar", 'start: "x" "y"', "xy"),
         ("grammar", GBNF, "a7"),
     ],

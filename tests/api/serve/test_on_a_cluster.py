@@ -12,6 +12,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 import pytest
@@ -176,6 +177,19 @@ def test_it_answers_as_plain_onnx_runtime_does_and_counts_that(service, tiny_vlm
     assert service.metric("time_between_tokens_seconds_count") == 8
     assert service.metric("decode_steps_total", kind="captured") == 8
     assert service.metric("replica_ready", component="decoder", backend="native") == 4
+
+
+def test_the_other_protocols_pass_the_proxy(service):
+    asked = {"model": "tiny", "temperature": 0}
+    chat = [{"role": "user", "content": "Hello"}]
+    whole = service.openai.chat.completions.create(messages=chat, max_tokens=6, **asked)
+    events = service.openai.responses.create(input=chat, max_output_tokens=6, stream=True, **asked)
+    client = anthropic.Anthropic(base_url=service.url, api_key="none", http_client=service.http)
+    with client.beta.messages.stream(model="tiny", messages=chat, max_tokens=6) as stream:
+        texts = [stream.get_final_text(), list(events)[-1].response.output_text]
+    assert texts == [whole.choices[0].message.content] * 2
+    counted = service.http.post("/tokenize", json={"messages": chat}).json()
+    assert counted["count"] == whole.usage.prompt_tokens
 
 
 def test_follow_up_turns_land_on_the_decoder_that_has_their_prefix(service):

@@ -65,7 +65,7 @@ class ToolUseBlock(Part):
 class ToolResultBlock(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Annotated[list[Returned], PARTS] = ""
+    content: str | Annotated[list[Returned], PARTS] | None = None
     is_error: bool | None = None
 
 
@@ -116,12 +116,13 @@ def tool_changes(message: InputMessage) -> Iterator[tuple[str, bool]]:
         if isinstance(block, ToolChangeBlock):
             yield block.tool.name, block.type == "tool_addition"
         elif isinstance(block, ToolResultBlock):
-            yield from ((p.tool_name, True) for p in block.content if isinstance(p, ToolReference))
+            found = (part for part in block.content or () if isinstance(part, ToolReference))
+            yield from ((reference.tool_name, True) for reference in found)
 
 
 def _result(block: ToolResultBlock, param: str) -> Message:
     """No template has a place for `is_error`, so the text tells it."""
-    content = content_of(block.content, f"{param}.content")
+    content = content_of(block.content or "", f"{param}.content")
     if block.is_error:
         content = (
             f"Error: {content}" if isinstance(content, str) else [text_part("Error: "), *content]

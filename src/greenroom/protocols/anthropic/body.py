@@ -96,8 +96,10 @@ class CountBody(SamplingBody):
         thinking, effort = self.thinking, self.output_config.effort
         variables: Json = {"enable_thinking": thinking.type != "disabled"} if thinking else {}
         variables |= {"reasoning_effort": effort} if effort else {}
-        variables["continue_final_message"] = self.messages[-1].role == "assistant"
+        variables["continue_final_message"] = continues = self.messages[-1].role == "assistant"
         wanted = self.output_config.format or self.output_format
+        if wanted and continues:
+            raise invalid("output_config.format", "it cannot bind an answer that has been begun")
         options = self.options(wanted.definition if wanted else None) | {
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences,

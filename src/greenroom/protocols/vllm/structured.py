@@ -51,6 +51,5 @@ class StructuredOutputs(Closed):
 def one_of(choices: list[str] | None) -> str | None:
     if choices is None:
         return None
-    return "start: CHOICE\nCHOICE: " + " | ".join(
-        json.dumps(c, ensure_ascii=False) for c in choices
-    )
+    spelt = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return "start: CHOICE\nCHOICE: " + spelt.replace("\x7f", r"\u007f")  # Lark takes no bare DEL
