@@ -24,7 +24,7 @@ _ENCODED_BYTES = 512 << 20
 _FEWEST_WINDOWS, _MOST_WINDOWS = 2, 8
 _CROWDED_BYTES = 1 << 30  # when there are more recordings than that, each with one window
 
-_TELLING_SECONDS = 5.0  # of speech; less may not tell its language
+_TELLING_SECONDS = 3.0  # of speech; less may not tell its language
 
 
 @dataclass

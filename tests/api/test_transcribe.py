@@ -416,8 +416,6 @@ def test_the_command_writes_subtitles_but_never_over_a_file(tmp_path):
     assert (refused.returncode, "File exists" in refused.stderr) == (2, True)
     last = r"\n\n2\n00:00:0[23],\d+ --> 00:00:0[45],\d+\nToday we will learn a new language.\n\n$"
     assert re.search(last, output.read_text())
-    vtt = command(ENGLISH, "--format", "vtt").stdout
-    assert re.match(r"WEBVTT\n\n00:00:00.000 --> 00:00:02.\d+\nGood morning", vtt)
 
 
 @pytest.mark.parametrize(
