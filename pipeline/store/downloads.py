@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from huggingface_hub import constants, errors, scan_cache_dir
@@ -21,22 +22,30 @@ def ours(name: str) -> set[Path]:
 
 
 @contextmanager
-def noted(name: str) -> Iterator[None]:
-    """Around a download, even one that fails."""
+def noted(name: str, patterns: list[str]) -> Iterator[None]:
+    """Around a download, even one that fails. What else arrives meanwhile is another program's."""
+
+    def was_asked_for(path: Path) -> bool:
+        _, *file = path.relative_to(snapshots_of(name)).parts
+        return any(fnmatchcase("/".join(file), pattern) for pattern in patterns)
+
     before = _files(name)
     try:
         yield
     finally:
-        if new := _files(name) - before:
+        if new := set(filter(was_asked_for, _files(name) - before)):
             with suppress(GreenroomError):  # they will pass for the user's
                 write_paths(shelf_of(name) / "downloads", sorted(ours(name) | new))
 
 
 def remove_if_ours(name: str, commit: str) -> None:
-    """The whole snapshot or nothing: one that the user has added to needs our files too."""
-    snapshot, own = snapshots_of(name) / commit, ours(name)
-    files = {path for path in _files(name) if path.is_relative_to(snapshot)}
-    if files and files <= own:
+    """The whole snapshot or nothing: one that the user has added to needs our files too.
+
+    So does a user of another commit, once our pull has moved the cache's `main` to this one.
+    """
+    snapshot, every, own = snapshots_of(name) / commit, _files(name), ours(name)
+    files = {path for path in every if path.is_relative_to(snapshot)}
+    if files and (every if _has_a_name(snapshot) else files) <= own:
         with suppress(errors.CacheNotFound):
             cache = scan_cache_dir(constants.HF_HUB_CACHE)
             # A copy of a repository has the same commits.
@@ -44,6 +53,11 @@ def remove_if_ours(name: str, commit: str) -> None:
             if only:
                 replace(cache, repos=only).delete_revisions(commit).execute()
         write_paths(shelf_of(name) / "downloads", sorted(ours(name)))
+
+
+def _has_a_name(snapshot: Path) -> bool:
+    refs = (snapshot.parents[1] / "refs").rglob("*")
+    return any(read_paths(ref) == [Path(snapshot.name)] for ref in refs)
 
 
 def _files(name: str) -> set[Path]:

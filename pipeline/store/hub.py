@@ -14,6 +14,7 @@ from greenroom.pipeline.convert import CONFIG_FILES, COPIED_FILES, read_recipe
 from greenroom.pipeline.convert.shards import INDEX, SINGLE_FILE, weight_files
 from greenroom.pipeline.errors import GreenroomError, ModelError, UnavailableError, one_line
 from greenroom.pipeline.package import adapter
+from greenroom.pipeline.store import downloads
 
 
 def listing(name: str, revision: str | None) -> list[str]:
@@ -121,8 +122,9 @@ def _fetch(
     into: Path | None = None,
 ) -> Path:
     """The snapshot's folder: by default, in Hugging Face's own cache."""
+    noted = nullcontext() if into else downloads.noted(name, patterns)
     try:
-        with nullcontext() if progress else disable_progress_bars():
+        with noted, nullcontext() if progress else disable_progress_bars():
             return Path(
                 snapshot_download(name, revision=revision, allow_patterns=patterns, local_dir=into)
             )

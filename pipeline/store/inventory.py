@@ -1,6 +1,7 @@
 """What the store holds, and the room that each model takes."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -45,7 +46,7 @@ class Entry:
     def state(self) -> str:
         if not self.package:
             return "in place"
-        if not any(folder.is_dir() for folder in self.folders):
+        if not any(folder.is_dir() for folder in self.folders) and not self._was_replaced:
             return "unfinished"
         if self.snapshot:
             return f"{self.snapshot.name[:7]} {', '.join(self.revisions) or 'outdated'}"
@@ -53,6 +54,12 @@ class Entry:
             if self.package == local_package(Path(self.name)):
                 return "converted"
         return "converted" if self.name == str(self.package) else "outdated"
+
+    @property
+    def _was_replaced(self) -> bool:
+        """Of one that needed no converting, only the snapshot is left once its ref has moved."""
+        has_leftovers = any(path.exists() for path in self.paths)
+        return bool(self.snapshot) and not has_leftovers and any(shelf_of(self.name).glob("refs/*"))
 
 
 def inventory() -> list[Entry]:
@@ -83,7 +90,7 @@ def bytes_in(paths: Iterable[Path]) -> int:
 
 
 def _on(shelf: Path) -> Iterator[Entry]:
-    keys = {path.stem for path in shelf.glob("[0-9a-f]*") if path.is_dir()}
+    keys = {path.stem for path in shelf.glob("*") if _is_key(path.stem) and path.is_dir()}
     if shelf in (shelf_of("local"), shelf_of("copies")):
         for package in (shelf / key for key in sorted(keys)):
             yield Entry(str([*read_paths(package.with_suffix(".source")), package][0]), package)
@@ -103,5 +110,10 @@ def _commit_of(folder: Path, shelf: Path) -> str | None:
     """Nothing for a damaged ref, which could lead anywhere."""
     for path in (folder, *folder.parents):
         if path.parent == shelf or path.parent.name == "snapshots":
-            return path.name if set(path.name) <= set("0123456789abcdef") else None
+            return path.name if _is_key(path.name) else None
     return None
+
+
+def _is_key(name: str) -> bool:
+    """A commit or a hash. Any other folder on a shelf is the user's."""
+    return bool(re.fullmatch("[0-9a-f]+", name))

@@ -30,7 +30,7 @@ def find(model: str, revision: str | None = None) -> list[Entry]:
     ]
     if not found:
         raise InputError(f"the store has nothing of {model!r}; `greenroom list` shows what it has")
-    if revision is not None and not (found := [e for e in found if _is_at(e, revision)]):
+    if revision is not None and not (found := _at(found, revision)):
         raise InputError(f"the store has no revision {revision!r} of {model}")
     return found
 
@@ -57,10 +57,17 @@ def remove(entries: Sequence[Entry]) -> None:
     packed.evict_stale()
 
 
-def _is_at(entry: Entry, revision: str) -> bool:
-    commit = entry.snapshot.name if entry.snapshot else ""
-    is_its_commit = len(revision) >= _SHORTEST_COMMIT and commit.startswith(revision)
-    return is_its_commit or any(revision in (n, n.partition("@")[0]) for n in entry.revisions)
+def _at(entries: Sequence[Entry], revision: str) -> list[Entry]:
+    """A tag may look like the start of another's commit, and then the tag is meant."""
+    named = [e for e in entries if any(revision in (n, n.partition("@")[0]) for n in e.revisions)]
+    plain, _, variant = revision.partition("@")
+    for entry in named:
+        if variant and (others := [name for name in entry.revisions if name != revision]):
+            problem = f"{revision} cannot go without {', '.join(others)}, of the same commit"
+            raise InputError(f"{problem}; `--revision {plain}` removes them all")
+    if named or len(revision) < _SHORTEST_COMMIT:
+        return named
+    return [e for e in entries if e.snapshot and e.snapshot.name.startswith(revision)]
 
 
 @contextmanager
@@ -71,15 +78,18 @@ def _alone(entries: Sequence[Entry]) -> Iterator[None]:
         for entry in entries:
             if not entry.package:  # only packed weights will go
                 continue
-            shelf = {entry.package.parent} if entry.snapshot else set()
+            folders = entry.folders
+            if entry.snapshot:  # a model may run from any part of it, though its ref has moved on
+                parts = (Path(top) for top, _, _ in os.walk(entry.snapshot))
+                folders |= {folder.resolve() for folder in (entry.package.parent, *parts)}
             lock = entry.package.with_suffix(".lock")
             try:
-                stack.enter_context(closing(Hold(*(entry.folders | shelf) - held, alone=True)))
+                stack.enter_context(closing(Hold(*folders - held, alone=True)))
                 stack.enter_context(FileLock(lock, timeout=0))
             except (BlockingIOError, Timeout):
                 problem = f"{entry.name} is in use: end what runs or pulls it, and try again"
                 raise GreenroomError(problem) from None
-            held |= entry.folders | shelf
+            held |= folders
             stack.callback(lock.unlink, missing_ok=True)
         yield
 

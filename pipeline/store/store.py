@@ -3,8 +3,8 @@
 import functools
 import os
 import re
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -55,9 +55,7 @@ def locate(
         if known.parent == shelf:
             review(known, lambda: _cached_checkpoint(name, known.name), name, progress=progress)
         return known
-    from greenroom.pipeline.store import downloads
-
-    with closing(Hold(shelf)), downloads.noted(name):
+    with _pulling(shelf):
         package = _from_hub(name, revision, variant, shelf, convert, progress=progress)
         write_atomically(ref, os.fsencode(package.name if package.parent == shelf else package))
     if known and known not in map(_follow, ref.parent.iterdir()):
@@ -102,9 +100,9 @@ def locate_adapter(source: str) -> Path:
     name, revision, inside = parts["name"], parts["revision"], parts["folder"].strip("/")
     ref = _ref(name, revision, inside)
     if not ((known := _follow(ref)) and is_adapter(known)):
-        from greenroom.pipeline.store import downloads, hub
+        from greenroom.pipeline.store import hub
 
-        with downloads.noted(name):
+        with _pulling(shelf_of(name)):
             known = hub.fetch_adapter(name, revision, inside, progress=False)
         write_atomically(ref, os.fsencode(known))
     return known
@@ -124,6 +122,18 @@ def distrust_packed_weights(spec: PipelineSpec) -> None:
     for path in (home() / "packed" / weights_fingerprint(spec)).glob("*"):
         with suppress(OSError):
             os.utime(path)
+
+
+@contextmanager
+def _pulling(shelf: Path) -> Iterator[None]:
+    with suppress(OSError):  # the first write tells what is wrong
+        shelf.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(Hold(shelf)):
+            yield
+    finally:
+        with suppress(OSError):
+            shelf.rmdir()  # if nothing came, as for a mistyped name
 
 
 def _ref(name: str, revision: str | None, variant: str | None) -> Path:

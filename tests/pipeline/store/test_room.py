@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from greenroom.cli.store import list_models, rm
 from greenroom.pipeline import convert
 from greenroom.pipeline.errors import GreenroomError, InputError
 from greenroom.pipeline.package import packed
+from greenroom.pipeline.package.holds import Hold
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.store import hub
 from greenroom.pipeline.store.store import locate
@@ -42,7 +44,7 @@ def listed(capsys):
 
 
 def as_the_user(revision=None):
-    return hub.fetch(TOY, revision, ["model.safetensors"], progress=False) / "model.safetensors"
+    return Path(hub.snapshot_download(TOY, revision, ["model.safetensors"]), "model.safetensors")
 
 
 def test_weights_that_came_only_to_be_converted_are_not_kept(fake_hub, checkpoint, tmp_path):
@@ -68,12 +70,26 @@ def test_the_users_own_download_serves_and_stays(fake_hub, revision, capsys):
     assert ("hf cache rm model/owner/toy" in capsys.readouterr().out) == (revision is None)
 
 
-def test_a_snapshot_that_the_user_has_added_to_stays_whole(fake_hub):
+def test_a_snapshot_that_the_user_adds_to_stays_whole(fake_hub, monkeypatch):
+    def meanwhile(*arguments, **options):
+        as_the_user()
+        real(*arguments, **options)
+
+    real = convert.convert
+    monkeypatch.setattr(convert, "convert", meanwhile)
     locate(TOY)
-    snapshot = as_the_user().parent
-    before = files(snapshot)
+    before = files(snapshot := as_the_user().parent)
     rm([TOY])
     assert files(snapshot) == before
+
+
+def test_the_users_main_still_leads_to_weights_after_a_pull_has_moved_it(fake_hub):
+    snapshots = as_the_user("v2").parents[1]
+    locate(TOY)
+    (refs := snapshots.parent / "refs").mkdir()
+    (refs / "main").write_text("aaa")
+    rm([TOY])
+    assert (snapshots / (refs / "main").read_text() / "model.safetensors").is_file()
 
 
 @pytest.mark.parametrize("variant", [None, "q4"], ids=["converted", "as it came"])
@@ -101,6 +117,16 @@ def test_the_list_has_the_sizes_and_one_revision_can_go(fake_hub, checkpoint, ho
     assert read_package(locate(TOY, "v2")).folder == second
 
 
+def test_a_revision_takes_no_other_with_it(fake_hub, checkpoint):
+    layouts.save(checkpoint / "onnx/model_q4.onnx", layouts.decoder())
+    fake_hub.commits |= {None: "1234", "123": "ccc"}
+    kept, tagged = [locate(TOY), locate(TOY, variant="q4")], locate(TOY, "123")
+    with pytest.raises(InputError, match="main@q4 cannot go without main"):
+        rm([TOY], revision="main@q4")
+    rm([TOY], revision="123")
+    assert [folder.exists() for folder in (*kept, tagged)] == [True, True, False]
+
+
 def test_a_folder_of_the_users_is_never_removed(checkpoint, tiny_llama, tmp_path, home, capsys):
     own = shutil.copytree(tiny_llama, tmp_path / "own")
     run(checkpoint), run(own)  # with the same weights, so they share the packed ones
@@ -113,6 +139,12 @@ def test_a_folder_of_the_users_is_never_removed(checkpoint, tiny_llama, tmp_path
     rm([str(own)])
     assert files(home / "packed", "*.panels") == []
     assert (files(checkpoint), files(own)) == before
+
+
+def test_nor_one_that_is_kept_beside_a_package(fake_hub):
+    backup = shutil.copytree(package := locate(TOY), package.with_name("backup"))
+    rm([TOY])
+    assert read_package(backup)
 
 
 def test_nor_one_that_a_link_in_the_store_leads_to(fake_hub, tmp_path):
@@ -149,6 +181,19 @@ def test_so_does_its_adapter(fake_hub, checkpoint, tiny_llama):
     ):
         rm([TOY])
     rm([TOY])
+
+
+def test_so_does_its_snapshot_once_a_newer_is_pulled(fake_hub, checkpoint, capsys):
+    layouts.save(checkpoint / "onnx/model_q4.onnx", layouts.decoder())
+    running = Hold(old := locate(TOY, variant="q4"))
+    fake_hub.commits[None] = "ccc"
+    locate(TOY, variant="q4", refresh=True)
+    assert [row[1] for row in listed(capsys)] == ["aaa outdated", "ccc main@q4"]
+    with pytest.raises(GreenroomError, match="owner/toy is in use"):
+        rm([TOY], revision="aaa")
+    running.close()
+    rm([TOY], revision="aaa")
+    assert not old.exists()
 
 
 def test_so_does_a_pull_and_what_it_left_can_go(fake_hub, home, monkeypatch, capsys):
