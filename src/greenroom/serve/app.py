@@ -36,7 +36,7 @@ from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.serve.backpressure import pace_replica
 from greenroom.serve.config import Hosting, ModelConfig, ServiceConfig
 from greenroom.serve.front import Front
-from greenroom.serve.lineup import Lineup
+from greenroom.serve.lineup import Lineup, none_loads
 from greenroom.serve.proxies import Proxies
 from greenroom.serve.settings import HttpSettings
 
@@ -86,23 +86,29 @@ def application(config: ServiceConfig, lineup: Lineup) -> serve.Application:
     nodes = [Node("planned", hosting.gpus)] if hosting.gpus else working_nodes(with_cards=is_large)
     models = [_staged(spec, model, nodes) if found[1:] else model for spec, model in found]
     engines, deployed = lineup.placed(models, sum(node.gpus for node in nodes)), {}
+    failures = dict(lineup.failures)
     for model, prefix in zip(config.models, _prefixes(config.models), strict=True):
         if spec := lineup.specs.get(name := model.served_name):
             placed = model.model_copy(update={"engine": engines[name]})
-            deployed[name] = _deploy(placed, spec, prefix, hosting, nodes)
+            try:
+                deployed[name] = _deploy(placed, spec, prefix, hosting, nodes)
+            except GreenroomError as error:
+                failures[name] = error
+    if not deployed:
+        raise none_loads(failures)
     patience = max(model.engine.stuck_seconds for model in config.models)
     common = _common(hosting, patience)
     ingress = _deployment(
         serve.ingress()(Ingress), INGRESS, **common, ray_actor_options={"num_cpus": 0}
     )
-    bound: serve.Application = ingress.bind(config.models, config.http, deployed, lineup.failures)
+    bound: serve.Application = ingress.bind(config.models, config.http, deployed, failures)
     return bound
 
 
 def _staged(spec: PipelineSpec, model: ModelConfig, nodes: Sequence[Node]) -> ModelConfig:
     """One of several, before they divide the GPUs. If it cannot fit, its own decoder says so."""
     stages = 1
-    with suppress(InputError):
+    with suppress(GreenroomError):
         stages = Staging(spec, model.engine, nodes).count()
     return model.model_copy(update={"engine": model.engine.model_copy(update={"stages": stages})})
 

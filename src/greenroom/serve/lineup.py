@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from greenroom.cluster.sharing import share_gpus
 from greenroom.pipe import open_package
-from greenroom.pipeline.errors import GreenroomError, ModelError
+from greenroom.pipeline.errors import GreenroomError, ModelError, one_line
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.serve.config import ModelConfig
@@ -26,6 +26,9 @@ class Lineup:
                 lineup.specs[model.served_name] = open_package(model.model, model.engine)
             except GreenroomError as error:
                 lineup.failures[model.served_name] = error
+            except OSError as error:  # such as a folder that is another user's
+                problem = f"cannot read {model.model}: {one_line(error)}"
+                lineup.failures[model.served_name] = ModelError(problem)
         if not lineup.specs:
             raise none_loads(lineup.failures)
         return lineup

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -11,10 +12,11 @@ from greenroom import InputError, ModelError
 from greenroom.actors.component import ComponentActor
 from greenroom.actors.decoder import DecoderActor
 from greenroom.actors.driver import pool
+from greenroom.cluster.nodes import Node
 from greenroom.pipeline.errors import OverloadedError, ReplicaLostError
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.protocols.endpoints import COMPLETIONS
-from greenroom.serve import front, in_process
+from greenroom.serve import app, front, in_process, lineup
 from greenroom.serve.config import ServiceConfig
 from greenroom.serve.http import catalog, queues
 from greenroom.serve.lineup import Lineup
@@ -186,6 +188,25 @@ def test_one_that_failed_is_tried_again(tiny_llama, tiny_vlm, monkeypatch):
 def test_a_server_of_which_none_loads_names_each_cause(declined):
     with pytest.raises(ModelError, match=r"no model loads\. a: there is no folder.*; b: native"):
         running(models={"a": "no such folder", "b": declined}).__enter__()
+
+
+def test_one_that_cannot_be_read_or_placed_keeps_no_other_off_ray(tiny_llama, monkeypatch):
+    def open_package(model, options):
+        if model == "theirs":
+            raise PermissionError(13, "Permission denied")
+        return real(model, options)
+
+    real = lineup.open_package
+    monkeypatch.setattr(lineup, "open_package", open_package)
+    monkeypatch.setattr(app, "working_nodes", lambda **_: [Node("a", 0)])
+    monkeypatch.setattr(app.SharedPackage, "of", lambda *_: SimpleNamespace(find=None))
+    models = {"a": "theirs", "b": {"model": tiny_llama, "device": "cuda"}, "c": tiny_llama}
+    config = ServiceConfig.resolve(models=models)
+    ingress = app.application(config, Lineup.of(config.models))._bound_deployment
+    *_, deployed, failures = ingress.init_args
+    assert list(deployed) == ["c"]
+    assert "Permission denied" in str(failures["a"])
+    assert "needs a GPU" in str(failures["b"])
 
 
 def test_the_command_takes_several_with_a_name_for_each(tiny_llama, tiny_vlm):
