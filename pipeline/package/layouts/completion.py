@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import is_file, read_mapping
-from greenroom.pipeline.package.alignment import find_alignment
 from greenroom.pipeline.package.graph import Graph, file_within
+from greenroom.pipeline.package.layouts.alignment_heads import find_alignment
 from greenroom.pipeline.package.layouts.manifest import Tokens
 from greenroom.pipeline.package.layouts.tracing import (
     placeholder_of,

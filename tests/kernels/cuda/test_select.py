@@ -9,15 +9,16 @@ import pytest
 from generation import Generator
 from greenroom.kernels.cpu import fitting
 from greenroom.kernels.cuda import probe
-from greenroom.pipeline.backends.native.run import loader, on_cpu
 from greenroom.pipeline.errors import InputError, ModelError
 from toy_on_cuda import TOY, greedy, requests
 
 pytest.importorskip("pydantic", reason="options and manifests need pydantic")
 
 from greenroom.pipeline.backends import select
+from greenroom.pipeline.backends.native.run import loader
 from greenroom.pipeline.backends.ort import cuda as ort_cuda
 from greenroom.pipeline.options import EngineOptions
+from greenroom.pipeline.package import packed
 from greenroom.pipeline.package.reader import read_package
 from support import plain_ort
 from support.checkpoints import TOKEN_IDS
@@ -61,9 +62,9 @@ def test_weights_are_quantised_once(standin, open_toy, tmp_path, monkeypatch):
         return cuda.decoder.logits()
 
     monkeypatch.setattr(loader, "Limits", partial(loader.Limits, batch=1))
-    monkeypatch.setattr(on_cpu, "home", lambda: tmp_path / "decoder.onnx")  # no folder fits in it
+    monkeypatch.setattr(packed, "home", lambda: tmp_path / "decoder.onnx")  # no folder fits in it
     without_cache = logits()
-    monkeypatch.setattr(on_cpu, "home", lambda: tmp_path / "home")
+    monkeypatch.setattr(packed, "home", lambda: tmp_path / "home")
     np.testing.assert_equal(logits(), without_cache)
     monkeypatch.setattr(fitting, "fit", lambda *_: pytest.fail("it quantised again"))
     np.testing.assert_equal(logits(), without_cache)
