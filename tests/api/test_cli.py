@@ -53,7 +53,8 @@ def test_run_takes_ids_and_tensors_and_prints_json(cli, tiny_vlm, tmp_path):
         3,
     )
     assert list(result) == [
-        *("text", "tokens", "input_ids", "finish_reason", "backend", "device", "captured_steps"),
+        *("text", "reasoning", "tokens", "input_ids", "finish_reason", "backend", "device"),
+        "captured_steps",
         *("eager_steps", "cached_tokens", "drafted_tokens", "accepted_tokens", "first_token_s"),
         *("decode_tok_s", "logprobs", "fingerprint"),
     ]

@@ -8,7 +8,7 @@ _TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{% for part in turn.content %}"
     "{{ '[IMG]' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>{% endfor %}"
 )
-_PICTURES = ["docs/pictures/cat.png", "docs/pictures/page.png"]
+_PICTURES = ["docs/pictures/cat.png", "tests/reference/screenshot.png"]
 _VISION = {
     "model_type": "pixtral",
     "hidden_size": 32,

@@ -14,7 +14,7 @@ _TEMPLATE = (
     "{% endfor %}{% endif %}{{ '<|im_end|>\n' }}{% endfor %}"
     "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
 )
-_CAT, _PAGE = "docs/pictures/cat.png", "docs/pictures/page.png"  # 8 x 5 and 7 x 6 tokens
+_CAT, _PAGE = "docs/pictures/cat.png", "tests/reference/screenshot.png"  # 8 x 5 and 7 x 6 tokens
 _QUESTIONS = (
     QUESTION,
     {"prompt": "What is it?", "images": [_CAT]},
