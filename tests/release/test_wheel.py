@@ -1,6 +1,7 @@
 """The sdist builds a wheel, which holds every file and runs on `native` without the checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,10 @@ def wheel(tmp_path_factory):
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=built)
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
-    subprocess.run([sys.executable, "-P", "-m", "build", "--no-isolation", source], check=True)
+    # An old compiler fails at AVX-512, which must not stop the others. It also saves a minute.
+    (old := source / "old.h").write_text("#ifdef GR_AVX512\n#include <too new>\n#endif\n")
+    command = [sys.executable, "-P", "-m", "build", "--no-isolation", source]
+    subprocess.run(command, env=os.environ | {"CPPFLAGS": f"-include {old}"}, check=True)
     [wheel] = source.glob("dist/*.whl")
     return wheel
 

@@ -168,6 +168,7 @@ def test_a_dead_or_stalled_server_is_named_and_can_be_tried_again(browser, coder
     half = {"choices": [{"delta": {"content": "Half"}}], "stages": {}}
     with opened(browser, coder) as page, coder.model.saying("Whole."):
         alert = page.get_by_role("alert")
+        expect(page.get_by_role("option", name=NAME)).to_be_attached()  # its own call has ended
         page.clock.install()
         page.route("**/v1/models", lambda route: route.abort(), times=1)
         page.reload()
