@@ -17,6 +17,8 @@ from greenroom.kernels.progress import tracked
 
 logger = logging.getLogger(__name__)
 
+_RELEASE_BYTES = 32 << 20  # or a first load would hold the weights twice
+
 
 def cached_bytes(
     folder: Path, recipe: object, suffix: str, parts: Iterable[Array], size: int
@@ -78,6 +80,8 @@ def _write_atomically(path: Path, parts: Iterable[Array]) -> str:
             for part in parts:
                 file.write(part.data)
                 content.update(part.data)
+                if file.tell() % _RELEASE_BYTES < part.nbytes:
+                    memory.release_sources()
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

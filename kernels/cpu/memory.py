@@ -5,11 +5,15 @@ import math
 import mmap
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from pathlib import Path
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from greenroom.kernels.arrays import Array
+
+_sources: WeakSet[mmap.mmap] = WeakSet()
 
 
 def untouched_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -31,6 +35,20 @@ def in_huge_pages(parts: Iterable[Array], sizes: Sequence[int]) -> list[Array]:
     for copy, part in zip(copies, parts, strict=True):
         copy[:] = part
     return copies
+
+
+def mapped_source(path: Path) -> Array:
+    """The bytes of a file of weights, most of which are read only to be packed."""
+    with path.open("rb") as file:
+        region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _sources.add(region)
+    return np.frombuffer(region, np.uint8)
+
+
+def release_sources() -> None:
+    """Have what was read of them no longer count as resident. Their arrays stay valid."""
+    for region in _sources.copy():
+        advise(region, "MADV_DONTNEED")
 
 
 def advise(region: mmap.mmap, advice: str) -> None:

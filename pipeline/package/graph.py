@@ -15,6 +15,7 @@ import onnx
 from google.protobuf import message, text_format
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.cpu.memory import mapped_source
 from greenroom.pipeline.errors import ModelError, one_line
 from greenroom.pipeline.files import is_file, read_text
 
@@ -202,7 +203,7 @@ class Graph:
             return onnx.numpy_helper.to_array(tensor)
         path, offset, length = self._locate(tensor)
         if path not in self._mapped:
-            self._mapped[path] = np.asarray(np.memmap(path, mode="r"))
+            self._mapped[path] = mapped_source(path)
         data = self._mapped[path][offset : offset + length]
         return data.view(self._dtype(tensor.data_type, tensor.name)).reshape(tuple(tensor.dims))
 

@@ -32,7 +32,6 @@ def eight_streams(pipe, tokens):
 
 
 def under_load(model, precision, tokens, rounds):
-    """Run it twice: a first load also packs the weights, which counts towards its peak."""
     with ExitStack() as stack:
         options = PLAIN | {"precision": precision}
         whole = stack.enter_context(greenroom.load(model, threads=2, **options))
