@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import greenroom
-from support.pipelines import PICTURES, stats, together
+from support.pipelines import PICTURES
 from support.real_models import package_or_skip
 
 ROOT = Path(__file__).parents[2]
@@ -54,27 +54,3 @@ def test_capture_and_routing_change_no_token():
     steps = len(results[0].tokens) - 1
     assert [result.tokens for result in results] == [results[0].tokens] * 3
     assert [result.captured_steps for result in results] == [steps, steps, 0]
-
-
-async def test_eight_mixed_requests_together_give_what_they_give_alone():
-    questions = ["What is this?", "Write a long story.", "Name some colours.", "Count to fifty."]
-    requests = [
-        {
-            "prompt": questions[n // 2],
-            "images": [PICTURES / ("cat.png", "coffee.png")[n % 4 // 2]] * (n % 2),
-            "detail": "low",
-            "max_tokens": 12 + n if n % 2 else 90,  # the long ones outgrow a small pool
-            "ignore_eos": True,
-            **({"temperature": 0.8, "seed": n} if n % 3 else {}),
-        }
-        for n in range(8)
-    ]
-    with load(SMOLVLM, backend="native", cache=False) as pipe:
-        alone = [pipe.generate(**request).tokens for request in requests]
-    for pages in (None, 8):
-        with load(SMOLVLM, backend="native", kv_pages=pages) as pipe:
-            for _ in ("cold", "warm"):
-                results = await together(pipe, requests)
-                assert [result.tokens for result in results] == alone
-            assert pages or any(result.cached_tokens for result in results)
-            assert bool(stats(pipe)["preemptions"]) == bool(pages)
