@@ -13,7 +13,7 @@ from greenroom.pipeline.store.store import locate
 from support import layouts
 from support.layouts import IMAGE, digits, save
 
-MANUAL = Path(__file__).parents[3] / "docs" / "manifest.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "guide" / "your-own-model.md"
 KV = {
     "kv_inputs": ["past_key_values.0.key", "past_key_values.0.value"],
     "kv_outputs": ["present.0.key", "present.0.value"],
@@ -26,7 +26,7 @@ def describe(folder, **content):
 
 
 def test_the_manuals_example(tmp_path, monkeypatch, capsys):
-    build, manifest, run, *_ = re.findall(r"```\w+\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    build, manifest, run, *_ = re.findall(r"```(?:python|yaml)\n(.*?)```", MANUAL.read_text(), re.S)
     monkeypatch.chdir(tmp_path)
     exec(build, {})
     assert write_draft(Path("digits")).read_text() == manifest
