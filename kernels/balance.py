@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.rounding import ceil_div
 
 _MOST_COLUMNS = 1024  # that are looked at, of each matrix
 _RUN = 128  # of adjacent ones
@@ -65,7 +66,7 @@ def _weight_sizes(matrix: Array) -> Array:
     """Each depth's mean magnitude, with every column counting alike, over that of a usual depth."""
     depth, columns = matrix.shape
     totals = np.zeros((depth, _RUN), np.float32)
-    for first in range(0, columns, _RUN * -(-columns // _MOST_COLUMNS)):
+    for first in range(0, columns, _RUN * ceil_div(columns, _MOST_COLUMNS)):
         run = matrix[:, first : first + _RUN].astype(np.float32, "C")  # so that sums round alike
         np.abs(run, out=run)
         with np.errstate(invalid="ignore"):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from greenroom.kernels.balance import Balance
+from greenroom.kernels.rounding import ceil_div
 
 BLOCK = 32
 
@@ -61,7 +62,7 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        return self.lines * -(-self.depth // BLOCK) * (BLOCK * self.bits // 8 + 3)
+        return self.lines * ceil_div(self.depth, BLOCK) * (BLOCK * self.bits // 8 + 3)
 
     def matrix(self) -> NDArray[np.float32]:
         return self.load().widen()[:, : self.depth].T

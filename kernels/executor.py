@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.plan import RECURRENT, Buffer, CacheGroup, Ops, Plan, Rows
+from greenroom.kernels.rounding import ceil_div
 from greenroom.kernels.step import HEADER_WORDS, Extent, Segment, fill, padded
 from greenroom.kernels.storage import Capacity, assign_storage
 
@@ -43,7 +44,7 @@ class Executor(ABC):
         self.tables = {group: self._zeros(capacity.table_shape(group), np.int32) for group in paged}
         self.history = self._zeros((lanes, capacity.context + 1), np.int32)
         self.biases = self._zeros((lanes, vocabulary))
-        self.masks = self._zeros((capacity.wanted, -(-vocabulary // 32)), np.uint32)
+        self.masks = self._zeros((capacity.wanted, ceil_div(vocabulary, 32)), np.uint32)
         self.adjusted = self._zeros((capacity.wanted, vocabulary))  # from Sample to Score
         self._sent_biases: dict[int, Array] = {}
 

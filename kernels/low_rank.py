@@ -13,6 +13,7 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.plan import STRIP, Adapters, Factors
+from greenroom.kernels.rounding import ceil_div, round_up
 
 _LINE_BYTES = 64
 _FLOAT16_EXPONENT, _MOST_GAIN = 14, 40
@@ -68,11 +69,11 @@ def _laid_out(adapters: Adapters) -> tuple[Array, int]:
     for line, own in zip(table[1:], adapters.factors, strict=True):
         ranks = np.array([*(each.rank if each else 0 for each in own), 0])
         ends, (down, up) = ranks.cumsum(), np.split(line, [strips_down(adapters)])
-        down["depth"][: math.ceil(ends[-1] / STRIP)] = adapters.depth
+        down["depth"][: ceil_div(ends[-1], STRIP)] = adapters.depth
         up["first"] = (ends - ranks)[parts].min(axis=1)
         up["depth"] = (np.where(ranks, ends, 0)[parts].max(axis=1) - up["first"]).clip(0)
     sizes = table["depth"].astype(np.int64) * STRIP * np.dtype(adapters.format).itemsize
-    start = table.nbytes + -table.nbytes % _LINE_BYTES
+    start = round_up(table.nbytes, _LINE_BYTES)
     table["at"] = start + sizes.cumsum().reshape(sizes.shape) - sizes
     return table, start + int(sizes.sum())
 

@@ -15,6 +15,7 @@ from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.disk_cache import cached_bytes
 from greenroom.kernels.plan import Constant, Deferred, Linear, Norm, Weight
 from greenroom.kernels.reference import fitting as reference
+from greenroom.kernels.rounding import round_up
 
 # Packed weights are cached by name, so a change to the method must change this.
 METHOD = 2
@@ -117,7 +118,7 @@ def _fitted(
     depth, columns = shape
 
     def load() -> Blocks:
-        vectors = np.ones((2, -(-depth // BLOCK) * BLOCK), np.float32)
+        vectors = np.ones((2, round_up(depth, BLOCK)), np.float32)
         if balance:
             vectors[:, :depth] = balance.vectors
         gains, importance = vectors

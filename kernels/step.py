@@ -9,6 +9,7 @@ import numpy as np
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.draw import Want
 from greenroom.kernels.plan import CacheGroup, Plan
+from greenroom.kernels.rounding import round_up
 
 FED_BACK = -1  # in place of a token that the step before is still drawing
 NO_BLOCK = -1  # state that is zeros, or is not to be kept
@@ -74,7 +75,7 @@ HEADER_WORDS = 32
 
 def padded(words: int) -> int:
     """Inputs start on 64-byte lines, which wide loads need."""
-    return -(-words // 16) * 16
+    return round_up(words, 16)
 
 
 def record_dtype(plan: Plan) -> np.dtype[np.void]:

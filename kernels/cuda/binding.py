@@ -15,7 +15,7 @@ from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.cuda import abi, tiling
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
 from greenroom.kernels.cuda.fast import FastKernels
-from greenroom.kernels.cuda.packing import ceil_div, in_octets
+from greenroom.kernels.cuda.packing import in_octets
 from greenroom.kernels.cuda.products import Products
 from greenroom.kernels.cuda.tiling import Bound
 from greenroom.kernels.cuda.weights import Weights
@@ -23,6 +23,7 @@ from greenroom.kernels.draw import mask_of
 from greenroom.kernels.executor import Executor
 from greenroom.kernels.kv_formats import KvFormats
 from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, Constant, Op, Plan, Rows, reads
+from greenroom.kernels.rounding import ceil_div
 from greenroom.kernels.step import Extent
 
 _NO_WINDOW = 2**31 - 1

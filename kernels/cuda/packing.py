@@ -8,19 +8,16 @@ import numpy as np
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK, Quantized
 from greenroom.kernels.plan import Weight, format_of
+from greenroom.kernels.rounding import ceil_div, round_up
 
 _BAND = 64  # transposing so few rows at a time stays in the cache
 _SLAB_BYTES = 64  # what a staged product takes of a line at once
 _SECTOR_BYTES = 32  # what the memory fetches at once
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def in_octets(count: int) -> int:
     """Rounded up to the eight numbers of one wide load."""
-    return ceil_div(count, 8) * 8
+    return round_up(count, 8)
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Line:
     @property
     def nbytes(self) -> int:
         if self.is_quantized:
-            return ceil_div(16 * self.strips + 5 * self.blocks, _SECTOR_BYTES) * _SECTOR_BYTES
+            return round_up(16 * self.strips + 5 * self.blocks, _SECTOR_BYTES)
         return in_octets(self.depth) * np.dtype(self.format).itemsize
 
     @property
@@ -63,7 +60,7 @@ class Line:
     def input_bytes(self) -> int:
         """Of a row of that x, in whole slabs."""
         slab = _SLAB_BYTES * self.strip_octets
-        return ceil_div(self.depth * np.dtype(self.input_format).itemsize, slab) * slab
+        return round_up(self.depth * np.dtype(self.input_format).itemsize, slab)
 
 
 def line_of(weight: Weight) -> Line:

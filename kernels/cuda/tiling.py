@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from greenroom.kernels import plan as ops
-from greenroom.kernels.cuda.packing import Line, ceil_div, line_of
+from greenroom.kernels.cuda.packing import Line, line_of
 from greenroom.kernels.cuda.source import Kernel
 from greenroom.kernels.low_rank import strips_down
 from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS
+from greenroom.kernels.rounding import ceil_div, round_up
 from greenroom.kernels.step import Extent
 
 WARP = 32
@@ -46,7 +47,7 @@ class StagedTile(NamedTuple):
 
 
 def bucket_of(rows: int) -> int:
-    return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, 32) * 32
+    return 1 << (rows - 1).bit_length() if rows <= 32 else round_up(rows, 32)
 
 
 def in_buckets(extent: Extent) -> Extent:
@@ -261,7 +262,7 @@ def prepared_words(op: ops.DeltaRule, rows: int) -> int:
 
 
 def _delta_tile_words(op: ops.DeltaRule) -> int:
-    key = ceil_div(op.key_size, _DELTA_KEYS) * _DELTA_KEYS + 8
+    key = round_up(op.key_size, _DELTA_KEYS) + 8
     return _DELTA_TILE * (2 * key + 2 * _DELTA_TILE + 4)
 
 
@@ -283,7 +284,7 @@ def over_logits(name: str, logits: ops.Rows, rows: int) -> Tiling:
 
 def summary_numbers(logits: ops.Rows) -> int:
     """For one row."""
-    return 2 * ceil_div(logits.width, _LOGITS_PART) * _LOGITS_PART // _LOGITS_RUN
+    return 2 * round_up(logits.width, _LOGITS_PART) // _LOGITS_RUN
 
 
 def elementwise(op: ops.Map, rows: int) -> Tiling:

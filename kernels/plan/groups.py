@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from greenroom.kernels.rounding import ceil_div
+
 PAGE_TOKENS = 32
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return ceil_div(tokens, PAGE_TOKENS)
 
 
 class CacheGroup(NamedTuple):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.text.vocabulary import compile_tokenizer
@@ -18,7 +19,7 @@ def with_draft(spec: PipelineSpec, draft: PipelineSpec) -> PipelineSpec:
         raise InputError("a draft model cannot be an adapter: give its base, or merge the two")
     if spec.tokenizer and draft.tokenizer:
         ours, theirs = map(compile_tokenizer, (spec.tokenizer, draft.tokenizer))
-        sample = range(0, spec.vocab_size, -(-spec.vocab_size // _SAMPLED_TOKENS))
+        sample = range(0, spec.vocab_size, ceil_div(spec.vocab_size, _SAMPLED_TOKENS))
         shared = sum(ours.id_to_token(n) == theirs.id_to_token(n) for n in sample) / len(sample)
     else:
         shared = spec.vocab_size == draft.vocab_size

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from greenroom.kernels.rounding import round_up
 from greenroom.pipeline.convert.blocks.ffn import Dense, silu
 from greenroom.pipeline.convert.blocks.models.language import LanguageModel
 from greenroom.pipeline.convert.blocks.products import Product, products
@@ -51,5 +52,5 @@ class Lfm2(TextConfig):
             inner = inner * 2 // 3
             if self.block_ffn_dim_multiplier:
                 inner = int(inner * self.block_ffn_dim_multiplier)
-                inner += -inner % self.block_multiple_of
+                inner = round_up(inner, self.block_multiple_of)
         return Dense(inner, silu, *products("feed_forward.w{}", *"321"))

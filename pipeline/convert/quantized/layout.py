@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.rounding import round_up
 from greenroom.pipeline.convert.quantized.coded import Coded
 
 ZERO = -1  # in a list of lines or columns, one of zeros
@@ -106,7 +107,7 @@ def packed(codes: Array, bits: int) -> Array:
 
 
 def _whole_blocks(columns: int) -> int:
-    return columns + -columns % _INTEGER_BLOCKS[-1]
+    return round_up(columns, _INTEGER_BLOCKS[-1])
 
 
 def _integer_block(run: int) -> int:

@@ -11,6 +11,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt, field_va
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import split_nibbles
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.convert.quantized.coded import Coded
 from greenroom.pipeline.convert.shards import FLOAT8, FLOATS, Shards
 from greenroom.pipeline.errors import ModelError
@@ -59,7 +60,9 @@ class Float8(Scheme):
         if codes.ndim != 2 or grid.ndim != 2 or not grid.size:
             raise ModelError(f"{name} is quantised, and is not a matrix with a grid of scales")
         (lines, depth), (down, across) = codes.shape, grid.shape
-        fitting = (b for b in self.blocks() if (-(-lines // b[0]), -(-depth // b[1])) == grid.shape)
+        fitting = (
+            b for b in self.blocks() if (ceil_div(lines, b[0]), ceil_div(depth, b[1])) == grid.shape
+        )
         if not (block := next(fitting, None)) and (lines % down or depth % across):
             raise ModelError(f"{scale_name} has the shape {scales.shape}, unfit for {codes.shape}")
         height, width = block or (lines // down, depth // across)
@@ -146,7 +149,7 @@ class Gptq(Integers):
     def _read(self, shards: Shards, layer: str, lines: int, depth: int) -> Coded:
         bits: int = self.bits
         if self.dynamic:
-            bits = 8 if shards.shape(f"{layer}.qweight")[:1] == (-(-depth // 4),) else 4
+            bits = 8 if shards.shape(f"{layer}.qweight")[:1] == (ceil_div(depth, 4),) else 4
         if self.desc_act or f"{layer}.g_idx" in shards:
             groups = shards.array(f"{layer}.g_idx", (depth,), ("I32", "I64"))
         else:
@@ -154,8 +157,8 @@ class Gptq(Integers):
         if groups.min() < 0:
             raise ModelError(f"{layer}.g_idx names a group below 0")
         count, in_word = int(groups.max()) + 1, 32 // bits
-        words = shards.array(f"{layer}.qweight", (-(-depth // in_word), lines), ("I32",))
-        zeros = shards.array(f"{layer}.qzeros", (count, -(-lines // in_word)), ("I32",))
+        words = shards.array(f"{layer}.qweight", (ceil_div(depth, in_word), lines), ("I32",))
+        zeros = shards.array(f"{layer}.qzeros", (count, ceil_div(lines, in_word)), ("I32",))
         scales = shards.array(f"{layer}.scales", (count, lines), FLOATS)
         offset = int(self.format == "gptq")  # the first format saves each zero less one
         return Coded(
@@ -184,7 +187,7 @@ class Awq(Integers):
         return backend
 
     def _read(self, shards: Shards, layer: str, lines: int, depth: int) -> Coded:
-        groups, width = self._in_order(depth), -(-lines // 8)
+        groups, width = self._in_order(depth), ceil_div(lines, 8)
         count = int(groups[-1]) + 1
         words = shards.array(f"{layer}.qweight", (depth, width), ("I32",))
         zeros = shards.array(f"{layer}.qzeros", (count, width), ("I32",))

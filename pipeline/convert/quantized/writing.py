@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.convert.quantized.layout import Layout, packed
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ def product(graph: "GraphWriter", x: str, name: str, layout: Layout) -> str:
     if layout.inputs is not None:
         x = graph.columns(x, layout.inputs)
     bits, lines, depth = layout.coded.bits, len(layout.lines), len(layout.columns)
-    shape = lines, -(-depth // layout.block), layout.block * bits // 8
+    shape = lines, ceil_div(depth, layout.block), layout.block * bits // 8
     pieces = (packed(codes, bits) for codes in layout.codes(in_whole_blocks=True))
     codes = graph.in_pieces(name, pieces, shape)
     scales, zeros = _scales_and_zeros(graph, name, [layout], stacked=False)

@@ -1,6 +1,5 @@
 """Gemma's sound: a log-mel spectrogram, and a mask of the frames that are not padding."""
 
-import math
 from collections.abc import Iterator
 from typing import Literal, Self
 
@@ -9,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field, model_validator
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.rounding import ceil_div, round_up
 from greenroom.pipeline.package.spec import Tensors
 from greenroom.pipeline.prompt.media.mel import mel_filters
 from greenroom.pipeline.prompt.processors.base import (
@@ -92,7 +92,7 @@ class Gemma4Mel(_GemmaMel):
     markup = Markup("<|audio|>", "<|audio|>", "<|audio>", "<audio|>")
 
     def layout(self, samples: int, _: Resolution) -> Layout:
-        return Layout(self.markup.spell(math.ceil(self._whole_frames(samples) / _FRAMES_PER_TOKEN)))
+        return Layout(self.markup.spell(ceil_div(self._whole_frames(samples), _FRAMES_PER_TOKEN)))
 
     def feeds(self, samples: Array) -> Iterator[Tensors]:
         padded = np.pad(samples, (self._frame // 2, -len(samples) % _SAMPLES_MULTIPLE))
@@ -121,7 +121,7 @@ class Gemma3nMel(_GemmaMel):
     mel_floor: Positive = 1e-5
 
     def layout(self, samples: int, _: Resolution) -> Layout:
-        has_frame = samples + -samples % _SAMPLES_MULTIPLE > self._frame
+        has_frame = round_up(samples, _SAMPLES_MULTIPLE) > self._frame
         return Layout(self.markup.spell(self.audio_seq_length * has_frame))
 
     def feeds(self, samples: Array) -> Iterator[Tensors]:

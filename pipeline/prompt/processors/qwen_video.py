@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import AliasPath, Field
 
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.package.spec import Tensors
 from greenroom.pipeline.prompt.media.video.source import Reel, Video
 from greenroom.pipeline.prompt.processors.base import (
@@ -74,7 +75,7 @@ class _QwenVideo(VideoProcessor):
         return self.still.temporal_patch_size
 
     def _slices(self, frames: int) -> int:
-        return math.ceil(frames / self._depth)
+        return ceil_div(frames, self._depth)
 
     def _plan(self, reel: Reel, resolution: Resolution) -> tuple[list[int], Size]:
         """The frames, and the tokens of a slice, across and down."""

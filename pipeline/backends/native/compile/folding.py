@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.plan import Constant, require
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.backends.native.compile.values import Probed, is_float
 
 Attributes = dict[str, Any]
@@ -75,7 +76,7 @@ def _split(attributes: Attributes, x: Array, sizes: Any = None) -> list[Array]:
     axis, parts = attributes.get("axis", 0), attributes["num_outputs"]
     sizes = attributes.get("split", sizes)
     if sizes is None:
-        return np.split(x, np.arange(1, parts) * -(-x.shape[axis] // parts), axis)
+        return np.split(x, np.arange(1, parts) * ceil_div(x.shape[axis], parts), axis)
     require(sum(sizes) == x.shape[axis], "the parts do not add up")
     return np.split(x, np.cumsum(sizes)[:-1], axis)
 

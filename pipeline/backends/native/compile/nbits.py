@@ -6,6 +6,7 @@ import numpy as np
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK, Blocks, Quantized, split_nibbles
 from greenroom.kernels.plan import Constant, require
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.backends.native.compile.values import is_float
 
 # Twice any 4-bit float is an integer, so it has an 8-bit code.
@@ -27,14 +28,14 @@ def read_nbits(
     require(bits in (4, 8), f"{bits}-bit weights are not supported")
     require(block_size > 0 and block_size % BLOCK == 0, f"blocks of {block_size} are not supported")
     require(lines > 0 and depth > 0, "the weight is empty")
-    given, own = -(-depth // block_size), -(-depth // BLOCK)
+    given, own = ceil_div(depth, block_size), ceil_div(depth, BLOCK)
     line_bytes, rest = divmod(codes.array.size, lines)
     is_whole = not rest and line_bytes * 8 in (depth * bits, given * block_size * bits)
     require(codes.array.dtype == np.uint8 and is_whole, "the codes do not fit the weight")
     require(is_float(scales.array.dtype) and scales.array.size == lines * given, "bad scales")
     if zeros:
         require(zeros.array.dtype == np.uint8, "zero points must be integers")
-        require(zeros.array.size == lines * -(-given * bits // 8), "bad zero points")
+        require(zeros.array.size == lines * ceil_div(given * bits, 8), "bad zero points")
 
     def for_our_blocks(array: Array) -> Array:
         return np.repeat(array.reshape(lines, -1), block_size // BLOCK, axis=1)[:, :own]

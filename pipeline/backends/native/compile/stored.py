@@ -13,6 +13,7 @@ from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
 from greenroom.kernels.disk_cache import cached_bytes
 from greenroom.kernels.plan import Ops, Plan
 from greenroom.kernels.quantize import recall_balances
+from greenroom.kernels.rounding import ceil_div
 from greenroom.kernels.threads import results_in_order
 from greenroom.pipeline.backends.native.compile.precision import with_weights
 
@@ -54,7 +55,7 @@ def with_stored_blocks(plan: Plan, folder: Path | None) -> Plan:
 
 
 def _blocks_in(data: Array, weight: Quantized) -> Blocks:
-    lines, count = weight.lines, weight.lines * -(-weight.depth // BLOCK)
+    lines, count = weight.lines, weight.lines * ceil_div(weight.depth, BLOCK)
     code_bytes = BLOCK * weight.bits // 8
     codes, scales, zeros, _ = np.split(data, count * np.cumsum([code_bytes, 2, 1]))
     return Blocks(

@@ -18,6 +18,7 @@ from greenroom.kernels.draw import Draw, Penalties, Want, draw_key, mask_of
 from greenroom.kernels.executor import Executor
 from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, Sample, pages_for
 from greenroom.kernels.reference.shadow import MismatchError, Shadow
+from greenroom.kernels.rounding import ceil_div
 from greenroom.kernels.step import Extent
 from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.backends.native.compile.decoder import GIVEN_HIDDEN, DecoderPlan
@@ -130,7 +131,7 @@ class _Trial:
         plan, random = lowered.plan, np.random.default_rng(0)
         self._decoder = decoder
         self._adapters = plan.adapter_count
-        in_fullest_step = math.ceil(decoder.limits.rows / decoder.limits.batch)
+        in_fullest_step = ceil_div(decoder.limits.rows, decoder.limits.batch)
         self.length = min(max(_PROMPTS[0] + 1, in_fullest_step), longest_track(decoder))
         each = {
             g: 2 if g == RECURRENT else pages_for(g.length or self.length) for g in decoder.blocks

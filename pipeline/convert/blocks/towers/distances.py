@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.rounding import round_up
 from greenroom.pipeline.convert.blocks.rope import Rotation
 from greenroom.pipeline.convert.blocks.towers.integers import Integers
 
@@ -22,7 +23,7 @@ class ByDistance:
 
     @property
     def columns(self) -> int:
-        return len(self.distances) + -len(self.distances) % _MULTIPLE
+        return round_up(len(self.distances), _MULTIPLE)
 
     @property
     def key(self) -> Array:

@@ -13,6 +13,7 @@ from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.plan import Constant, Rows, Weight, require
 from greenroom.kernels.quantize import rounded
+from greenroom.kernels.rounding import round_up
 from greenroom.pipeline.backends.native.compile.nbits import read_mxfp4, read_nbits
 from greenroom.pipeline.backends.native.compile.rules.node import (
     Input,
@@ -148,7 +149,7 @@ def _integer_sizes(node: Node, number: int, expert: list[Constant], width: int) 
     require(not is_transposed, "its experts are prepacked; export with qmoe_weights_prepacked=0")
     block_size = node.attributes.get("block_size")
     require(block_size or len(expert) == 2, "zero points are supported only for blocks")
-    block_size = block_size or -(-depth // BLOCK) * BLOCK
+    block_size = block_size or round_up(depth, BLOCK)
     return {"bits": bits, "block_size": block_size, "lines": lines, "depth": depth}
 
 

@@ -9,6 +9,7 @@ from greenroom.kernels.arrays import Array
 from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.plan import Constant, require
 from greenroom.kernels.quantize import rounded
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.backends.native.compile.nbits import read_nbits
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, expect
 from greenroom.pipeline.backends.native.compile.values import Scaled
@@ -22,7 +23,7 @@ def dequantize(node: Node, *inputs: Input) -> list[Input]:
     block, rank = node.attributes.get("block_size", 0), len(codes.shape)
     is_blocked = block > 0 and rank > 1 and node.attributes.get("axis", 1) % rank == rank - 1
     require(is_blocked, "it is not in blocks along the last axis")
-    require(scales.shape == (*codes.shape[:-1], -(-codes.shape[-1] // block)), "bad scales")
+    require(scales.shape == (*codes.shape[:-1], ceil_div(codes.shape[-1], block)), "bad scales")
     require(scales.array.dtype == np.float32, "its scales are not float32")
     is_float8 = codes.array.dtype in _FLOAT8 and not zeros
     require(is_float8 or (codes.array.dtype == np.uint8 and zeros), "its type is not supported")
