@@ -51,9 +51,10 @@ def test_run_and_chat_keep_thoughts_off_standard_output(cli, package, expected):
 def test_a_batch_has_a_column_for_them(cli, package, expected, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text('{"prompt": "Hi"}')
-    assert cli("batch", package, source, output, *FLAGS)[0] == 0
-    row = json.loads(output.read_text())
-    assert (row["reasoning"], row["text"]) == (expected[0], "")
+    for _ in ("from the model", "from the saved progress"):
+        assert cli("batch", package, source, output, *FLAGS)[0] == 0
+        row = json.loads(output.read_text())
+        assert (row["reasoning"], row["text"]) == (expected[0], "")
 
 
 def test_a_batchs_template_options_reach_openais_bodies(cli, package, expected, tmp_path):

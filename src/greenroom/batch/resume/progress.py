@@ -33,7 +33,7 @@ _UNSEALED_VERSION = 1
 SAVE_SECONDS = 1.0  # some stores allow one write a second to a name
 _PART_BYTES = 1 << 20
 _MAX_FILE_BYTES = 2 << 30
-_SAVED = ("text", "finish_reason", "error", "value", "segments", "status", "body", "tokens")
+_OF_ONE_RUN = ("started", "is_outage")  # the fields of an outcome that are not saved
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,7 @@ class Journal:
 
 
 def _line(key: str, place: str, outcome: Outcome) -> bytes:
-    saved = {name: value for name in _SAVED if (value := getattr(outcome, name)) is not None}
+    saved = {k: v for k, v in vars(outcome).items() if v is not None and k not in _OF_ONE_RUN}
     return json.dumps(sealed({"key": key, "place": place} | saved)).encode() + b"\n"
 
 
