@@ -1,4 +1,8 @@
-"""A driver's event loop, on a thread of its own, for the doors that are called from threads."""
+"""A driver's event loop, on a thread of its own, for the doors that are called from threads.
+
+AnyIO's blocking portal does not do this job. It cancels every `await` of a cancelled request's
+clean-up too, it makes a caller wait until the loop is free, and a forked child hangs at its exit.
+"""
 
 import asyncio
 import threading

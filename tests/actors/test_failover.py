@@ -16,7 +16,7 @@ from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.actors.replicas.local import LocalReplica
-from greenroom.pipe import open_package
+from greenroom.opening import open_package
 from greenroom.pipeline.convert import convert
 from greenroom.pipeline.decode import loop, scheduler
 from greenroom.pipeline.errors import ReplicaLostError, TensorsLostError

@@ -52,5 +52,5 @@ def test_a_follow_up_finds_the_pages_of_its_prompt_and_of_its_answer(tiny_llama)
         turns = [ask(token_ids(seed, 10)) for seed in range(4)]
         follow_ups = [ask([*turn.input_ids, *turn.tokens, 1]) for turn in reversed(turns)]
         members = pipe._driver.pools["decoder"].members
-        assert all(pipe._loop.run(member.check())["pages_cached"] for member in members)
+        assert all(pipe._host.submit(each.check).result()["pages_cached"] for each in members)
     assert [result.cached_tokens for result in follow_ups] == [64] * 4

@@ -18,7 +18,7 @@ import uvicorn
 from PIL import Image
 
 from greenroom.actors.replicas.local import local_driver
-from greenroom.pipe import open_package
+from greenroom.opening import open_package
 from greenroom.pipeline.convert import convert
 from greenroom.pipeline.options import EngineOptions
 from greenroom.serve.config import ModelConfig

@@ -13,7 +13,7 @@ PICTURES = Path(__file__).parents[2] / "docs" / "pictures"
 
 def stats(pipe, component="decoder"):
     [member] = pipe._driver.pools[component].members
-    return pipe._loop.run(member.check())
+    return pipe._host.submit(member.check).result()
 
 
 def eventually(condition, seconds=60):

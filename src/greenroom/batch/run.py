@@ -22,7 +22,7 @@ from greenroom.batch.task import Task, transcribes
 from greenroom.batch.write.outputs import TableWriter, format_of, write_responses
 from greenroom.batch.write.report import Meter, Summary
 from greenroom.batch.write.subtitles import SubtitleFolder
-from greenroom.pipe import open_package
+from greenroom.opening import open_package
 from greenroom.pipeline.errors import InputError, UnavailableError
 from greenroom.pipeline.files import home, is_file
 from greenroom.pipeline.options import EngineOptions

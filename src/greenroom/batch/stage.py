@@ -16,7 +16,8 @@ from greenroom.batch.storage import Location
 from greenroom.batch.task import Task
 from greenroom.cluster.actors import Actors, started_actors
 from greenroom.cluster.connection import connected
-from greenroom.pipe import Pipeline, open_package
+from greenroom.opening import open_package
+from greenroom.pipe import Pipeline
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor

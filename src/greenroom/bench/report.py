@@ -11,10 +11,11 @@ import psutil
 from greenroom.bench import memory, workloads
 from greenroom.bench.ceilings import Ceilings
 from greenroom.bench.workloads import Stopwatch
-from greenroom.pipe import Pipeline, check_request, leaves_room
+from greenroom.pipe import Pipeline
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.preflight import check_request, leaves_room
 
 _QUESTION = "What is in this picture?"
 

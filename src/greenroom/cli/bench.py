@@ -27,7 +27,7 @@ def bench(
     from dataclasses import asdict
 
     from greenroom.bench.report import measure
-    from greenroom.pipe import open_package
+    from greenroom.opening import open_package
     from greenroom.pipeline.options import EngineOptions
 
     engine["cache"] = False

@@ -43,8 +43,10 @@ def chat(
     engine: dict[str, Any],
 ) -> None:
     """Hold a conversation, with pictures, documents and videos."""
-    from greenroom.pipe import Pipeline, check_request, open_package
+    from greenroom.opening import open_package
+    from greenroom.pipe import Pipeline
     from greenroom.pipeline.options import EngineOptions
+    from greenroom.preflight import check_request
 
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing)
@@ -158,7 +160,7 @@ class Conversation:
 
     def _turns_that_fit(self, question: dict[str, Any]) -> list[dict[str, Any]]:
         """The latest, of which each is a question and its answer."""
-        from greenroom.pipe import leaves_room
+        from greenroom.preflight import leaves_room
 
         for start in range(0, len(self._turns), 2):
             kept = self._turns[start:]

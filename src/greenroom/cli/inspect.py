@@ -34,7 +34,7 @@ def inspect(
     """Show the memory that a model needs, its components, and what would run each here."""
     from greenroom.cli.memory import Layout, fitting_of, memory_report, parse_cards
     from greenroom.kernels.cuda.probe import card_sizes
-    from greenroom.pipe import open_package
+    from greenroom.opening import open_package
     from greenroom.pipeline.options import EngineOptions
     from greenroom.pipeline.package.layouts.draft import write_draft
 

@@ -53,9 +53,11 @@ def run(
     engine: dict[str, Any],
 ) -> None:
     """Answer one prompt."""
-    from greenroom.pipe import Pipeline, check_request, open_package
+    from greenroom.opening import open_package
+    from greenroom.pipe import Pipeline
     from greenroom.pipeline.files import read_mapping, read_text
     from greenroom.pipeline.options import EngineOptions
+    from greenroom.preflight import check_request
 
     prompt = _read_prompt() if prompt == "-" else prompt
     answer |= {

@@ -40,7 +40,8 @@ def transcribe(
     engine: dict[str, Any],
 ) -> None:
     """Write down what is said in a recording."""
-    from greenroom.pipe import Pipeline, open_package
+    from greenroom.opening import open_package
+    from greenroom.pipe import Pipeline
     from greenroom.pipeline.options import EngineOptions
     from greenroom.pipeline.prompt.media.sounds import Sound
     from greenroom.pipeline.speech.model import SpeechModel

@@ -30,7 +30,7 @@ def verify(
     engine: dict[str, Any],
 ) -> None:
     """Run the chosen back end beside plain ONNX Runtime. Exits 1 on a mismatch."""
-    from greenroom.pipe import open_package
+    from greenroom.opening import open_package
     from greenroom.pipeline.options import EngineOptions
     from greenroom.pipeline.package import checksums
     from greenroom.pipeline.prompt.builder import PromptBuilder

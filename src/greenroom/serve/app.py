@@ -29,7 +29,7 @@ from greenroom.cluster.nodes import Node, working_nodes
 from greenroom.cluster.package import SharedPackage
 from greenroom.cluster.placement import Placement, place, with_counts
 from greenroom.cluster.staging import Staging, may_need_stages
-from greenroom.pipe import open_package
+from greenroom.opening import open_package
 from greenroom.pipeline.errors import GreenroomError, InputError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec

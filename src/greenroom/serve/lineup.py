@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from greenroom.cluster.sharing import share_gpus
-from greenroom.pipe import open_package
+from greenroom.opening import open_package
 from greenroom.pipeline.errors import GreenroomError, ModelError, one_line
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec

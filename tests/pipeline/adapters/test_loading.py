@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 import greenroom
 from greenroom import InputError, ModelError
 from greenroom.actors.identity import fingerprint
-from greenroom.pipe import open_package
+from greenroom.opening import open_package
 from greenroom.pipeline.adapters.changes import changes_to
 from greenroom.pipeline.adapters.loading import base_of
 from greenroom.pipeline.options import EngineOptions

@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 from greenroom.actors.driver.driver import Driver
-from greenroom.actors.driver.event_loop import EventLoop
+from greenroom.actors.driver.host import Host
 from greenroom.actors.driver.transcriber import Transcriber
 from greenroom.batch import bodies
 from greenroom.batch.outcome import Outcome
@@ -33,7 +33,7 @@ _RETRY_SECONDS = (1, 5)
 
 
 class Answerer:
-    """Runs its driver on a thread of its own. Any threads may `submit` rows at once."""
+    """Opens its driver, on a thread of its own. Any threads may `submit` rows at once."""
 
     def __init__(self, driver: Driver, task: Task) -> None:
         self._driver = driver
@@ -42,20 +42,14 @@ class Answerer:
         self._transcriber = Transcriber(driver) if transcribes(driver.spec) else None
         self._service = Service(driver, None, self._fetch)
         self._places = asyncio.Semaphore(ROWS_IN_FLIGHT)
-        self._sees_video = False
-        self._loop = EventLoop()
-
-    def open(self) -> None:
-        self._loop.run(self._driver.open())
-        self._sees_video = self._driver.builder.takes_video()
+        self._host = Host(driver)
+        self._sees_video = driver.builder.takes_video()
 
     def close(self) -> None:
-        self._loop.cancel_all()
-        self._loop.run(self._driver.close())
-        self._loop.close()
+        self._host.close()
 
     def submit(self, cells: Mapping[str, Any]) -> Future[Outcome]:
-        return self._loop.submit(self._persist(cells))
+        return self._host.submit(self._persist, cells)
 
     async def _persist(self, cells: Mapping[str, Any]) -> Outcome:
         async with self._places:

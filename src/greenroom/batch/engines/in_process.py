@@ -20,7 +20,6 @@ def answer_in_process(
     rows = ledger.pending()
     keys: dict[Future[Outcome], str] = {}
     with closing(Answerer(local_driver(spec, options), task)) as answerer:
-        answerer.open()
         while True:
             for key, cells in islice(rows, ROWS_IN_FLIGHT - len(keys)):
                 keys[answerer.submit(cells)] = key

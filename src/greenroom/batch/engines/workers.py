@@ -3,7 +3,6 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
@@ -27,7 +26,6 @@ class Worker(ABC):
         self.task = task
         driver = actors.driver(preprocessor=task.preprocessor, flush_seconds=FLUSH_SECONDS)
         self._answerer = Answerer(driver, task)
-        self._answerer.open()
 
     @abstractmethod
     def __call__(self, block: pa.Table) -> pa.Table: ...
@@ -47,8 +45,7 @@ def through_workers(
     lease: object = None,
 ) -> Dataset:
     """A worker for each decoder. A `lease` lives as long as any plan that has this stage."""
-    with closing(Answerer(actors.driver(), task)) as answerer:
-        answerer.open()  # a model's errors belong here, not in a worker's log
+    Answerer(actors.driver(), task).close()  # a model's errors belong here, not in a worker's log
     blocks = min(ROWS_IN_FLIGHT, 2 * ROWS_IN_FLIGHT // rows_per_block)
     pool = ActorPoolStrategy(
         size=actors.counts[actors.package.spec.decoder_name],
