@@ -6,7 +6,8 @@ C_SOURCES := $(wildcard kernels/cpu/csrc/*) kernels/cpu/builds.py
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint format speed peers speech-peers bench quality gpu-check references clean
+.PHONY: demo test lint format peers speech-peers bench bench-text bench-photo bench-speech quality \
+	figures page gpu-check references clean
 
 demo: $(INSTALLED)
 	$(BIN)/greenroom run HuggingFaceTB/SmolVLM-256M-Instruct "What is in this picture?" \
@@ -25,21 +26,37 @@ format: $(INSTALLED)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-speed: $(INSTALLED)
-	$(BIN)/python tests/benchmarks/speed.py
+# A benchmark saves its results in docs/figures.jsonl, and the page is then written from that.
+# OPTIONS go to the benchmark: try `make bench-text OPTIONS=--help`.
+BENCHMARK = PYTHONPATH=$(CURDIR)/tests $(BIN)/python -P -m benchmarks
+PAGE = $(BENCHMARK).report
+SECTIONS := speculation serving stages adapters targets loading threads
+
+page: $(INSTALLED)
+	$(PAGE)
+
+figures: $(SECTIONS:%=figures-%)
+
+figures-%: $(INSTALLED)
+	$(BENCHMARK).figures.$* $(OPTIONS) && $(PAGE)
+
+check-%: $(INSTALLED)
+	$(BENCHMARK).checks.$* $(OPTIONS)
 
 PEERS ?= .peers
 ISA ?= native
 SIZES ?= 135M 1.7B
-OPTIONS ?= --write
+WHISPERS ?= whisper-base whisper-small
+RACE = $(PEERS) --isa $(ISA)
+
 peers:
 	mkdir -p $(PEERS)
 	$(MAKE) -C $(PEERS) -f $(CURDIR)/tests/benchmarks/peers/Makefile PYTHON=$(PYTHON) ISA=$(ISA) SIZES="$(SIZES)"
 
 speech-peers: peers
-	$(MAKE) -C $(PEERS) -f $(CURDIR)/tests/benchmarks/peers/speech/Makefile PYTHON=$(PYTHON)
+	$(MAKE) -C $(PEERS) -f $(CURDIR)/tests/benchmarks/peers/speech/Makefile PYTHON=$(PYTHON) WHISPERS="$(WHISPERS)"
 
-# Against the peers, for docs/speed.md; with BASE=<commit>, against that commit.
+# Against the peers; with BASE=<commit>, against that commit.
 ifdef BASE
 bench: $(INSTALLED)
 	rm -rf build/base && mkdir -p build/base/source
@@ -47,14 +64,21 @@ bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target build/base/installed build/base/source
 	$(BIN)/python tests/benchmarks/regressions.py build/base
 else
-bench: $(INSTALLED) peers speech-peers
-	$(BIN)/python tests/benchmarks/peers/compare.py $(PEERS) --isa $(ISA) --sizes $(SIZES) $(OPTIONS)
-	$(BIN)/python tests/benchmarks/peers/speech/race.py $(PEERS) --isa $(ISA) $(SPEECH_OPTIONS)
+bench: bench-text bench-photo bench-speech
 endif
+
+bench-text: $(INSTALLED) peers
+	$(BENCHMARK).peers.text $(RACE) --sizes $(SIZES) $(OPTIONS) && $(PAGE)
+
+bench-photo: $(INSTALLED) peers
+	$(BENCHMARK).peers.photo $(RACE) $(OPTIONS) && $(PAGE)
+
+bench-speech: $(INSTALLED) speech-peers
+	$(BENCHMARK).peers.transcription $(RACE) --models $(WHISPERS) $(OPTIONS) && $(PAGE)
 
 quality: SIZES := 135M
 quality: $(INSTALLED) peers
-	$(BIN)/python tests/benchmarks/peers/quality.py --peers $(PEERS)
+	$(BENCHMARK).peers.quality $(RACE) $(OPTIONS) && $(PAGE)
 
 # Needs no install: a GPU machine may have no network. GPU=stand-in rehearses it without a GPU.
 GPU ?= real

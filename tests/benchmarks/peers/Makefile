@@ -6,15 +6,16 @@ ISA ?= native
 SIZES ?= 135M 1.7B
 BIN := venv/bin
 LLAMA := llama/source/vendor/llama.cpp
-TOOLS := llama-bench llama-batched-bench llama-quantize llama-perplexity llama-mtmd-cli
 TO_GGUF := $(BIN)/python $(LLAMA)/convert_hf_to_gguf.py
 TO_GENAI := $(BIN)/python -m onnxruntime_genai.models.builder -e cpu
-QUANTIZE := llama/$(ISA)/bin/llama-quantize
 PHOTO := SmolVLM-256M-Instruct
 
-# A generic build of llama.cpp would flatter us.
-FLAGS_native := -DGGML_NATIVE=ON
+# A generic build of llama.cpp would flatter us, so the tools are built for this processor.
+# Only ggml-cpu depends on that, and a run that is held to AVX2 puts its own in that one's place.
+FLAGS_tools := -DGGML_NATIVE=ON
 FLAGS_avx2 := -DGGML_NATIVE=OFF $(foreach set,SSE42 AVX AVX2 BMI2 FMA F16C,-DGGML_$(set)=ON)
+TARGETS_tools := llama-bench llama-batched-bench llama-quantize llama-perplexity llama-mtmd-cli
+TARGETS_avx2 := ggml-cpu
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -22,7 +23,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: llama/$(ISA)/built 135M-f32.gguf \
+all: llama/tools/built $(if $(filter avx2,$(ISA)),llama/avx2/built) 135M-f32.gguf \
 	$(foreach type,f16 bf16 q8_0,photo-$(type).gguf mmproj-$(type).gguf) \
 	$(foreach type,f16 bf16 Q8_0 Q4_0,$(SIZES:%=%-$(type).gguf)) \
 	$(foreach type,fp32 int8 int4,$(SIZES:%=%-genai-$(type)/genai_config.json))
@@ -31,7 +32,7 @@ all: llama/$(ISA)/built 135M-f32.gguf \
 venv/installed:
 	$(PYTHON) -m venv venv
 	$(BIN)/pip install --quiet torch==2.13.0 transformers accelerate pillow sentencepiece \
-		onnxruntime-genai==0.18.* openvino-genai==2026.4.* onnx onnx-ir scikit-build-core cmake matplotlib
+		onnxruntime-genai==0.18.* openvino-genai==2026.4.* onnx onnx-ir scikit-build-core cmake
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 
@@ -43,7 +44,7 @@ llama/source/pyproject.toml: | venv/installed
 llama/%/built: | llama/source/pyproject.toml
 	$(BIN)/cmake -S $(LLAMA) -B $(@D) -DCMAKE_BUILD_TYPE=Release $(FLAGS_$*) -DLLAMA_CURL=OFF \
 		-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
-	$(BIN)/cmake --build $(@D) --parallel $$(getconf _NPROCESSORS_ONLN) --target $(TOOLS)
+	$(BIN)/cmake --build $(@D) --parallel $$(getconf _NPROCESSORS_ONLN) --target $(TARGETS_$*)
 	touch $@
 
 %/model.safetensors: | venv/installed
@@ -58,8 +59,8 @@ mmproj-%.gguf: | $(PHOTO)/model.safetensors llama/source/pyproject.toml
 # The checkpoints are in bfloat16, so that file has their exact numbers.
 # Without the ./, llama-quantize takes a name that starts with a digit for a type's number.
 define text_model
-$1-Q%.gguf: $1-bf16.gguf | llama/$(ISA)/built
-	$(QUANTIZE) $$< ./$$@ Q$$*
+$1-Q%.gguf: $1-bf16.gguf | llama/tools/built
+	llama/tools/bin/llama-quantize $$< ./$$@ Q$$*
 
 $1-%.gguf: | SmolLM2-$1-Instruct/model.safetensors llama/source/pyproject.toml
 	$(TO_GGUF) SmolLM2-$1-Instruct --outtype $$* --outfile $$@

@@ -1,10 +1,9 @@
-"""What quantising costs: the KL divergence from float32, for greenroom and perhaps llama.cpp.
+"""What quantising costs: the KL divergence from float32, for greenroom and for llama.cpp.
 
 Both read Python's own help topics in chunks of 512 tokens, and are judged on each chunk's second
 half, as llama-perplexity does it.
 """
 
-import argparse
 import json
 import re
 import tempfile
@@ -13,9 +12,11 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from works import smollm
 
-from contenders import Peers
+from benchmarks.measuring import smollm
+from benchmarks.peers.programs import Programs
+from benchmarks.peers.race import hold_to, peers_parser
+from benchmarks.report.results import record
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.packing import Packer
 from greenroom.kernels.cpu.panels import packed_bytes
@@ -42,13 +43,13 @@ def log_probabilities(decoder, ids):
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
-def ours(model, precisions, count):
+def ours(count):
     """For each precision: the mean divergence, and the bytes of the weights that a step reads."""
-    spec = open_package(model, EngineOptions())
+    spec = open_package(smollm("135M"), EngineOptions())
     ids = Tokenizer(spec.tokenizer).encode(TEXT)[: CHUNK * count]
     exact, *others = (
         open_decoder(spec, EngineOptions(device="cpu", precision=precision)).component
-        for precision in ("f32", *precisions)
+        for precision in ("f32", *RIVALS)
     )
     divergences = np.zeros(len(others))
     for chunk in np.reshape(ids, (count, CHUNK)).tolist():
@@ -56,42 +57,34 @@ def ours(model, precisions, count):
         for number, decoder in enumerate(others):
             gaps = np.exp(wanted) * (wanted - log_probabilities(decoder, chunk))
             divergences[number] += gaps.sum(axis=1).mean() / count
-    for precision, divergence, decoder in zip(precisions, divergences, others, strict=True):
+    for divergence, decoder in zip(divergences, others, strict=True):
         packer = Packer(best_library(), exact=False, folder=None)
         size = sum(packed_bytes(op, packer.format(op)) for op in decoder.executor.plan.products)
-        yield f"`{precision}`", divergence, size
+        yield {"divergence": divergence, "bytes": int(size)}
 
 
-def theirs(peers, kinds, count):
+def theirs(programs, count):
     with tempfile.TemporaryDirectory() as scratch:
         text, base = Path(scratch, "text"), Path(scratch, "base")
         text.write_text(TEXT)
         common = "-f", text, "-c", CHUNK, "--chunks", count, "--kl-divergence-base", base
-        peers.llama_tool("perplexity", *common, "-m", "135M-f32.gguf")
-        for kind in kinds:
+        programs.llama("perplexity", *common, "-m", "135M-f32.gguf")
+        for kind in RIVALS.values():
             model = "-m", f"135M-{kind}.gguf"
-            report = peers.llama_tool("perplexity", *common, *model, "--kl-divergence")
+            report = programs.llama("perplexity", *common, *model, "--kl-divergence")
             divergence = float(re.search(r"Mean\s+KLD:\s+(\S+)", report)[1])
-            facts = peers.llama_tool("bench", *model, "-p", 1, "-n", 0, "-r", 1, "-o", "json")
-            yield f"llama.cpp's {kind}", divergence, json.loads(facts)[0]["model_size"]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    either = parser.add_mutually_exclusive_group()
-    either.add_argument("--peers", type=Path, help="the folder that `make peers` filled")
-    either.add_argument("--model", default=smollm("135M"))
-    parser.add_argument("--chunks", type=int, default=12)
-    parser.add_argument("--precisions", nargs="+", choices=RIVALS, default=list(RIVALS))
-    arguments = parser.parse_args()
-    rows = list(ours(arguments.model, arguments.precisions, arguments.chunks))
-    if arguments.peers:
-        kinds = map(RIVALS.get, arguments.precisions)
-        rows += theirs(Peers(arguments.peers, 2), kinds, arguments.chunks)
-    print("| Weights | KL divergence | Size |\n|---|--:|--:|")
-    for name, divergence, size in rows:
-        print(f"| {name} | {divergence:.4f} | {size / 1e6:.1f} MB |")
+            facts = programs.llama("bench", *model, "-p", 1, "-n", 0, "-r", 1, "-o", "json")
+            size = json.loads(facts)[0]["model_size"]
+            yield {"kind": kind, "divergence": divergence, "bytes": size}
 
 
 if __name__ == "__main__":
-    main()
+    parser = peers_parser(__doc__)
+    parser.add_argument("--chunks", type=int, default=12)
+    given = parser.parse_args()
+    hold_to(given.isa)
+    rivals = theirs(Programs(given.peers, given.isa), given.chunks)
+    for precision, own, rival in zip(RIVALS, ours(given.chunks), rivals, strict=True):
+        record(
+            "quantising", {"precision": precision}, 1, chunks=given.chunks, ours=own, rival=rival
+        )

@@ -2,6 +2,7 @@
 # their own Makefile, whose environment has the torch that the converter needs.
 
 PYTHON ?= python3
+WHISPERS ?= whisper-base whisper-small
 HERE := $(dir $(lastword $(MAKEFILE_LIST)))
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -10,7 +11,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: speech/talk.wav speech/whisper-base/model.bin speech/whisper-small/model.bin
+all: speech/talk.wav $(WHISPERS:%=speech/%/model.bin)
 
 speech/venv/installed:
 	$(PYTHON) -m venv $(@D)
