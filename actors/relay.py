@@ -16,7 +16,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from greenroom.kernels import progress
+from greenroom.kernels.weights import progress
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,8 @@ from filelock import FileLock
 from ray.exceptions import RayError
 
 from greenroom.pipeline.errors import UnavailableError, one_line
-from greenroom.pipeline.files import home, writing_to
+from greenroom.pipeline.files import file_within, home, writing_to
 from greenroom.pipeline.package.fingerprint import file_identity, short_hash
-from greenroom.pipeline.package.graph import file_within
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Mapping
 from importlib.util import find_spec
 
-from greenroom.pipeline.backends.native.compile.precision import BITS
+from greenroom.pipeline.backends.native.compile.weights.precision import BITS
 from greenroom.pipeline.backends.sizing import GIB
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import EngineOptions

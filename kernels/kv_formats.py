@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.plan import AppendKV, Attend, Cache, Linear, Plan, Rows
+from greenroom.kernels.weights.blocks import BLOCK
 
 # Rounding moves a score by a share of the length of its terms: about 2^-9 in 8 bits, and 2^-12 in
 # float16. So each has a length past which it hands over to the next.

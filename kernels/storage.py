@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.kernels import low_rank
 from greenroom.kernels.plan import Buffer, CacheGroup, Gather, Plan, pages_for, reads
 from greenroom.kernels.step import record_dtype
+from greenroom.kernels.weights import low_rank
 
 
 @dataclass(frozen=True)

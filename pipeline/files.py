@@ -1,4 +1,4 @@
-"""Reading small text files however they were saved, and keeping greenroom's own files."""
+"""Reading a package's small files however they were saved, and keeping greenroom's own."""
 
 import json
 import os
@@ -81,5 +81,31 @@ def read_mapping(
     return content or {}
 
 
-def read_mapping_if_present(path: Path) -> dict[str, Any]:
-    return read_mapping(path) if is_file(path) else {}
+def file_within(folder: Path, relative: str) -> Path:
+    """A file that a package names. It may not lie outside the package."""
+    path = folder / relative
+    if "\0" in relative or not _is_within(folder.resolve(), relative):
+        raise ModelError(f"{folder} names a file outside itself: {relative!r}")
+    if not is_file(path):
+        raise ModelError(f"{path} is missing")
+    return path
+
+
+def _is_within(folder: Path, relative: str) -> bool:
+    real = Path(os.path.realpath(folder / relative))
+    if real.is_relative_to(folder):
+        return True
+    # In Hugging Face's cache, a snapshot's files are links to its repository's blobs, and a large
+    # blob is a link to those that all repositories share. Only such a link may lead there.
+    is_spelled_inside = Path(os.path.normpath(folder / relative)).is_relative_to(folder)
+    for repository in (parent.parent for parent in folder.parents if parent.name == "snapshots"):
+        shared = repository.parent / "blobs"
+        is_shared = real.parent.parent == shared and is_file(shared / ".huggingface-shared-blobs")
+        if is_spelled_inside and (real.is_relative_to(repository / "blobs") or is_shared):
+            return True
+    return False
+
+
+def read_settings(folder: Path, name: str) -> dict[str, Any]:
+    """One of a package's JSON or YAML files; nothing if it is not there."""
+    return read_mapping(file_within(folder, name)) if is_file(folder / name) else {}

@@ -13,9 +13,9 @@ from greenroom.pipeline.errors import InputError, one_line
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt import messages
 from greenroom.pipeline.prompt.builder import Prompt, PromptBuilder
-from greenroom.pipeline.prompt.media.documents import PageChoice
-from greenroom.pipeline.prompt.media.pictures import ImageSource
-from greenroom.pipeline.prompt.media.sounds import AudioSource
+from greenroom.pipeline.prompt.media.audio.source import AudioSource
+from greenroom.pipeline.prompt.media.image.documents import PageChoice
+from greenroom.pipeline.prompt.media.image.source import ImageSource
 from greenroom.pipeline.prompt.media.video.source import VideoSource
 from greenroom.pipeline.prompt.processors.base import Resolution
 from greenroom.pipeline.prompt.text.detokenizer import Detokenizer

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
 from greenroom.actors.driver.wave import Wave
-from greenroom.pipeline.prompt.media.sounds import Sound
+from greenroom.pipeline.prompt.media.audio.source import Sound
 from greenroom.pipeline.request import Request
 from greenroom.pipeline.results import Result
 from greenroom.pipeline.speech.drafts import TEMPERATURES, Draft, without_loop

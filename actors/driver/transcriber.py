@@ -13,7 +13,7 @@ from greenroom.actors.driver.hearing import Hearing
 from greenroom.actors.driver.streams import in_order
 from greenroom.actors.driver.trace import Trace
 from greenroom.actors.driver.wave import Wave
-from greenroom.pipeline.prompt.media.sounds import AudioSource, Sound
+from greenroom.pipeline.prompt.media.audio.source import AudioSource, Sound
 from greenroom.pipeline.speech.model import Brief, SpeechModel
 from greenroom.pipeline.speech.options import SpeechOptions
 from greenroom.pipeline.speech.transcript import Segment, Transcript, TranscriptPiece

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK, Blocks
 from greenroom.kernels.cpu import abi
 from greenroom.kernels.cpu.library import Library
+from greenroom.kernels.weights.blocks import BLOCK, Blocks
 
 
 def fit(

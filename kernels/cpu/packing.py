@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.cpu import memory
 from greenroom.kernels.cpu.library import Library
 from greenroom.kernels.cpu.panels import LAYOUT_VERSION, PANEL, pack, packed_bytes
-from greenroom.kernels.disk_cache import cached_bytes
 from greenroom.kernels.plan import Linear, Rows
-from greenroom.kernels.progress import tracked
-from greenroom.kernels.quantize import column_cutter, recall_balances
-from greenroom.kernels.threads import results_in_order
+from greenroom.kernels.weights.blocks import Quantized
+from greenroom.kernels.weights.disk_cache import cached_bytes
+from greenroom.kernels.weights.progress import tracked
+from greenroom.kernels.weights.quantize import column_cutter, recall_balances
+from greenroom.kernels.weights.threads import results_in_order
 
 _WEIGHTS_IN_A_PART = 1 << 21
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK, Quantized, split_nibbles
 from greenroom.kernels.cpu.short_panels import paired_nibbles, rotated_bytes
 from greenroom.kernels.plan import Linear, Weight
+from greenroom.kernels.weights.blocks import BLOCK, Quantized, split_nibbles
 
 PANEL = 32
 LAYOUT_VERSION = 2

@@ -5,9 +5,9 @@ import ctypes
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.cpu.fitting import matrix_view
 from greenroom.kernels.cpu.library import NOT_COMPILED, best_library
+from greenroom.kernels.weights.blocks import BLOCK
 
 _MOST_LANES = 16
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)

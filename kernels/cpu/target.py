@@ -9,10 +9,8 @@ from typing import Any, assert_never
 import numpy as np
 from numpy.typing import DTypeLike
 
-from greenroom.kernels import low_rank
 from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.cpu import abi, memory
 from greenroom.kernels.cpu.library import Library, ThreadPool
 from greenroom.kernels.cpu.packing import Packer
@@ -34,6 +32,8 @@ from greenroom.kernels.plan import (
 )
 from greenroom.kernels.step import Extent, record_dtype
 from greenroom.kernels.storage import Capacity, footprint
+from greenroom.kernels.weights import low_rank
+from greenroom.kernels.weights.blocks import Quantized
 
 _NO_WINDOW = 2**31 - 1
 _WIDEST_STRIP = 64  # DeltaRule pads its values to whole strips (see recurrent.c)

@@ -8,10 +8,8 @@ from typing import Any, assert_never
 
 import numpy as np
 
-from greenroom.kernels import low_rank
 from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.cuda import abi, tiling
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
 from greenroom.kernels.cuda.fast import FastKernels
@@ -25,6 +23,8 @@ from greenroom.kernels.kv_formats import KvFormats
 from greenroom.kernels.plan import PAGE_TOKENS, RECURRENT, Constant, Op, Plan, Rows, reads
 from greenroom.kernels.rounding import ceil_div
 from greenroom.kernels.step import Extent
+from greenroom.kernels.weights import low_rank
+from greenroom.kernels.weights.blocks import BLOCK
 
 _NO_WINDOW = 2**31 - 1
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK, Quantized
 from greenroom.kernels.plan import Weight, format_of
 from greenroom.kernels.rounding import ceil_div, round_up
+from greenroom.kernels.weights.blocks import BLOCK, Quantized
 
 _BAND = 64  # transposing so few rows at a time stays in the cache
 _SLAB_BYTES = 64  # what a staged product takes of a line at once

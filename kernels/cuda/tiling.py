@@ -10,10 +10,10 @@ import numpy as np
 from greenroom.kernels import plan as ops
 from greenroom.kernels.cuda.packing import Line, line_of
 from greenroom.kernels.cuda.source import Kernel
-from greenroom.kernels.low_rank import strips_down
 from greenroom.kernels.plan import MAP_ARITY, PAGE_TOKENS
 from greenroom.kernels.rounding import ceil_div, round_up
 from greenroom.kernels.step import Extent
+from greenroom.kernels.weights.low_rank import strips_down
 
 WARP = 32
 MOST_CAPTURED_ROWS = 64  # in a larger step, the kernels take far longer than their launches

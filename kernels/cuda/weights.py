@@ -6,13 +6,13 @@ from itertools import chain
 
 import numpy as np
 
-from greenroom.kernels import low_rank
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.cuda import abi
 from greenroom.kernels.cuda.device import Device, DeviceMatrix
 from greenroom.kernels.cuda.packing import Line, line_of, pack_columns, pack_entries
 from greenroom.kernels.plan import Adapters, Constant, Linear, Weight, format_of
+from greenroom.kernels.weights import low_rank
+from greenroom.kernels.weights.blocks import Quantized
 
 
 class Weights:

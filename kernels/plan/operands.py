@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import Quantized
+from greenroom.kernels.weights.blocks import Quantized
 
 # The order is the kernels' numbering.
 WEIGHT_DTYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.plan.operands import Constant, Norm, Rows, Weight, format_of, require
+from greenroom.kernels.weights.blocks import Quantized
 
 # The order is the kernels' numbering.
 MAP_ARITY = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK, Blocks
+from greenroom.kernels.weights.blocks import BLOCK, Blocks
 
 _BLOCKS_AT_ONCE = 4096  # the search then stays in the processor's cache
 _TINY = np.float32(1e-30)

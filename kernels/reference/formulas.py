@@ -8,8 +8,8 @@ import numpy as np
 
 from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.plan import Constant, Norm, Rows
+from greenroom.kernels.weights.blocks import Quantized
 
 
 def floats(constant: ops.Weight) -> Array:

@@ -13,13 +13,13 @@ import numpy as np
 
 from greenroom.kernels import plan as ops
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.executor import Executor
 from greenroom.kernels.kv_formats import KvFormats
 from greenroom.kernels.plan import Constant, Op, Plan, Weight, reads
 from greenroom.kernels.reference.target import ReferenceExecutor
 from greenroom.kernels.step import PADDING, Extent, Segment
 from greenroom.kernels.storage import Capacity
+from greenroom.kernels.weights.blocks import Quantized
 
 _TOLERANCE = 0.03  # of a row, by Euclidean length
 _LOGPROB_TOLERANCE = 1e-3

@@ -15,11 +15,10 @@ from pydantic import (
     model_validator,
 )
 
-from greenroom.pipeline.convert.config import with_value
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.files import read_mapping
 from greenroom.pipeline.package.adapter import CONFIG_FILE
-from greenroom.pipeline.package.layouts.manifest import Section
+from greenroom.pipeline.package.settings import Section, with_value
 
 MERGE_INSTEAD = "merge it into its base model instead, as peft's merge_and_unload does"
 

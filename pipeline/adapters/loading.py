@@ -15,7 +15,7 @@ from greenroom.pipeline.package.adapter import UNNAMED, Adapter
 from greenroom.pipeline.package.fingerprint import adapter_digest, content_hash
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import PipelineSpec
-from greenroom.pipeline.prompt.text.template import ChatTemplates
+from greenroom.pipeline.prompt.text.templates import ChatTemplates
 from greenroom.pipeline.prompt.text.vocabulary import compile_tokenizer, named_tokens, read_config
 from greenroom.pipeline.store.store import is_adapter
 

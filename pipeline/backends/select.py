@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 from greenroom.kernels.cuda import probe
 from greenroom.pipeline.backends.devices import do_without_cuda, uses_cuda
 from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
-from greenroom.pipeline.backends.native.compile.precision import BITS
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
+from greenroom.pipeline.backends.native.compile.weights.precision import BITS
 from greenroom.pipeline.backends.native.run.loader import DecoderLoader
 from greenroom.pipeline.backends.native.run.on_cpu import cpu_target
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_session, cuda_trunk

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from tqdm.auto import tqdm
 
 from greenroom.pipeline.convert.checkpoint import Checkpoint
-from greenroom.pipeline.convert.config import Model, with_value
+from greenroom.pipeline.convert.config import Model
 from greenroom.pipeline.convert.families import FAMILIES
 from greenroom.pipeline.convert.quantized.choice import scheme_of
 from greenroom.pipeline.convert.quantized.schemes import Scheme
@@ -21,7 +21,9 @@ from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.files import is_file, read_mapping
 from greenroom.pipeline.package.layouts import manifest
 from greenroom.pipeline.package.layouts.completion import named_token
+from greenroom.pipeline.package.layouts.generation import Generation
 from greenroom.pipeline.package.reader import read_package
+from greenroom.pipeline.package.settings import with_value
 from greenroom.pipeline.package.spec import PipelineSpec
 
 # All that decides whether a model converts, short of its weights.
@@ -60,7 +62,7 @@ def read_recipe(checkpoint: Path, source: str) -> Recipe:
     try:
         model = FAMILIES[kind].model_validate(raw).model()
         generation = _generation_config(checkpoint, raw)
-        defaults = manifest.Generation.model_validate(generation)
+        defaults = Generation.model_validate(generation)
         settings = {"generation": defaults.model_dump(exclude_none=True)}
         if generation.get("eos_token_id") is not None:
             settings["tokens"] = manifest.Tokens.model_validate(generation).model_dump()

@@ -3,11 +3,10 @@
 from abc import abstractmethod
 from typing import Annotated, Any, Literal, Protocol, get_args
 
-from pydantic import AliasChoices, Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
 from greenroom.pipeline.convert.writer import PackageWriter
-from greenroom.pipeline.errors import one_line
-from greenroom.pipeline.package.layouts.manifest import Section, Unsupported
+from greenroom.pipeline.package.settings import Section, Unsupported
 
 LayerCount = Annotated[int, Field(ge=1, le=1024)]
 
@@ -40,16 +39,3 @@ class ModelConfig(Config):
 
     @abstractmethod
     def model(self) -> Model: ...
-
-
-def spelled(default: Any, *keys: str) -> Any:
-    """A field that has had several keys, of which the first wins."""
-    return Field(default, validation_alias=AliasChoices(*keys))
-
-
-def with_value(error: ValidationError) -> str:
-    """The first problem, with the field's name and what it holds."""
-    first = error.errors()[0]
-    if first["type"] == "missing" or not first["loc"]:
-        return one_line(error)
-    return f"{one_line(error)} (it is {first['input']!r:.120})"

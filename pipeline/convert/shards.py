@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.files import is_file, read_mapping_if_present
+from greenroom.pipeline.files import is_file, read_mapping
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS, FLOAT8 = ("F32", "F16", "BF16"), ("F8_E4M3", "F8_E5M2")
@@ -99,7 +99,7 @@ def weight_files(folder: Path) -> list[str]:
     if is_file(folder / SINGLE_FILE):
         return [SINGLE_FILE]
     index = folder / INDEX
-    shard_of = read_mapping_if_present(index).get("weight_map", {})
+    shard_of = read_mapping(index).get("weight_map", {}) if is_file(index) else {}
     if not isinstance(shard_of, dict):
         raise ModelError(f"{index}: `weight_map` should map tensors to files")
     names = sorted(set(map(str, shard_of.values()))) or [SINGLE_FILE]

@@ -8,9 +8,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.files import home, is_file, read_mapping
+from greenroom.pipeline.files import file_within, home, is_file, read_mapping
 from greenroom.pipeline.package.fingerprint import content_hash
-from greenroom.pipeline.package.graph import file_within
 
 FILE_NAME = "greenroom_checksums.yaml"
 _COARSEST_CLOCK_NS = 2 * 10**9

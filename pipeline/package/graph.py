@@ -17,7 +17,7 @@ from google.protobuf import message, text_format
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu.memory import mapped_source
 from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.files import is_file, read_text
+from greenroom.pipeline.files import file_within, read_text
 
 
 @dataclass(frozen=True)
@@ -39,31 +39,6 @@ class Port:
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
         return f"{self.dtype}[{', '.join(map(str, sizes))}]"
-
-
-def file_within(folder: Path, relative: str) -> Path:
-    """A file that a package names. It may not lie outside the package."""
-    path = folder / relative
-    if "\0" in relative or not _is_within(folder.resolve(), relative):
-        raise ModelError(f"{folder} names a file outside itself: {relative!r}")
-    if not is_file(path):
-        raise ModelError(f"{path} is missing")
-    return path
-
-
-def _is_within(folder: Path, relative: str) -> bool:
-    real = Path(os.path.realpath(folder / relative))
-    if real.is_relative_to(folder):
-        return True
-    # In Hugging Face's cache, a snapshot's files are links to its repository's blobs, and a large
-    # blob is a link to those that all repositories share. Only such a link may lead there.
-    is_spelled_inside = Path(os.path.normpath(folder / relative)).is_relative_to(folder)
-    for repository in (parent.parent for parent in folder.parents if parent.name == "snapshots"):
-        shared = repository.parent / "blobs"
-        is_shared = real.parent.parent == shared and is_file(shared / ".huggingface-shared-blobs")
-        if is_spelled_inside and (real.is_relative_to(repository / "blobs") or is_shared):
-            return True
-    return False
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:

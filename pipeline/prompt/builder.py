@@ -17,20 +17,21 @@ from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.adapter import Adapter
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors, owner
 from greenroom.pipeline.prompt import tensors
-from greenroom.pipeline.prompt.media.documents import PageChoice
+from greenroom.pipeline.prompt.media.audio.source import AudioSource
+from greenroom.pipeline.prompt.media.image.documents import PageChoice
+from greenroom.pipeline.prompt.media.image.source import ImageSource
 from greenroom.pipeline.prompt.media.intake import Attachment, Intake
-from greenroom.pipeline.prompt.media.pictures import ImageSource
 from greenroom.pipeline.prompt.media.positions import grid_positions
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
 from greenroom.pipeline.prompt.media.shrinking import shrunk
-from greenroom.pipeline.prompt.media.sounds import AudioSource
 from greenroom.pipeline.prompt.media.video.source import VideoSource
 from greenroom.pipeline.prompt.messages import Conversation, Tools, normalize, text_of
 from greenroom.pipeline.prompt.processors.base import Grid, Resolution
 from greenroom.pipeline.prompt.room import MAX_COUNTED_TOKENS, Room
 from greenroom.pipeline.prompt.text.framing import framing_tokens
-from greenroom.pipeline.prompt.text.template import ChatTemplate, ChatTemplates
+from greenroom.pipeline.prompt.text.template import ChatTemplate
 from greenroom.pipeline.prompt.text.template_options import TemplateOptions
+from greenroom.pipeline.prompt.text.templates import ChatTemplates
 from greenroom.pipeline.prompt.text.thinking.base import Stage, Thinking
 from greenroom.pipeline.prompt.text.thinking.channels import Harmony
 from greenroom.pipeline.prompt.text.thinking.tags import Tagged

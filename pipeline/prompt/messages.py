@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.prompt.media.documents import PageChoice, pictures_of
+from greenroom.pipeline.prompt.media.image.documents import PageChoice, pictures_of
 
 Message = dict[str, Any]
 Conversation = str | Sequence[Mapping[str, Any]]

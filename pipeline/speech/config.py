@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from greenroom.pipeline.package.layouts.completion import read_as
-from greenroom.pipeline.package.layouts.manifest import PlainDecoding, Section, Unsupported
+from greenroom.pipeline.package.layouts.generation import PlainDecoding
+from greenroom.pipeline.package.settings import Section, Unsupported, read_as
 
 GENERATION_CONFIG = "generation_config.json"
 

@@ -9,9 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import AliasChoices, Field
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.package.layouts.completion import read_as
-from greenroom.pipeline.package.layouts.manifest import Section
-from greenroom.pipeline.prompt.media.mel import mel_filters
+from greenroom.pipeline.package.settings import Section, read_as
+from greenroom.pipeline.prompt.media.audio.mel import mel_filters
 
 _HIGHEST_HZ = 8000  # at any sample rate
 _LEAST_POWER = 1e-10

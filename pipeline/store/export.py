@@ -5,9 +5,8 @@ import shutil
 from pathlib import Path
 
 from greenroom.pipeline.errors import InputError, ModelError, one_line
-from greenroom.pipeline.files import is_file
+from greenroom.pipeline.files import file_within, is_file
 from greenroom.pipeline.package import checksums
-from greenroom.pipeline.package.graph import file_within
 from greenroom.pipeline.package.reader import DESCRIPTIONS
 
 # Other exporters often leave out a checkpoint's settings, or cut them short, so users bring them.

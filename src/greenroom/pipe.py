@@ -21,8 +21,8 @@ from greenroom.pipeline.options import (
     Speculation,
 )
 from greenroom.pipeline.package.spec import PipelineSpec
+from greenroom.pipeline.prompt.media.audio.source import AudioSource, Sound
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor
-from greenroom.pipeline.prompt.media.sounds import AudioSource, Sound
 from greenroom.pipeline.request import Conversation, RequestOptions
 from greenroom.pipeline.results import Piece, Result
 from greenroom.pipeline.speech.options import SpeechOptions, TranscriptionOptions

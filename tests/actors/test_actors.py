@@ -13,7 +13,7 @@ from greenroom.actors import wire
 from greenroom.actors.driver.replica import Parcel
 from greenroom.actors.relay import hearing_warnings, send_warnings
 from greenroom.cluster.actors import started_actors
-from greenroom.kernels import progress
+from greenroom.kernels.weights import progress
 from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.errors import ReplicaLostError
 from greenroom.pipeline.options import EngineOptions

@@ -13,9 +13,9 @@ from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.host_draw import pick_on_host
 from greenroom.kernels.plan import Constant, Linear, Plan, Rows
-from greenroom.kernels.quantize import quantized
 from greenroom.kernels.step import Segment
 from greenroom.kernels.storage import Capacity
+from greenroom.kernels.weights.quantize import quantized
 from greenroom.pipeline.decode.cache.pool import BlockPool
 from greenroom.pipeline.decode.sampling.grammar import Constraints, compile_constraint
 from greenroom.pipeline.decode.sampling.sampler import Sampler

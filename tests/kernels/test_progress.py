@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from greenroom.kernels import progress
+from greenroom.kernels.weights import progress
 
 
 class Terminal(io.StringIO):

@@ -4,14 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from greenroom.kernels import balance, quantize
-from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.plan import Constant, Linear, Norm, Plan, Rows
-from greenroom.kernels.quantize import balanced, quantized, rescaled
 from greenroom.kernels.reference import formulas
-from greenroom.pipeline.backends.native.compile.precision import at_precision
+from greenroom.kernels.weights import balance, quantize
+from greenroom.kernels.weights.blocks import BLOCK
+from greenroom.kernels.weights.quantize import balanced, quantized, rescaled
+from greenroom.pipeline.backends.native.compile.weights.precision import at_precision
 from support import kernel_cases as cases
 from support import kernel_runs as runs
 

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_vali
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.convert.writer import GraphWriter
-from greenroom.pipeline.package.layouts.manifest import Section
+from greenroom.pipeline.package.settings import Section
 
 ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the first that is set hides all of the other
 _ORIGINAL = "original_max_position_embeddings"

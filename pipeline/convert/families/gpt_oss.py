@@ -8,8 +8,9 @@ from greenroom.kernels.plan import Swiglu
 from greenroom.pipeline.convert.blocks.experts.clamped import ClampedExperts
 from greenroom.pipeline.convert.blocks.products import Product
 from greenroom.pipeline.convert.blocks.stack import Block
-from greenroom.pipeline.convert.config import LayerCount, spelled
+from greenroom.pipeline.convert.config import LayerCount
 from greenroom.pipeline.convert.families.text import TextConfig
+from greenroom.pipeline.package.settings import spelled
 
 _YARN = {"type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False}
 

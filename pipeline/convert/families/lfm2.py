@@ -11,8 +11,8 @@ from greenroom.pipeline.convert.blocks.models.language import LanguageModel
 from greenroom.pipeline.convert.blocks.products import Product, products
 from greenroom.pipeline.convert.blocks.recurrent import ShortConvolution
 from greenroom.pipeline.convert.blocks.stack import Block, Norms
-from greenroom.pipeline.convert.config import spelled
 from greenroom.pipeline.convert.families.text import TextConfig
+from greenroom.pipeline.package.settings import spelled
 
 
 class Lfm2(TextConfig):

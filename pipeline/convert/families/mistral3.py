@@ -9,9 +9,10 @@ from pydantic import Discriminator, PositiveInt, Tag, model_validator
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, ActivationName
 from greenroom.pipeline.convert.blocks.models.multimodal import Encoder, Multimodal
 from greenroom.pipeline.convert.blocks.towers.pixtral import Pixtral
-from greenroom.pipeline.convert.config import ModelConfig, spelled
+from greenroom.pipeline.convert.config import ModelConfig
 from greenroom.pipeline.convert.families.mistral import Ministral3, Mistral
 from greenroom.pipeline.convert.writer import GraphWriter
+from greenroom.pipeline.package.settings import spelled
 
 
 def model_type(config: Any) -> str:

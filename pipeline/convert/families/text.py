@@ -14,7 +14,7 @@ from greenroom.pipeline.convert.blocks.products import Product, products
 from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, Rotation, with_rope_gathered
 from greenroom.pipeline.convert.blocks.stack import Block, Layer, Norms
 from greenroom.pipeline.convert.config import LayerCount, ModelConfig
-from greenroom.pipeline.package.layouts.manifest import TokenIds
+from greenroom.pipeline.package.settings import TokenIds
 
 
 class TextConfig(ModelConfig):

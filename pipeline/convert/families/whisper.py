@@ -13,9 +13,9 @@ from greenroom.pipeline.convert.blocks.norms import LayerNorm
 from greenroom.pipeline.convert.blocks.products import Product, products
 from greenroom.pipeline.convert.blocks.stack import Layer, Norms, Stack
 from greenroom.pipeline.convert.blocks.towers.tower import Tower
-from greenroom.pipeline.convert.config import LayerCount, ModelConfig, spelled
+from greenroom.pipeline.convert.config import LayerCount, ModelConfig
 from greenroom.pipeline.convert.writer import GraphWriter, PackageWriter, Shape
-from greenroom.pipeline.package.layouts.manifest import TokenIds
+from greenroom.pipeline.package.settings import TokenIds, spelled
 
 _ENCODER, _DECODER = "model.encoder", "model.decoder"
 _HALVES = {"key": "k_proj", "value": "v_proj"}

@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from greenroom.pipeline.convert.config import with_value
 from greenroom.pipeline.convert.quantized import schemes
 from greenroom.pipeline.errors import ModelError
+from greenroom.pipeline.package.settings import with_value
 
 _SCHEMES: dict[str, type[schemes.Scheme]] = {
     "awq": schemes.Awq,

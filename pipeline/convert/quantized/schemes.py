@@ -7,15 +7,15 @@ from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt, field_validator
+from pydantic import BeforeValidator, PositiveInt, field_validator
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import split_nibbles
 from greenroom.kernels.rounding import ceil_div
+from greenroom.kernels.weights.blocks import split_nibbles
 from greenroom.pipeline.convert.quantized.coded import Coded
 from greenroom.pipeline.convert.shards import FLOAT8, FLOATS, Shards
 from greenroom.pipeline.errors import ModelError
-from greenroom.pipeline.package.layouts.manifest import Section, Unsupported
+from greenroom.pipeline.package.settings import Section, Unsupported, spelled
 
 _LOWER = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where in their word 8 neighbours lie
@@ -107,9 +107,7 @@ class CompressedFloat8(Float8):
 class Integers(Scheme):
     """Codes and zeros are packed into int32, from the lowest bits up."""
 
-    group_size: PositiveInt | Literal[-1] = Field(
-        128, validation_alias=AliasChoices("group_size", "q_group_size")
-    )
+    group_size: PositiveInt | Literal[-1] = spelled(128, "group_size", "q_group_size")
     pack_dtype: Literal["int32", "torch.int32"] = "int32"
     rotation: Unsupported = None
     adapter: Unsupported = None
@@ -132,8 +130,8 @@ class Integers(Scheme):
 
 class Gptq(Integers):
     bits: Literal[4, 8]
-    format: Annotated[Literal["gptq", "gptq_v2"], _LOWER] = Field(
-        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
+    format: Annotated[Literal["gptq", "gptq_v2"], _LOWER] = spelled(
+        "gptq", "checkpoint_format", "format"
     )
     is_marlin_format: Unsupported = None
     desc_act: bool = False
@@ -172,9 +170,9 @@ class Gptq(Integers):
 
 
 class Awq(Integers):
-    bits: Literal[4] = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
-    format: Annotated[Literal["gemm"], _LOWER] = Field(
-        "gemm", validation_alias=AliasChoices("version", "checkpoint_format", "format")
+    bits: Literal[4] = spelled(4, "bits", "w_bit")
+    format: Annotated[Literal["gemm"], _LOWER] = spelled(
+        "gemm", "version", "checkpoint_format", "format"
     )
     zero_point: Literal[True] = True
     backend: str | None = None

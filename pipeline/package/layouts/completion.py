@@ -3,13 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
-
-from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.files import is_file, read_mapping
-from greenroom.pipeline.package.graph import Graph, file_within
+from greenroom.pipeline.files import file_within, is_file, read_settings
+from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.layouts.alignment_heads import find_alignment
 from greenroom.pipeline.package.layouts.manifest import Tokens
 from greenroom.pipeline.package.layouts.tracing import (
@@ -17,24 +13,11 @@ from greenroom.pipeline.package.layouts.tracing import (
     position_limits,
     rotary_switches,
 )
+from greenroom.pipeline.package.settings import read_as
 from greenroom.pipeline.package.spec import MAX_CONTEXT, Component, PipelineSpec
 
 DEFAULT_CONTEXT = 4096
 _CONFIGS = ("config.json", "generation_config.json")  # the later overrides
-
-Schema = TypeVar("Schema", bound=BaseModel)
-
-
-def read_settings(folder: Path, name: str) -> dict[str, Any]:
-    """One of a package's JSON or YAML files; nothing if it is not there."""
-    return read_mapping(file_within(folder, name)) if is_file(folder / name) else {}
-
-
-def read_as(schema: type[Schema], folder: Path, name: str) -> Schema:
-    try:
-        return schema.model_validate(read_settings(folder, name))
-    except ValidationError as error:
-        raise ModelError(f"{name}: {one_line(error)}") from None
 
 
 def complete(spec: PipelineSpec, graphs: Mapping[str, Graph]) -> PipelineSpec:

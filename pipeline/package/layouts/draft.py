@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 
 from greenroom.pipeline.errors import InputError, one_line
-from greenroom.pipeline.package.graph import Graph, Port, file_within
+from greenroom.pipeline.files import file_within
+from greenroom.pipeline.package.graph import Graph, Port
 from greenroom.pipeline.package.layouts import manifest
 from greenroom.pipeline.package.layouts.conventions import is_kv, modality_by_inputs, present_name
 from greenroom.pipeline.package.reader import is_described, is_export

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from greenroom.pipeline.errors import ModelError
-from greenroom.pipeline.package.graph import Graph, file_within
-from greenroom.pipeline.package.layouts.completion import read_settings
+from greenroom.pipeline.files import file_within, read_settings
+from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.layouts.conventions import DECODER, Part, modality_by_inputs, wire
-from greenroom.pipeline.package.layouts.manifest import Generation, Section, TokenIds, Unsupported
+from greenroom.pipeline.package.layouts.generation import Generation
+from greenroom.pipeline.package.settings import Section, TokenIds, Unsupported
 from greenroom.pipeline.package.spec import PipelineSpec
 
 FILE_NAME = "genai_config.json"

@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from greenroom.pipeline.errors import ModelError
+from greenroom.pipeline.files import file_within, read_settings
 from greenroom.pipeline.package.drafts import with_mtp
-from greenroom.pipeline.package.graph import Graph, Port, file_within
+from greenroom.pipeline.package.graph import Graph, Port
 from greenroom.pipeline.package.layouts import manifest as schema
-from greenroom.pipeline.package.layouts.completion import DEFAULT_CONTEXT, complete, read_settings
+from greenroom.pipeline.package.layouts.completion import DEFAULT_CONTEXT, complete
 from greenroom.pipeline.package.layouts.spelling import unknown_keys
 from greenroom.pipeline.package.layouts.undeclared import resolve_decoder_ports, resolve_step_ports
 from greenroom.pipeline.package.layouts.workflow.translation import translated

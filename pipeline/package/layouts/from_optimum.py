@@ -3,35 +3,34 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import AliasChoices, Field, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 
 from greenroom.pipeline.errors import ModelError
-from greenroom.pipeline.package.graph import Graph, file_within
-from greenroom.pipeline.package.layouts.completion import read_as
+from greenroom.pipeline.files import file_within
+from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.layouts.conventions import DECODER, Part, modality_by_inputs, wire
-from greenroom.pipeline.package.layouts.manifest import Generation, Section
+from greenroom.pipeline.package.layouts.generation import Generation
 from greenroom.pipeline.package.layouts.splice import splice
 from greenroom.pipeline.package.layouts.variants import choose, graph_files
+from greenroom.pipeline.package.settings import Section, read_as, spelled
 from greenroom.pipeline.package.spec import PipelineSpec
 
 _ENCODERS = {"vision_encoder": "image", "audio_encoder": "audio"}
 
 
-def _any_of(*keys: str) -> Any:
-    return Field(default=None, validation_alias=AliasChoices(*keys))
-
-
 class Config(Section):
     """What we need of transformers' config.json."""
 
-    context: PositiveInt | None = _any_of(
-        "max_target_positions", "max_position_embeddings", "n_positions"
+    context: PositiveInt | None = spelled(
+        None, "max_target_positions", "max_position_embeddings", "n_positions"
     )
-    width: PositiveInt | None = _any_of("hidden_size", "d_model", "n_embd")
-    heads: PositiveInt | None = _any_of("num_attention_heads", "decoder_attention_heads", "n_head")
+    width: PositiveInt | None = spelled(None, "hidden_size", "d_model", "n_embd")
+    heads: PositiveInt | None = spelled(
+        None, "num_attention_heads", "decoder_attention_heads", "n_head"
+    )
     head_dim: PositiveInt | None = None
-    image: int | None = _any_of("image_token_id", "image_token_index")
-    audio: int | None = _any_of("audio_token_id", "audio_token_index")
+    image: int | None = spelled(None, "image_token_id", "image_token_index")
+    audio: int | None = spelled(None, "audio_token_id", "audio_token_index")
 
     @model_validator(mode="before")
     @classmethod

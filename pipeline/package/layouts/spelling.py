@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any, get_args, get_origin
 
-from greenroom.pipeline.package.layouts.manifest import Section
+from greenroom.pipeline.package.settings import Section
 
 
 def unknown_keys(content: dict[str, Any], schema: type[Section]) -> Iterator[str]:

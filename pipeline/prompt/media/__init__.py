@@ -1,1 +1,1 @@
-"""Opening pictures and sounds, and giving them their place in a prompt."""
+"""Opening pictures, sounds and videos, and giving them their place in a prompt."""

@@ -11,9 +11,9 @@ from typing import Any
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors
 from greenroom.pipeline.prompt import tensors
-from greenroom.pipeline.prompt.media.pictures import Picture
+from greenroom.pipeline.prompt.media.audio.source import Sound
+from greenroom.pipeline.prompt.media.image.source import Picture
 from greenroom.pipeline.prompt.media.preprocessor import Preprocessor, preprocess
-from greenroom.pipeline.prompt.media.sounds import Sound
 from greenroom.pipeline.prompt.media.video.source import Video, open_video
 from greenroom.pipeline.prompt.processors import choice
 from greenroom.pipeline.prompt.processors.base import Layout, Markup, Processor, Resolution

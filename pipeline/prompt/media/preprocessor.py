@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from greenroom.pipeline.errors import GreenroomError, InputError, one_line
-from greenroom.pipeline.prompt.media.pictures import Picture
-from greenroom.pipeline.prompt.media.sounds import Sound
+from greenroom.pipeline.prompt.media.audio.source import Sound
+from greenroom.pipeline.prompt.media.image.source import Picture
 
 # The encoder's inputs by port, and how many placeholder tokens their features fill.
 Preprocessed = tuple[Mapping[str, ArrayLike], int]

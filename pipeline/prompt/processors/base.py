@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.package.spec import Component, Tensors
-from greenroom.pipeline.prompt.media.pictures import Picture
-from greenroom.pipeline.prompt.media.sounds import Sound
+from greenroom.pipeline.prompt.media.audio.source import Sound
+from greenroom.pipeline.prompt.media.image.source import Picture
 
 Size = tuple[int, int]  # width, height
 Grid = tuple[int, int, int]  # time, height and width, in patches

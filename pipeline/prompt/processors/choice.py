@@ -7,7 +7,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from greenroom.pipeline.errors import ModelError, one_line
-from greenroom.pipeline.package.layouts.completion import read_settings
+from greenroom.pipeline.files import read_settings
 from greenroom.pipeline.prompt.processors import genai
 from greenroom.pipeline.prompt.processors.base import AudioProcessor, ImageProcessor
 from greenroom.pipeline.prompt.processors.gemma import Gemma3nSquare, Gemma3Square, Gemma4Patches

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.rounding import ceil_div, round_up
 from greenroom.pipeline.package.spec import Tensors
-from greenroom.pipeline.prompt.media.mel import mel_filters
+from greenroom.pipeline.prompt.media.audio.mel import mel_filters
 from greenroom.pipeline.prompt.processors.base import (
     AudioProcessor,
     Layout,

@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
-from greenroom.pipeline.package.layouts.completion import read_settings
+from greenroom.pipeline.files import read_settings
 
 Config = dict[str, Any]
 

@@ -6,7 +6,7 @@ Any other is part of what the model says, as the tags of a page's layout or of a
 from contextlib import suppress
 
 from greenroom.pipeline.errors import InputError, ModelError
-from greenroom.pipeline.package.layouts.completion import read_settings
+from greenroom.pipeline.files import read_settings
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.processors import choice
 from greenroom.pipeline.prompt.text.template import ChatTemplate

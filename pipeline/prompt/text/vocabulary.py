@@ -8,15 +8,21 @@ from typing import Any
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
 from greenroom.pipeline.errors import GreenroomError, ModelError, one_line
-from greenroom.pipeline.files import MAX_TOKENIZER_BYTES, is_file, read_mapping, read_text
-from greenroom.pipeline.package.graph import file_within
+from greenroom.pipeline.files import (
+    MAX_TOKENIZER_BYTES,
+    read_mapping,
+    read_settings,
+    read_text,
+)
 
 ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    return _read(folder, "special_tokens_map.json") | _read(folder, "tokenizer_config.json")
+    return read_settings(folder, "special_tokens_map.json") | read_settings(
+        folder, "tokenizer_config.json"
+    )
 
 
 def named_tokens(config: dict[str, Any]) -> dict[str, str]:
@@ -80,14 +86,10 @@ def _listed(folder: Path) -> tuple[tuple[AddedToken, ...], tuple[AddedToken, ...
         token(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})
         for entry in map(entries.__getitem__, sorted(entries, key=int))
     ]
-    numbers = {} if entries else _read(folder, "added_tokens.json")
+    numbers = {} if entries else read_settings(folder, "added_tokens.json")
     others = [*sorted(numbers, key=numbers.__getitem__), *filter(None, special)]
     return tuple(listed), tuple(map(token, dict.fromkeys(others)))
 
 
 def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
-
-
-def _read(folder: Path, name: str) -> dict[str, Any]:
-    return read_mapping(file_within(folder, name)) if is_file(folder / name) else {}

@@ -10,7 +10,7 @@ from greenroom.kernels.cpu.packing import Packer
 from greenroom.kernels.cpu.panels import packed_bytes
 from greenroom.kernels.plan import Attend, Experts, Linear, Ops, Plan
 from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
-from greenroom.pipeline.backends.native.compile.precision import BITS, at_precision
+from greenroom.pipeline.backends.native.compile.weights.precision import BITS, at_precision
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec

@@ -5,8 +5,8 @@ from pathlib import Path
 
 def read_pictures(paths: list[Path], pages: str | None) -> list[object]:
     """Their bytes, so that a conversation does not change when a file does."""
-    from greenroom.pipeline.prompt.media.documents import pictures_of
-    from greenroom.pipeline.prompt.media.pictures import Picture
+    from greenroom.pipeline.prompt.media.image.documents import pictures_of
+    from greenroom.pipeline.prompt.media.image.source import Picture
     from greenroom.pipeline.prompt.messages import MAX_MEDIA
 
     contents: list[object] = []

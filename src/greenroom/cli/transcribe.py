@@ -43,7 +43,7 @@ def transcribe(
     from greenroom.opening import open_package
     from greenroom.pipe import Pipeline
     from greenroom.pipeline.options import EngineOptions
-    from greenroom.pipeline.prompt.media.sounds import Sound
+    from greenroom.pipeline.prompt.media.audio.source import Sound
     from greenroom.pipeline.speech.model import SpeechModel
     from greenroom.pipeline.speech.options import SpeechOptions
 

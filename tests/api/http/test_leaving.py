@@ -8,7 +8,7 @@ from unittest.mock import AsyncMock
 import pytest
 from ray.exceptions import TaskCancelledError
 
-from greenroom.pipeline.prompt.media.pictures import Picture
+from greenroom.pipeline.prompt.media.image.source import Picture
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
 from greenroom.protocols.endpoints import CHAT, COMPLETIONS
 from support.http_server import HELLO, app_over, asking, image_part, png

@@ -3,8 +3,8 @@ import pytest
 
 from greenroom.kernels.cpu.fitting import fit
 from greenroom.kernels.plan import WEIGHT_DTYPES
-from greenroom.kernels.quantize import RANGES
 from greenroom.kernels.reference import fitting as reference
+from greenroom.kernels.weights.quantize import RANGES
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from greenroom.kernels import disk_cache
 from greenroom.kernels.cpu import packing
 from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.plan import Constant
-from greenroom.pipeline.backends.native.compile.precision import at_precision
+from greenroom.kernels.weights import disk_cache
+from greenroom.pipeline.backends.native.compile.weights.precision import at_precision
 from support import kernel_cases as cases
 from support import kernel_runs as runs
 from support.damage import flip_a_bit

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.plan import Constant, Linear, Plan, Rows
-from greenroom.kernels.quantize import quantized
+from greenroom.kernels.weights.blocks import BLOCK, Blocks, Quantized
+from greenroom.kernels.weights.quantize import quantized
 from support import kernel_runs as runs
 from support.kernel_runs import Case, Span
 

@@ -10,8 +10,8 @@ from onnx import TensorProto
 from generation import spec_of
 from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
 from greenroom.pipeline.backends.native.compile.encoder import cut_encoder
-from greenroom.pipeline.backends.native.compile.precision import at_precision
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
+from greenroom.pipeline.backends.native.compile.weights.precision import at_precision
 from greenroom.pipeline.package.graph import Graph
 from support.toy_decoder import Builder
 

@@ -9,7 +9,7 @@ from greenroom.kernels.draw import Draw, Penalties, Want
 from greenroom.kernels.plan import FULL
 from greenroom.kernels.step import Extent
 from greenroom.kernels.storage import Capacity
-from greenroom.pipeline.backends.native.compile.precision import at_precision
+from greenroom.pipeline.backends.native.compile.weights.precision import at_precision
 from greenroom.pipeline.backends.seams import Limits
 from greenroom.pipeline.backends.sizing import GIB, count_blocks, gpu_budget, gpu_chunk
 from greenroom.pipeline.errors import InputError

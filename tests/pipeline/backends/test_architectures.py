@@ -11,7 +11,7 @@ import greenroom
 from greenroom.kernels import plan as ops
 from greenroom.kernels.reference.target import ReferenceTarget
 from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
-from greenroom.pipeline.backends.native.compile.precision import at_precision
+from greenroom.pipeline.backends.native.compile.weights.precision import at_precision
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.seams import DeclinedError, Limits
 from greenroom.pipeline.errors import InputError

@@ -8,7 +8,7 @@ import pytest
 import greenroom
 from greenroom.kernels import plan as ops
 from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
-from greenroom.pipeline.backends.native.compile.precision import at_precision
+from greenroom.pipeline.backends.native.compile.weights.precision import at_precision
 from greenroom.pipeline.convert import convert, read_recipe
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.graph import Graph

@@ -12,9 +12,9 @@ import pytest
 
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.media import isolation
-from greenroom.pipeline.prompt.media.pages import draw_page
-from greenroom.pipeline.prompt.media.pictures import Picture
-from greenroom.pipeline.prompt.media.sounds import Sound
+from greenroom.pipeline.prompt.media.audio.source import Sound
+from greenroom.pipeline.prompt.media.image.pages import draw_page
+from greenroom.pipeline.prompt.media.image.source import Picture
 from support.batches import read_jsonl, write_pages
 from support.crashes import CRASH, DEADLOCK, SABOTAGE, SPIN
 from support.pipelines import eventually

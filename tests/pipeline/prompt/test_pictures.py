@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, ImageCms
 
 from greenroom import InputError
-from greenroom.pipeline.prompt.media.pages import draw_page
-from greenroom.pipeline.prompt.media.pictures import Picture
+from greenroom.pipeline.prompt.media.image.pages import draw_page
+from greenroom.pipeline.prompt.media.image.source import Picture
 from greenroom.pipeline.prompt.processors.base import Resolution
 from greenroom.pipeline.prompt.processors.idefics3 import Idefics3Tiling
 from support import profiles

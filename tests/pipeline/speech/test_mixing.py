@@ -6,7 +6,7 @@ import wave
 import numpy as np
 import pytest
 
-from greenroom.pipeline.prompt.media.sounds import Sound
+from greenroom.pipeline.prompt.media.audio.source import Sound
 from support.recordings import RATE, clip
 
 SPEECH, OTHER = clip()[: 3 * RATE], np.resize(clip("spanish.wav"), 3 * RATE)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.prompt.media.sounds import Sound
+from greenroom.pipeline.prompt.media.audio.source import Sound
 from support.pipelines import PICTURES
 from support.recordings import RATE, REFERENCES, clip, silence, write
 

@@ -9,7 +9,7 @@ import pytest
 from av.stream import Disposition
 
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.prompt.media.sounds import Sound
+from greenroom.pipeline.prompt.media.audio.source import Sound
 from support.recordings import RATE, clip, noise, silence, write
 from support.videos import film
 

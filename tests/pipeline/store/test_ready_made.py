@@ -8,7 +8,7 @@ from onnx.external_data_helper import set_external_data
 
 import greenroom
 from greenroom.pipeline.errors import InputError, ModelError
-from greenroom.pipeline.package.graph import file_within
+from greenroom.pipeline.files import file_within
 from greenroom.pipeline.package.reader import read_package
 from greenroom.pipeline.store.store import locate
 from support import layouts, plain_ort

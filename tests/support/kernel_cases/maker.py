@@ -5,10 +5,10 @@ import zlib
 import numpy as np
 
 from greenroom.kernels import plan as ops
-from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
 from greenroom.kernels.plan import WEIGHT_DTYPES, Constant, Plan, Rows
-from greenroom.kernels.quantize import quantized
 from greenroom.kernels.rounding import ceil_div
+from greenroom.kernels.weights.blocks import BLOCK, Blocks, Quantized
+from greenroom.kernels.weights.quantize import quantized
 from support.kernel_runs import Case, Span
 
 F32, F16, BF16 = WEIGHT_DTYPES

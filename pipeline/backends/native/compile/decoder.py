@@ -8,7 +8,6 @@ import numpy as np
 from greenroom.kernels import plan
 from greenroom.kernels.draw import PICK_WIDTH
 from greenroom.kernels.plan import Constant, Op, Plan, Rows, reads, redirect
-from greenroom.pipeline.backends.native.compile.adapters import adapted
 from greenroom.pipeline.backends.native.compile.compiler import compile
 from greenroom.pipeline.backends.native.compile.rules.node import Tape
 from greenroom.pipeline.backends.native.compile.values import (
@@ -20,6 +19,7 @@ from greenroom.pipeline.backends.native.compile.values import (
     probes_for,
 )
 from greenroom.pipeline.backends.native.compile.walk import per_token_input
+from greenroom.pipeline.backends.native.compile.weights.adapters import adapted
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import Component, PipelineSpec

@@ -24,7 +24,7 @@ from greenroom.kernels.plan import (
     reads,
     redirect,
 )
-from greenroom.pipeline.backends.native.compile.precision import delicate_products
+from greenroom.pipeline.backends.native.compile.weights.precision import delicate_products
 
 
 class Dataflow:

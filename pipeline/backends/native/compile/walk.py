@@ -7,7 +7,6 @@ import onnx
 
 from greenroom.kernels.plan import Constant, Op, require
 from greenroom.pipeline.backends.native.compile.folding import FOLDS, evaluate, settled
-from greenroom.pipeline.backends.native.compile.naming import borrowed_names, qualified
 from greenroom.pipeline.backends.native.compile.operators import KNOWN_ATTRIBUTES, RULES
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, Tape
 from greenroom.pipeline.backends.native.compile.rules.norms import continue_norm
@@ -18,6 +17,7 @@ from greenroom.pipeline.backends.native.compile.values import (
     Value,
     probes_for,
 )
+from greenroom.pipeline.backends.native.compile.weights.naming import borrowed_names, qualified
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.errors import one_line
 from greenroom.pipeline.package.graph import Graph, Port, attributes

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from greenroom.pipeline.backends.native.compile.encoder import cut_encoder
-from greenroom.pipeline.backends.native.compile.precision import at_precision
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
+from greenroom.pipeline.backends.native.compile.weights.precision import at_precision
 from greenroom.pipeline.backends.ort.cuda import CudaSettings
 from greenroom.pipeline.backends.ort.session import OrtSession
 from greenroom.pipeline.backends.seams import ComponentSession, DeclinedError, NoCudaError

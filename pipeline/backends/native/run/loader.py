@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from greenroom.kernels.cuda.device import Device
 from greenroom.kernels.plan import FULL
 from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan, lower_decoder
-from greenroom.pipeline.backends.native.compile.precision import BITS, at_precision
+from greenroom.pipeline.backends.native.compile.weights.precision import BITS, at_precision
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.mtp import load_with_head
 from greenroom.pipeline.backends.native.run.on_cpu import cpu_target

@@ -13,8 +13,8 @@ from greenroom.kernels.cuda.device import CAPTURE_LOCK, DEVICE_ERRORS
 from greenroom.kernels.cuda.fast import PLAIN_KERNELS, FastKernelError
 from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.pipeline.backends.native.compile.decoder import DecoderPlan
-from greenroom.pipeline.backends.native.compile.stored import with_stored_blocks
 from greenroom.pipeline.backends.native.compile.trunk import Trunk
+from greenroom.pipeline.backends.native.compile.weights.stored import with_stored_blocks
 from greenroom.pipeline.backends.native.run.check import check, check_session, check_trunk
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.mtp import load_with_head

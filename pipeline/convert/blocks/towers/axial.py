@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import AliasChoices, Field, model_validator
 
 from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, with_rope_gathered
-from greenroom.pipeline.convert.config import Config, spelled
+from greenroom.pipeline.convert.config import Config
+from greenroom.pipeline.package.settings import spelled
 
 
 class _AxialRope(Rope):

@@ -10,10 +10,9 @@ from greenroom.pipeline.convert.blocks.ffn import ActivationName
 from greenroom.pipeline.convert.blocks.models.language import LanguageModel
 from greenroom.pipeline.convert.blocks.rope import ROPE_KEYS, Rope, Rotation, with_rope_gathered
 from greenroom.pipeline.convert.blocks.stack import Norms
-from greenroom.pipeline.convert.config import spelled
 from greenroom.pipeline.convert.families.text import TextConfig
 from greenroom.pipeline.errors import ModelError
-from greenroom.pipeline.package.layouts.manifest import TokenIds
+from greenroom.pipeline.package.settings import TokenIds, spelled
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 

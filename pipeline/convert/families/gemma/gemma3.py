@@ -11,9 +11,10 @@ from greenroom.pipeline.convert.blocks.models.multimodal import Encoder, Multimo
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.spans import Spans
 from greenroom.pipeline.convert.blocks.towers.siglip import Siglip
-from greenroom.pipeline.convert.config import LayerCount, ModelConfig, spelled
+from greenroom.pipeline.convert.config import LayerCount, ModelConfig
 from greenroom.pipeline.convert.families.gemma.common import GemmaText
 from greenroom.pipeline.convert.writer import GraphWriter
+from greenroom.pipeline.package.settings import spelled
 
 _TOWERS = [f"{root}vision_tower{own}" for root in ("", "model.") for own in (".vision_model", "")]
 

@@ -19,7 +19,7 @@ from greenroom.pipeline.convert.blocks.products import Product, products
 from greenroom.pipeline.convert.blocks.stack import Layer, Stack
 from greenroom.pipeline.convert.config import LayerCount
 from greenroom.pipeline.convert.families.gemma.common import FULL, GemmaText
-from greenroom.pipeline.package.layouts.manifest import Section
+from greenroom.pipeline.package.settings import Section
 
 HeadSize = Annotated[int, Field(ge=2, le=MAX_HEAD_SIZE, multiple_of=2)]
 

@@ -7,11 +7,11 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from greenroom.pipeline.convert.blocks.ffn import ACTIVATIONS, ActivationName, Dense, gated
 from greenroom.pipeline.convert.blocks.norms import Norm
 from greenroom.pipeline.convert.blocks.products import products
-from greenroom.pipeline.convert.config import LayerCount, spelled
+from greenroom.pipeline.convert.config import LayerCount
 from greenroom.pipeline.convert.families.qwen.joining import QwenVl
 from greenroom.pipeline.convert.families.qwen.qwen import Qwen2
 from greenroom.pipeline.convert.families.qwen.vision import QwenVision
-from greenroom.pipeline.package.layouts.manifest import TokenIds
+from greenroom.pipeline.package.settings import TokenIds, spelled
 
 
 class Text(Qwen2):

@@ -11,11 +11,12 @@ from greenroom.pipeline.convert.blocks.models.language import LanguageModel
 from greenroom.pipeline.convert.blocks.models.multimodal import Encoder, Multimodal
 from greenroom.pipeline.convert.blocks.products import products
 from greenroom.pipeline.convert.blocks.towers.patches import Patches
-from greenroom.pipeline.convert.config import LayerCount, spelled
+from greenroom.pipeline.convert.config import LayerCount
 from greenroom.pipeline.convert.families.qwen.joining import QwenVl
 from greenroom.pipeline.convert.families.qwen.qwen import Qwen3, Qwen3Moe
 from greenroom.pipeline.convert.families.qwen.vision import QwenVision
 from greenroom.pipeline.convert.writer import GraphWriter
+from greenroom.pipeline.package.settings import spelled
 
 
 class Text(Qwen3):

@@ -14,8 +14,9 @@ from greenroom.pipeline.convert.blocks.stack import Layer, Norms
 from greenroom.pipeline.convert.blocks.towers.axial import AxialConfig
 from greenroom.pipeline.convert.blocks.towers.patches import Patches
 from greenroom.pipeline.convert.blocks.towers.tower import Tower, key_mask
-from greenroom.pipeline.convert.config import LayerCount, spelled
+from greenroom.pipeline.convert.config import LayerCount
 from greenroom.pipeline.convert.writer import GraphWriter
+from greenroom.pipeline.package.settings import spelled
 
 _PREFIXES = ("model.visual", "visual")
 _EPSILON = 1e-6

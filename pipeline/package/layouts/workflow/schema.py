@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasPath, Field
 
-from greenroom.pipeline.package.layouts.manifest import Section, Unsupported
+from greenroom.pipeline.package.settings import Section, Unsupported
 
 _Names = dict[str, str]
 

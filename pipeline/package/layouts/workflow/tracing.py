@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from greenroom.pipeline.errors import ModelError
-from greenroom.pipeline.package.graph import Graph, file_within
+from greenroom.pipeline.files import file_within
+from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.layouts.workflow import schema
 
 SAMPLERS = ("seeded_categorical_sampler", "greedy_sampler")

@@ -16,7 +16,7 @@ from PIL import Image
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.prompt.media.pictures import ImageSource, Picture
+from greenroom.pipeline.prompt.media.image.source import ImageSource, Picture
 from greenroom.pipeline.prompt.media.recordings import content_of, reading
 from greenroom.pipeline.prompt.media.video.timeline import Timeline
 

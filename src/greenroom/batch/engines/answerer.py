@@ -21,7 +21,7 @@ from greenroom.batch.rows import ADAPTER, Question, files_named, without_videos
 from greenroom.batch.task import Task, transcribes
 from greenroom.batch.write.columns import parse_answer
 from greenroom.pipeline.errors import GreenroomError, InputError, one_line
-from greenroom.pipeline.prompt.media.pictures import MAX_IMAGE_BYTES
+from greenroom.pipeline.prompt.media.image.source import MAX_IMAGE_BYTES
 from greenroom.pipeline.request import Request, build_request
 from greenroom.pipeline.speech.transcript import described
 from greenroom.protocols.service import Service

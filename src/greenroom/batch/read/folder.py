@@ -9,8 +9,8 @@ from pyarrow.fs import FileType
 from greenroom.batch.rows import Row
 from greenroom.batch.storage import Location
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.prompt.media.documents import has_pages
-from greenroom.pipeline.prompt.media.pages import count_pages
+from greenroom.pipeline.prompt.media.image.documents import has_pages
+from greenroom.pipeline.prompt.media.image.pages import count_pages
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import numpy as np
 from greenroom.batch.rows import unwrapped
 from greenroom.batch.storage import Location
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.prompt.media.documents import has_pages
-from greenroom.pipeline.prompt.media.pages import draw_page
-from greenroom.pipeline.prompt.media.pictures import MAX_IMAGE_BYTES
+from greenroom.pipeline.prompt.media.image.documents import has_pages
+from greenroom.pipeline.prompt.media.image.pages import draw_page
+from greenroom.pipeline.prompt.media.image.source import MAX_IMAGE_BYTES
 from greenroom.pipeline.prompt.media.recordings import MAX_PIPED_BYTES
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from greenroom.pipeline.errors import InputError
+from greenroom.pipeline.prompt.media.image.source import read_header
 from greenroom.pipeline.prompt.media.intake import Deferred
-from greenroom.pipeline.prompt.media.pictures import read_header
 from greenroom.pipeline.prompt.messages import MAX_MEDIA, PLURALS, Message
 from greenroom.protocols.errors import Json
 from greenroom.protocols.exchange import MediaLoader

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from greenroom.pipeline.prompt.text.template import ChatTemplates
+from greenroom.pipeline.prompt.text.templates import ChatTemplates
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
 from greenroom.pipeline.prompt.tools.calls import CallReader
 from greenroom.pipeline.prompt.tools.dialects import BARE

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, InstanceOf, WithJsonSchema
 
 from greenroom.actors.driver.trace import Trace
 from greenroom.actors.driver.transcriber import Transcriber
-from greenroom.pipeline.prompt.media.sounds import Sound
+from greenroom.pipeline.prompt.media.audio.source import Sound
 from greenroom.pipeline.speech import subtitles
 from greenroom.pipeline.speech.options import SpeechOptions, SpeechTask
 from greenroom.pipeline.speech.subtitles import Subtitles

@@ -10,11 +10,10 @@ import numpy as np
 
 from greenroom.kernels import plan
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK
 from greenroom.kernels.plan import Constant, Rows, Weight, require
-from greenroom.kernels.quantize import rounded
 from greenroom.kernels.rounding import round_up
-from greenroom.pipeline.backends.native.compile.nbits import read_mxfp4, read_nbits
+from greenroom.kernels.weights.blocks import BLOCK
+from greenroom.kernels.weights.quantize import rounded
 from greenroom.pipeline.backends.native.compile.rules.node import (
     Input,
     Node,
@@ -25,6 +24,7 @@ from greenroom.pipeline.backends.native.compile.rules.node import (
 from greenroom.pipeline.backends.native.compile.rules.norms import reduced_input
 from greenroom.pipeline.backends.native.compile.rules.scaled import as_weight
 from greenroom.pipeline.backends.native.compile.values import PerToken, Scaled
+from greenroom.pipeline.backends.native.compile.weights.nbits import read_mxfp4, read_nbits
 
 _ACTIVATIONS = {"swiglu": "silu", "silu": "silu", "geglu": "gelu_tanh"}
 _BY_TURNS = slice(0, None, 2), slice(1, None, 2)

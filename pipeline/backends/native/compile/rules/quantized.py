@@ -2,10 +2,10 @@
 
 from greenroom.kernels import plan
 from greenroom.kernels.plan import Constant, require
-from greenroom.pipeline.backends.native.compile.nbits import read_nbits
 from greenroom.pipeline.backends.native.compile.rules.arithmetic import apply
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, expect, vector
 from greenroom.pipeline.backends.native.compile.values import PerToken
+from greenroom.pipeline.backends.native.compile.weights.nbits import read_nbits
 
 
 def matmul(node: Node, x: Input, *inputs: Input) -> list[Input]:

@@ -6,13 +6,13 @@ import ml_dtypes
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.plan import Constant, require
-from greenroom.kernels.quantize import rounded
 from greenroom.kernels.rounding import ceil_div
-from greenroom.pipeline.backends.native.compile.nbits import read_nbits
+from greenroom.kernels.weights.blocks import Quantized
+from greenroom.kernels.weights.quantize import rounded
 from greenroom.pipeline.backends.native.compile.rules.node import Input, Node, expect
 from greenroom.pipeline.backends.native.compile.values import Scaled
+from greenroom.pipeline.backends.native.compile.weights.nbits import read_nbits
 
 _FLOAT8 = (np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2))
 

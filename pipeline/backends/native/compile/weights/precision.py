@@ -9,7 +9,6 @@ import ml_dtypes
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import Quantized
 from greenroom.kernels.plan import (
     Constant,
     Experts,
@@ -22,7 +21,8 @@ from greenroom.kernels.plan import (
     TopK,
     Weight,
 )
-from greenroom.kernels.quantize import balanced, quantized, rescaled, rounded
+from greenroom.kernels.weights.blocks import Quantized
+from greenroom.kernels.weights.quantize import balanced, quantized, rescaled, rounded
 
 if TYPE_CHECKING:  # `make gpu-check` runs where pydantic may be absent
     from greenroom.pipeline.options import Precision

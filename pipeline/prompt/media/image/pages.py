@@ -8,9 +8,9 @@ import pypdfium2 as pdfium
 from PIL import Image, TiffImagePlugin
 
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.prompt.media.documents import is_pdf
+from greenroom.pipeline.prompt.media.image.documents import is_pdf
+from greenroom.pipeline.prompt.media.image.viewing import as_shown
 from greenroom.pipeline.prompt.media.isolation import isolated
-from greenroom.pipeline.prompt.media.viewing import as_shown
 
 MAX_PAGES = 100_000
 DOTS_PER_INCH = 200

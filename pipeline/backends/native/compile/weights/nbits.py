@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK, Blocks, Quantized, split_nibbles
 from greenroom.kernels.plan import Constant, require
 from greenroom.kernels.rounding import ceil_div
+from greenroom.kernels.weights.blocks import BLOCK, Blocks, Quantized, split_nibbles
 from greenroom.pipeline.backends.native.compile.values import is_float
 
 # Twice any 4-bit float is an integer, so it has an 8-bit code.

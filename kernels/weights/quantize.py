@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.balance import Balance
-from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
 from greenroom.kernels.cpu import fitting
 from greenroom.kernels.cpu.library import best_library
-from greenroom.kernels.disk_cache import cached_bytes
 from greenroom.kernels.plan import Constant, Deferred, Linear, Norm, Weight
 from greenroom.kernels.reference import fitting as reference
 from greenroom.kernels.rounding import round_up
+from greenroom.kernels.weights.balance import Balance
+from greenroom.kernels.weights.blocks import BLOCK, Blocks, Quantized
+from greenroom.kernels.weights.disk_cache import cached_bytes
 
 # Packed weights are cached by name, so a change to the method must change this.
 METHOD = 2

@@ -37,7 +37,10 @@ def pictures_of(sources: Sequence[Any], pages: PageChoice | None, limit: int) ->
             if pages is not None:
                 raise InputError("pages: it chooses among the pages of a PDF or a TIFF; give one")
             return [[source] for source in sources]
-        from greenroom.pipeline.prompt.media.pages import count_pages, draw_page  # slow to import
+        from greenroom.pipeline.prompt.media.image.pages import (  # slow to import
+            count_pages,
+            draw_page,
+        )
 
         chosen, room = {}, limit - (len(sources) - len(documents))
         for at, (file, name) in documents.items():

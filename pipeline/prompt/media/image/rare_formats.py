@@ -5,7 +5,7 @@ from typing import IO
 
 from PIL import Image
 
-from greenroom.pipeline.prompt.media.pictures import only_page, read_header, readable_formats
+from greenroom.pipeline.prompt.media.image.source import only_page, read_header, readable_formats
 
 readable_formats()
 

@@ -8,7 +8,9 @@ import av
 from av.container import InputContainer
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.prompt.media.clock import Clock
+from greenroom.pipeline.prompt.media.audio.clock import Clock
+from greenroom.pipeline.prompt.media.audio.samples import resampled, silence
+from greenroom.pipeline.prompt.media.audio.source import checked_rate
 from greenroom.pipeline.prompt.media.containers import check_damage, opened, played
 from greenroom.pipeline.prompt.media.lengths import (
     STAND_IN_SECONDS,
@@ -16,8 +18,6 @@ from greenroom.pipeline.prompt.media.lengths import (
     promise_of,
     whole_packets,
 )
-from greenroom.pipeline.prompt.media.samples import resampled, silence
-from greenroom.pipeline.prompt.media.sounds import checked_rate
 
 
 def stated(file: IO[bytes], name: str, number: int | None) -> Iterator[tuple[float | None, int]]:

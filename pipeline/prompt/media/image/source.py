@@ -12,7 +12,7 @@ from PIL import Image, UnidentifiedImageError
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError, one_line
-from greenroom.pipeline.prompt.media.viewing import as_shown, too_large
+from greenroom.pipeline.prompt.media.image.viewing import as_shown, too_large
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Array
 
@@ -56,10 +56,11 @@ class Picture:
         header = read_header(self.content, self.name)
         if header.format not in _ISOLATED_FORMATS:
             return only_page(header, self.name, with_profile=with_profile)
-        from greenroom.pipeline.prompt.media import isolation, rare_pictures
+        from greenroom.pipeline.prompt.media import isolation
+        from greenroom.pipeline.prompt.media.image import rare_formats
 
         file = io.BytesIO(self.content)
-        [image] = isolation.isolated(rare_pictures.decoded, file, self.name, with_profile)
+        [image] = isolation.isolated(rare_formats.decoded, file, self.name, with_profile)
         return image
 
 

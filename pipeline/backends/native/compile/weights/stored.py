@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.blocks import BLOCK, Blocks, Quantized
-from greenroom.kernels.disk_cache import cached_bytes
 from greenroom.kernels.plan import Ops, Plan
-from greenroom.kernels.quantize import recall_balances
 from greenroom.kernels.rounding import ceil_div
-from greenroom.kernels.threads import results_in_order
-from greenroom.pipeline.backends.native.compile.precision import with_weights
+from greenroom.kernels.weights.blocks import BLOCK, Blocks, Quantized
+from greenroom.kernels.weights.disk_cache import cached_bytes
+from greenroom.kernels.weights.quantize import recall_balances
+from greenroom.kernels.weights.threads import results_in_order
+from greenroom.pipeline.backends.native.compile.weights.precision import with_weights
 
 _THREADS = min(8, os.cpu_count() or 1)  # each holds the blocks of two matrices
 

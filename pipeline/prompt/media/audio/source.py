@@ -16,7 +16,7 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError
-from greenroom.pipeline.prompt.media.mixing import mixed_down
+from greenroom.pipeline.prompt.media.audio.mixing import mixed_down
 from greenroom.pipeline.prompt.media.recordings import Content, content_of, reading
 
 logger = logging.getLogger(__name__)
@@ -108,7 +108,8 @@ class Sound:
             raise InputError(f"{self.name} is longer than {limit}")
 
     def _stated(self) -> tuple[float | None, int]:
-        from greenroom.pipeline.prompt.media import isolation, tracks
+        from greenroom.pipeline.prompt.media import isolation
+        from greenroom.pipeline.prompt.media.audio import tracks
 
         with self._open() as file:
             [stated] = isolation.isolated(tracks.stated, file, self.name, self.track)
@@ -116,7 +117,8 @@ class Sound:
 
     def _decoded(self, rate: int) -> Iterator[Array]:
         # Imported on use: FFmpeg is slow to load, and most prompts have no sound.
-        from greenroom.pipeline.prompt.media import isolation, samples, tracks
+        from greenroom.pipeline.prompt.media import isolation
+        from greenroom.pipeline.prompt.media.audio import samples, tracks
 
         if isinstance(self.content, np.ndarray):
             own_rate = self.rate or rate

@@ -7,7 +7,7 @@ import av
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.pipeline.prompt.media.mixing import mixed_down
+from greenroom.pipeline.prompt.media.audio.mixing import mixed_down
 
 _BLOCK_SAMPLES = 1 << 16
 

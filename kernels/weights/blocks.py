@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.kernels.balance import Balance
 from greenroom.kernels.rounding import ceil_div
+from greenroom.kernels.weights.balance import Balance
 
 BLOCK = 32
 

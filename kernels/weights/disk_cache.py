@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu import memory
-from greenroom.kernels.progress import tracked
+from greenroom.kernels.weights.progress import tracked
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Recordings, as a player plays them and a model hears them."""

@@ -1,0 +1,1 @@
+"""Pictures, and the pages of documents, as a viewer shows them."""
