@@ -32,18 +32,28 @@ Source = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]  # a Hub
 
 
 class ComponentOptions(BaseModel):
-    """Overrides for one component."""
+    """Overrides for one component. docs/reference/options.md is written from the descriptions."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     backend: Backend | None = None
     precision: Precision | None = None
     threads: int | None = Field(default=None, ge=1, le=1024)
-    replicas: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)
-    max_replicas: int | None = Field(default=None, ge=1, le=MAX_REPLICAS)  # a service scales up to
-    gpu_share: float | None = Field(default=None, ge=0, le=1)  # 0 keeps the component on the CPU
-    memory_gib: float | None = Field(default=None, gt=0, le=1 << 20)  # for weights and KV
-    accelerator_type: str | None = Field(default=None, min_length=1)
+    replicas: int | None = Field(
+        default=None, ge=1, le=MAX_REPLICAS, description="How many to start."
+    )
+    max_replicas: int | None = Field(
+        default=None, ge=1, le=MAX_REPLICAS, description="Let a server scale up to so many."
+    )
+    gpu_share: float | None = Field(
+        default=None, ge=0, le=1, description="Each replica's part of a GPU; 0 keeps it on the CPU."
+    )
+    memory_gib: float | None = Field(
+        default=None, gt=0, le=1 << 20, description="The memory for its weights and KV."
+    )
+    accelerator_type: str | None = Field(
+        default=None, min_length=1, description="Ray's name for the GPU to use, such as `H100`."
+    )
 
     @property
     def memory_bytes(self) -> int | None:

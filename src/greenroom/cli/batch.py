@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from greenroom.cli.display import print_problem
-from greenroom.cli.flags import ANSWER, ENGINE, SPEECH, Model, chosen_adapter, option, with_groups
+from greenroom.cli.flags import Model, option, with_groups
+from greenroom.cli.groups import ANSWER, ENGINE, SPEECH, chosen_adapter
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.speech.subtitles import Subtitles
 
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 
 SOME_ROWS_FAILED = 3
 
-_INPUT = "A folder, a table (JSONL, CSV, Excel, Parquet) or OpenAI's batch JSONL. A path or a URI."
-_OUTPUT = "A new .jsonl, .csv or .parquet file."
+_INPUT = "The path or URI of a folder, a table or OpenAI's batch JSONL."
+_OUTPUT = "A new `.jsonl`, `.csv` or `.parquet` file."
 
 
 @with_groups(answer=ANSWER, speech=SPEECH, engine=ENGINE)
@@ -29,12 +30,12 @@ def batch(
     source: Annotated[str, typer.Argument(metavar="INPUT", help=_INPUT)],
     output: Annotated[str, typer.Argument(metavar="OUTPUT", help=_OUTPUT)],
     prompt: Annotated[str | None, option("For each file, and each row that has none.")] = None,
-    json_schema: Annotated[Path | None, option("A file. Its fields become columns.")] = None,
+    json_schema: Annotated[Path | None, option("A schema, whose fields become columns.")] = None,
     timestamps: Annotated[
-        bool | None, option("Keep the segments, in a column.", "--timestamps", panel="Speech")
+        bool | None, option("Keep a recording's segments, in a column.", "--timestamps")
     ] = None,
     subtitles: Annotated[
-        Subtitles | None, option("Write a file for each, in OUTPUT.subtitles/.", panel="Speech")
+        Subtitles | None, option("Write a file for each recording, in `OUTPUT.subtitles/`.")
     ] = None,
     submit: Annotated[
         str | None, option("Run as a job on this Ray.", panel="Job", metavar="URL")
@@ -47,7 +48,10 @@ def batch(
     speech: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Answer every row of a table, or every file of a folder. Run it again to go on."""
+    """Answer every row of a table, or every file of a folder. Run it again to go on.
+
+    Exits 3 if some rows failed.
+    """
     from greenroom.batch.run import Batch, run_batch
     from greenroom.batch.storage import Location
     from greenroom.pipeline.files import read_mapping

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from greenroom.cli.flags import ENGINE, Model, with_groups
+from greenroom.cli.flags import Model, with_groups
+from greenroom.cli.groups import ENGINE
 
 if TYPE_CHECKING:
     from greenroom.bench.report import Report
@@ -18,7 +19,7 @@ def bench(
     image: Annotated[
         Path | None, typer.Option(help="Also time a question about this picture.")
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, max=100, help="Each figure is a median.")] = 3,
+    rounds: Annotated[int, typer.Option(min=1, max=100, help="Take the median of so many.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     *,
     engine: dict[str, Any],

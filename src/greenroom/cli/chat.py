@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from greenroom.cli.display import print_problem, print_summary, show
-from greenroom.cli.flags import ANSWER, ENGINE, Images, Model, Pages, chosen_adapter, with_groups
-from greenroom.cli.media import read_pictures, read_video
+from greenroom.cli.flags import Model, with_groups
+from greenroom.cli.groups import ANSWER, ENGINE, MEDIA, chosen_adapter
+from greenroom.cli.inputs import read_media, read_pictures, read_video
 from greenroom.pipeline.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,20 +30,20 @@ HELP = """\
 _WITH_PAGES = re.compile(r"(.*?\S)(?:\s+(?:--pages[ =])?(\d[\d\s,\u2013-]*))?")
 
 
-@with_groups(answer=ANSWER, engine=ENGINE)
+@with_groups(media=MEDIA, answer=ANSWER, engine=ENGINE)
 def chat(
     model: Model,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    image: Images = None,
-    pages: Pages = None,
-    video: Annotated[
-        list[Path] | None, typer.Option(help="A video, for the first message. May be repeated.")
-    ] = None,
     *,
+    media: dict[str, Any],
     answer: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Hold a conversation, with pictures, documents and videos."""
+    """Hold a conversation, with pictures, documents and videos.
+
+    It knows `/image FILE [PAGES]`, `/video FILE`, `/undo`, `/reset` and `/exit`. When the context
+    is full, the oldest turns are dropped.
+    """
     from greenroom.opening import open_package
     from greenroom.pipe import Pipeline
     from greenroom.pipeline.options import EngineOptions
@@ -55,13 +56,12 @@ def chat(
     options = EngineOptions.resolve(**engine)
     spec = open_package(model, options)
     check = partial(check_request, spec, options, "Hello")
-    pictures = read_pictures(image or [], pages)
-    videos = [read_video(path) for path in video or ()]
-    check(answer | {"images": pictures, "videos": videos})
+    attached = read_media(**media)
+    check(answer | attached)
     with Pipeline(spec, options) as pipe:
         conversation = Conversation(pipe, system, answer, check)
-        conversation.add("image", pictures)
-        conversation.add("video", videos)
+        conversation.add("image", attached["images"])
+        conversation.add("video", attached["videos"])
         had_mistakes = _converse(conversation)
     raise typer.Exit(2 if had_mistakes and not sys.stdin.isatty() else 0)
 

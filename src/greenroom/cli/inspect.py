@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from greenroom.cli.display import printable
-from greenroom.cli.flags import ENGINE, Model, option, with_groups
+from greenroom.cli.flags import Model, option, with_groups
+from greenroom.cli.groups import ENGINE
 from greenroom.pipeline.errors import ModelError
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def inspect(
         bool, typer.Option("--draft", help="Write a first manifest for a folder of graphs.")
     ] = False,
     cards: Annotated[
-        str | None, option("Show only how it would be placed on these GPUs, such as 4x24 or 24,48.")
+        str | None, option("Show only how it would fit GPUs of these GB: `4x24` or `24,48`.")
     ] = None,
     *,
     engine: dict[str, Any],

@@ -5,13 +5,25 @@ import logging
 import os
 import signal
 import sys
-from importlib import import_module
+from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from greenroom.cli import store
+from greenroom.cli import (
+    batch,
+    bench,
+    chat,
+    doctor,
+    inspect,
+    pull,
+    run,
+    serve,
+    store,
+    transcribe,
+    verify,
+)
 from greenroom.cli.display import print_problem
 from greenroom.pipeline.errors import (
     PARALLELISM_ELSEWHERE,
@@ -20,6 +32,14 @@ from greenroom.pipeline.errors import (
     InputError,
     ModelError,
 )
+
+_ENVIRONMENT = """\
+- `GREENROOM_HOME`: Where packages are kept. Default: `greenroom` in `XDG_CACHE_HOME` or `~/.cache`.
+- `GREENROOM_API_KEY`: The server's key. Unlike a flag, other users cannot read it.
+- `GREENROOM_CPU_KERNELS`: Force one of the builds that `greenroom doctor` lists.
+- `HF_TOKEN`: For gated models. Hugging Face's other variables apply too.
+- `RAY_AUTH_TOKEN`: The token of a cluster that you join or submit to.
+"""
 
 
 class _Command(TyperCommand):
@@ -51,14 +71,27 @@ def _print_version(is_asked: bool) -> None:
 app = typer.Typer(
     cls=_Group,
     add_completion=False,
+    rich_markup_mode="markdown",
+    epilog=_ENVIRONMENT,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = "run chat transcribe serve batch pull inspect verify bench doctor"
-for name in _COMMANDS.split():
-    app.command(cls=_Command)(getattr(import_module(f"{__package__}.{name}"), name))
-app.command("list", cls=_Command)(store.list_models)
-app.command(cls=_Command)(store.rm)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run.run,
+    "chat": chat.chat,
+    "transcribe": transcribe.transcribe,
+    "serve": serve.serve,
+    "batch": batch.batch,
+    "pull": pull.pull,
+    "list": store.list_models,
+    "rm": store.rm,
+    "inspect": inspect.inspect,
+    "verify": verify.verify,
+    "bench": bench.bench,
+    "doctor": doctor.doctor,
+}
+for name, command in _COMMANDS.items():
+    app.command(name, cls=_Command)(command)
 
 
 @app.callback()
@@ -68,7 +101,10 @@ def _before_any_command(
         typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
     ] = False,
 ) -> None:
-    """Run generative models that are made of several ONNX graphs."""
+    """Run generative models that are made of several ONNX graphs.
+
+    A mistake in the input or the model is one line and exit code 2. Any other failure exits 1.
+    """
 
 
 def main() -> None:

@@ -6,19 +6,20 @@ from typing import Annotated
 
 import typer
 
-from greenroom.cli.flags import Model, Revision, Variant
+from greenroom.cli.flags import Model, option
+from greenroom.cli.groups import ENGINE
 from greenroom.pipeline.errors import InputError
 
 
 def pull(
     model: Model,
-    revision: Revision = None,
-    variant: Variant = None,
+    revision: Annotated[str | None, option(ENGINE["revision"].help)] = None,
+    variant: Annotated[str | None, option(ENGINE["variant"].help)] = None,
     output: Annotated[
         Path | None, typer.Option(help="Also copy the package to this folder, or mend its copy.")
     ] = None,
 ) -> None:
-    """Convert a checkpoint to an ONNX package, or mend a damaged one, and print its folder."""
+    """Convert a checkpoint to an ONNX package, update it or mend it, and print its folder."""
     from greenroom.pipeline.package import checksums
     from greenroom.pipeline.package.reader import read_package
     from greenroom.pipeline.store.export import export

@@ -3,84 +3,65 @@
 import json
 import sys
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
-from zipfile import ZipFile
 
 import typer
 
 from greenroom.cli.display import print_summary, printable, show
-from greenroom.cli.flags import (
-    ANSWER,
-    ENGINE,
-    Images,
-    Model,
-    Pages,
-    chosen_adapter,
-    option,
-    with_groups,
-)
-from greenroom.cli.media import read_pictures, read_video
-from greenroom.pipeline.errors import InputError, one_line
+from greenroom.cli.flags import Flag, Group, Model, option, with_groups
+from greenroom.cli.groups import ANSWER, ENGINE, MEDIA, chosen_adapter
+from greenroom.cli.inputs import read_media, read_prompt, read_tensors
+from greenroom.pipeline.errors import InputError
 
-MAX_TENSOR_BYTES = 4 << 30
-_answer_option = partial(option, panel="Answer")
+_MEDIA: Group = MEDIA | {"audio": Flag(list[Path], "A sound.")}
+_ANSWER: Group = ANSWER | {
+    "n": Flag(int, "Give so many answers, with consecutive seeds."),
+    "logprobs": Flag(int, "Give each token's raw log-probability, with so many of the likeliest."),
+    "logit_bias": Flag(list[str], "Add to a token's logit, as `ID=BIAS`."),
+    "stop_tokens": Flag(str, "End at one of these ids: `3,7`."),
+    "json_schema": Flag(Path, "Obey a JSON Schema."),
+    "regex": Flag(str, "Match a regular expression."),
+    "grammar": Flag(Path, "Obey a grammar, in llguidance's Lark or in GBNF."),
+}
 
 
-@with_groups(answer=ANSWER, engine=ENGINE)
+@with_groups(media=_MEDIA, answer=_ANSWER, engine=ENGINE)
 def run(
     model: Model,
     prompt: Annotated[
-        str | None, typer.Argument(help="- reads standard input.", show_default=False)
+        str | None,
+        typer.Argument(metavar="PROMPT", help="`-` reads standard input.", show_default=False),
     ] = None,
-    image: Images = None,
-    pages: Pages = None,
-    video: Annotated[list[Path] | None, typer.Option(help="A video. May be repeated.")] = None,
-    audio: Annotated[list[Path] | None, typer.Option(help="A sound. May be repeated.")] = None,
-    input_ids: Annotated[str | None, typer.Option(help="Token ids for a prompt: 3,7")] = None,
-    tensors: Annotated[Path | None, typer.Option(help="An .npz keyed component.input.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the whole result.")] = False,
-    n: Annotated[int | None, _answer_option("Give this many answers.", "--n")] = None,
-    logprobs: Annotated[int | None, _answer_option("With --json: also the N best tokens.")] = None,
-    logit_bias: Annotated[list[str] | None, _answer_option("ID=BIAS. May be repeated.")] = None,
-    stop_tokens: Annotated[str | None, _answer_option("End at one of these ids: 3,7")] = None,
-    json_schema: Annotated[Path | None, _answer_option("Obey the JSON Schema in a file.")] = None,
-    regex: Annotated[str | None, _answer_option("Match a regular expression.")] = None,
-    grammar: Annotated[Path | None, _answer_option("Obey the Lark grammar in a file.")] = None,
+    input_ids: Annotated[str | None, option("Token ids in place of a prompt: `3,7`.")] = None,
+    tensors: Annotated[Path | None, option("An `.npz` keyed by `component.input`.")] = None,
+    as_json: Annotated[bool, option("Print each whole result, as one line.", "--json")] = False,
     *,
+    media: dict[str, Any],
     answer: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Answer one prompt."""
+    """Answer one prompt on standard output. Thoughts and figures go to standard error."""
     from greenroom.opening import open_package
     from greenroom.pipe import Pipeline
-    from greenroom.pipeline.files import read_mapping, read_text
     from greenroom.pipeline.options import EngineOptions
     from greenroom.preflight import check_request
 
-    prompt = _read_prompt() if prompt == "-" else prompt
-    answer |= {
+    prompt = read_prompt() if prompt == "-" else prompt
+    request = {
         "adapter": chosen_adapter(engine),
-        "images": read_pictures(image or [], pages),
-        "videos": [read_video(path) for path in video or ()],
-        "audio": audio,
+        "audio": media.pop("audio"),
+        **read_media(**media),
         "input_ids": _integers(input_ids, "--input-ids"),
         "tensors": read_tensors(tensors) if tensors else None,
-        "n": n,
-        "logprobs": logprobs,
-        "logit_bias": dict(pair.partition("=")[::2] for pair in logit_bias or ()),
-        "stop_tokens": _integers(stop_tokens, "--stop-tokens"),
-        "json_schema": read_mapping(json_schema, InputError) if json_schema else None,
-        "regex": regex,
-        "grammar": read_text(grammar, InputError) if grammar else None,
+        **_as_keywords(answer),
     }
     options = EngineOptions.resolve(**engine)
     spec = open_package(model, options)
-    check_request(spec, options, prompt, answer)  # a mistake should not have to wait for Ray
-    streams_text = not as_json and (n or 1) == 1 and spec.tokenizer is not None
+    check_request(spec, options, prompt, request)  # a mistake should not have to wait for Ray
+    streams_text = not as_json and (answer["n"] or 1) == 1 and spec.tokenizer is not None
     with Pipeline(spec, options) as pipe:
-        results = show(pipe.stream(prompt, **answer), print_text=streams_text)
+        results = show(pipe.stream(prompt, **request), print_text=streams_text)
         for result in results:
             if as_json:
                 print(json.dumps(asdict(result)), flush=True)
@@ -92,16 +73,17 @@ def run(
             print_summary(result)
 
 
-def _read_prompt() -> str:
-    from greenroom.pipeline.prompt.messages import MAX_PROMPT_CHARS
+def _as_keywords(answer: dict[str, Any]) -> dict[str, Any]:
+    """Some flags name a file, or spell a list, where a request takes the thing itself."""
+    from greenroom.pipeline.files import read_mapping, read_text
 
-    data = sys.stdin.buffer.read((limit := 4 * MAX_PROMPT_CHARS) + 1)
-    if len(data) > limit:
-        raise InputError(f"the prompt has too many characters; the limit is {MAX_PROMPT_CHARS:,}")
-    try:
-        return data.decode(json.detect_encoding(data), "surrogatepass")
-    except UnicodeError as error:
-        raise InputError(f"standard input is not text: {one_line(error)}") from None
+    schema, grammar = answer["json_schema"], answer["grammar"]
+    return answer | {
+        "logit_bias": dict(pair.partition("=")[::2] for pair in answer["logit_bias"] or ()),
+        "stop_tokens": _integers(answer["stop_tokens"], "--stop-tokens"),
+        "json_schema": read_mapping(schema, InputError) if schema else None,
+        "grammar": read_text(grammar, InputError) if grammar else None,
+    }
 
 
 def _integers(text: str | None, flag: str) -> list[int] | None:
@@ -109,15 +91,3 @@ def _integers(text: str | None, flag: str) -> list[int] | None:
         return None if text is None else list(map(int, text.strip("[]").replace(",", " ").split()))
     except ValueError:
         raise InputError(f"{flag} takes integers with commas between them") from None
-
-
-def read_tensors(path: Path) -> dict[str, Any]:
-    import numpy as np
-
-    try:
-        with ZipFile(path) as zipped, np.load(path, allow_pickle=False) as archive:
-            if sum(entry.file_size for entry in zipped.infolist()) > MAX_TENSOR_BYTES:
-                raise ValueError(f"it holds more than the limit of {MAX_TENSOR_BYTES >> 30} GiB")
-            return dict(archive)
-    except Exception as error:  # from the file, the archive or an array's header
-        raise InputError(f"cannot read {path} as an .npz: {one_line(error)}") from error

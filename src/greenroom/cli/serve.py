@@ -5,57 +5,42 @@ from typing import Annotated, Any
 
 import typer
 
-from greenroom.cli.flags import ENGINE, option, with_groups
+from greenroom.cli.flags import Flag, Group, option, with_groups
+from greenroom.cli.groups import ENGINE
 from greenroom.pipeline.errors import InputError
 
-_MODELS = "Hugging Face names or folders. Default: those of --config."
+_MODELS = "Hugging Face names or folders. Default: those of `--config`."
+_SERVER: Group = {
+    "host": Flag(str, "Default: 127.0.0.1. Beyond loopback it needs a key or `--allow-anyone`."),
+    "port": Flag(int, "Default: 8000. 0 takes any that is free."),
+    "api_key": Flag(str, "Refuse requests without it. Prefer `GREENROOM_API_KEY`."),
+    "allow_anyone": Flag(bool, "Answer other machines without a key."),
+    "media_hosts": Flag(list[str], "Fetch media from this host.", "--media-host"),
+    "allowed_origins": Flag(list[str], "Let this site's pages call.", "--allow-origin"),
+    "share_cache": Flag(bool, "Let clients share the caches, and so test guesses at prompts."),
+    "page": Flag(bool, "Offer a chat page at `/`. Default: on.", "--page/--no-page"),
+    "max_queue": Flag(int, "Answer 429 past so many requests to a model. Default and most: 512."),
+    "drain_seconds": Flag(float, "How long answers may go on after a signal. Default: 30."),
+}
 
 
-@with_groups(engine=ENGINE)
+@with_groups(server=_SERVER, engine=ENGINE)
 def serve(
-    engine: dict[str, Any],
     models: Annotated[
         list[str] | None, typer.Argument(metavar="MODEL", help=_MODELS, show_default=False)
     ] = None,
-    host: Annotated[str | None, option("Where to listen. Default: 127.0.0.1.")] = None,
-    port: Annotated[int | None, option("Default: 8000. 0 takes any that is free.")] = None,
     served_name: Annotated[
-        list[str] | None, option("What clients call it. Repeat it for each MODEL.")
+        list[str] | None, option("What clients call each model. Default: its own name.")
     ] = None,
-    api_key: Annotated[
-        str | None, option("Refuse requests without it. Default: $GREENROOM_API_KEY.")
-    ] = None,
-    allow_anyone: Annotated[
-        bool | None, option("Answer other machines without a key.", "--allow-anyone")
-    ] = None,
-    media_hosts: Annotated[
-        list[str] | None, option("Fetch media from this host. May be repeated.", "--media-host")
-    ] = None,
-    allowed_origins: Annotated[
-        list[str] | None, option("Let this site's pages call. May be repeated.", "--allow-origin")
-    ] = None,
-    share_cache: Annotated[
-        bool | None,
-        option(
-            "Let all clients share the caches, and so test guesses at prompts.", "--share-cache"
-        ),
-    ] = None,
-    page: Annotated[bool | None, option("Offer a chat page at /.", "--page/--no-page")] = None,
-    max_queue: Annotated[
-        int | None, option("Answer 429 past this many requests to a model. Default and most: 512.")
-    ] = None,
-    drain_seconds: Annotated[
-        float | None, option("How long answers may go on after SIGTERM. Default: 30.")
-    ] = None,
+    *,
+    server: dict[str, Any],
+    engine: dict[str, Any],
 ) -> None:
-    """Answer OpenAI's API over HTTP, for one model or several."""
-    given = {name: value for name, value in locals().items() if name != "engine"}
-    given |= _named(models or [], served_name or [])
-
+    """Answer OpenAI's and Anthropic's APIs over HTTP, for one model or several."""
     from greenroom.serve.config import ServiceConfig
     from greenroom.serve.server import run
 
-    run(ServiceConfig.resolve(**given, **engine))
+    run(ServiceConfig.resolve(**_named(models or [], served_name or []), **server, **engine))
 
 
 def _named(models: list[str], names: list[str]) -> dict[str, Any]:

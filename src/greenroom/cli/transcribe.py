@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast, get_args
 import typer
 
 from greenroom.cli.display import printable
-from greenroom.cli.flags import ENGINE, SPEECH, Model, option, with_groups
+from greenroom.cli.flags import Model, option, with_groups
+from greenroom.cli.groups import ENGINE, SPEECH
 from greenroom.pipeline.errors import InputError, one_line
 from greenroom.pipeline.speech import subtitles
 
@@ -27,10 +28,10 @@ def transcribe(
     model: Model,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Audio or video, of any length.")],
     form: Annotated[
-        Format | None, option("Default: as --output ends, or text.", "--format")
+        Format | None, option("Default: as `--output` ends, or text.", "--format")
     ] = None,
     output: Annotated[Path | None, option("Write to this new file.")] = None,
-    timestamps: Annotated[bool | None, option("Time each segment. On for srt and vtt.")] = None,
+    timestamps: Annotated[bool | None, option("Time each segment.")] = None,
     prompt: Annotated[str | None, option("Names and terms, spelt as they should be.")] = None,
     temperature: Annotated[
         float | None, option("Of the first try at a window. Default: 0.")

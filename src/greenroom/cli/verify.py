@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from greenroom.cli.flags import ENGINE, Model, with_groups
-from greenroom.cli.run import read_tensors
+from greenroom.cli.flags import Model, with_groups
+from greenroom.cli.groups import ENGINE
+from greenroom.cli.inputs import read_tensors
 from greenroom.pipeline.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ Case = dict[str, Any]
 def verify(
     model: Model,
     expected: Annotated[
-        Path | None, typer.Option(help="A JSON file of cases with their tokens.")
+        Path | None, typer.Option(help="A JSON file of cases, with the tokens that each must give.")
     ] = None,
     steps: Annotated[int, typer.Option(min=1, max=512, help="Tokens to compare.")] = 32,
     *,
