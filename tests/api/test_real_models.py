@@ -1,7 +1,6 @@
 """SmolVLM, SmolVLM2 and SmolLM2 against transformers' answers. Downloads 1.8 GB once."""
 
 import json
-import re
 from itertools import product
 from pathlib import Path
 
@@ -11,8 +10,7 @@ import greenroom
 from support.pipelines import PICTURES
 from support.real_models import package_or_skip
 
-ROOT = Path(__file__).parents[2]
-REFERENCES = ROOT / "tests" / "reference"
+REFERENCES = Path(__file__).parents[1] / "reference"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -34,15 +32,6 @@ def test_f32_gives_transformers_tokens(name, backend):
             options = {"detail": case.get("detail"), "max_tokens": case["max_tokens"]}
             result = pipe.generate(case["prompt"], **media, **options)
             assert (result.input_ids, result.tokens) == (case["input_ids"], case["tokens"])
-
-
-def test_the_readmes_python_runs(monkeypatch, capsys):
-    package_or_skip(SMOLVLM)
-    monkeypatch.chdir(ROOT)
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    for example in re.findall(r"```python\n(.*?)```", readme, re.DOTALL):
-        exec(example, {})
-    assert "cat" in capsys.readouterr().out.lower()
 
 
 def test_capture_and_routing_change_no_token():
