@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+import jsonschema
 import pytest
 import ray
 import typer
@@ -16,10 +17,31 @@ from greenroom.cluster import shipping
 from greenroom.serve.config import ServiceConfig
 
 FOLDER = Path(shipping.__file__).parent
+KUBERAY = Path(__file__).parents[1] / "reference/kuberay.yaml"
 
 
 def read(name):
     return yaml.safe_load((FOLDER / name).read_text())
+
+
+def check_against_its_crd(text):
+    """A field that KubeRay does have, but that is new here, needs `make_kuberay.py` run again."""
+    manifest, schemas = yaml.safe_load(text), yaml.safe_load(KUBERAY.read_text())
+    jsonschema.validate(manifest, schemas[f"{manifest['apiVersion']} {manifest['kind']}"])
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("kuberay/*.yaml")), ids=lambda path: path.name)
+def test_kuberays_crd_takes_the_manifest_but_not_a_slip_in_it(path):
+    check_against_its_crd(text := path.read_text())
+    for right, wrong, complaint in [
+        ("tolerations:", "toleration:", "'toleration' was unexpected"),
+        ("mode: token", "mode: tokens", "is not one of"),
+        ('num-gpus: "0"', "num-gpus: 0", "is not of type 'string'"),
+        ("memory: 32Gi", "memory: 32GB", "32GB"),
+        ("- groupName: gpu", "-", "'groupName' is a required property"),
+    ]:
+        with pytest.raises(jsonschema.ValidationError, match=complaint):
+            check_against_its_crd(text.replace(right, wrong))
 
 
 def test_the_rayjob_runs_a_command_that_exists():
