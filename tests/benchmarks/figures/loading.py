@@ -11,7 +11,7 @@ from unittest import mock
 from benchmarks.measuring import in_turns, parser_for, smollm, watching_private_bytes
 from benchmarks.report.results import record
 from benchmarks.report.standings import PRECISIONS
-from greenroom.pipe import open_package
+from greenroom.opening import open_package
 from greenroom.pipeline.backends.select import open_decoder
 from greenroom.pipeline.files import home
 from greenroom.pipeline.options import EngineOptions

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.measuring import smollm
 from benchmarks.report.results import record
-from greenroom.pipe import open_package
+from greenroom.opening import open_package
 from greenroom.pipeline.backends.select import open_decoder
 from greenroom.pipeline.backends.track import Track
 from greenroom.pipeline.options import EngineOptions

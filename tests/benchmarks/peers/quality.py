@@ -21,7 +21,7 @@ from greenroom.kernels.cpu.library import best_library
 from greenroom.kernels.cpu.packing import Packer
 from greenroom.kernels.cpu.panels import packed_bytes
 from greenroom.kernels.draw import Want
-from greenroom.pipe import open_package
+from greenroom.opening import open_package
 from greenroom.pipeline.backends.select import open_decoder
 from greenroom.pipeline.backends.track import Track
 from greenroom.pipeline.options import EngineOptions

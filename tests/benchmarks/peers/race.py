@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import median
 
 from greenroom.bench.ceilings import Ceilings
-from greenroom.pipe import Pipeline, open_package
+from greenroom.opening import open_package
+from greenroom.pipe import Pipeline
 from greenroom.pipeline.options import EngineOptions
 
 HELD_TO_AVX2 = {
