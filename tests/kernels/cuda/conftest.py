@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import pytest
 
@@ -56,3 +57,11 @@ def real_gpu():
 @pytest.fixture
 def gpu(request):
     request.getfixturevalue("real_gpu" if IS_REAL else "standin")
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    """The check at load runs a step of every size, so it is far shorter for three sequences."""
+    from greenroom.pipeline.backends.native.run import loader  # it needs pydantic
+
+    monkeypatch.setattr(loader, "Limits", partial(loader.Limits, batch=3))

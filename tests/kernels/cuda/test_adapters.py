@@ -1,23 +1,18 @@
 """Adapters in the captured step, against transformers with PEFT."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 
 pytest.importorskip("pydantic", reason="options and manifests need pydantic")
 
 import greenroom
-from greenroom.pipeline.backends.native.run import loader
-from greenroom.pipeline.backends.seams import Limits
 from support.adapters import ANSWER_TOKENS, ASKED, ENGINE, recorded, write_adapters
 from support.pipelines import together
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
-async def test_two_adapters_and_the_base_share_a_graph(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(loader, "Limits", partial(Limits, batch=3))  # for a short check at load
+async def test_two_adapters_and_the_base_share_a_graph(tiny_llama, tmp_path, small_batches):
     modules, answers = recorded("llama").values()
     engine = ENGINE | {"device": "cuda", "kv_pages": 9, "prefill_chunk": 16, "max_context": 64}
     with greenroom.load(tiny_llama, adapters=write_adapters(tmp_path, modules), **engine) as pipe:

@@ -137,7 +137,7 @@ def test_a_captured_span_gives_the_logits_of_plain_onnx_runtime(tmp_path):
     np.testing.assert_allclose(cuda.logits(), expected, rtol=0, atol=3e-4)
 
 
-def test_a_long_sequence_gets_longropes_other_angles(tmp_path):
+def test_a_long_sequence_gets_longropes_other_angles(tmp_path, small_batches):
     pytest.importorskip("pydantic")
     from greenroom import load
     from greenroom.pipeline.convert import convert
@@ -147,6 +147,7 @@ def test_a_long_sequence_gets_longropes_other_angles(tmp_path):
     record = read_record(name := "phi3-longrope")
     convert(RECIPES[name].write(tmp_path / "checkpoint", record), tmp_path / "package", name)
     engine = {"backend": "native", "device": "cuda", "precision": "f32", "kv_pages": 4}
+    engine["prefill_chunk"] = 32
     long = record["answers"][-1]
     with load(tmp_path / "package", in_process=True, **engine) as pipe:
         result = pipe.generate(input_ids=long["input_ids"], max_tokens=2, temperature=0, logprobs=0)

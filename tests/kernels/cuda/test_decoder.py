@@ -32,10 +32,10 @@ def on_cpu(tmp_path_factory):
     return Generator(NativeDecoder(lowered(folder), target, LIMITS, capture=True), TOY.extras)
 
 
-def unchecked(folder, **options):
-    """Without the check at load, nothing is captured until a step needs it."""
-    plan, target = lowered(folder, **options), CudaTarget(exact=False)
-    return Generator(NativeDecoder(plan, target, LIMITS, capture=True), TOY.extras)
+def unchecked(folder, *, routed=False, exact=False, limits=LIMITS):
+    """Without the check at load, which takes seconds, nothing is captured until a step needs it."""
+    plan, target = lowered(folder, routed=routed), CudaTarget(exact=exact)
+    return Generator(NativeDecoder(plan, target, limits, capture=True), TOY.extras)
 
 
 def fill_pools(decoder, value):
@@ -67,7 +67,7 @@ def test_one_request_then_another_then_a_padded_batch(tmp_path, on_cpu, routed, 
 
 @pytest.mark.parametrize("lengths", [(20, 2, 1), (90, 1, 9)], ids=["captured", "eager"])
 def test_prompts_and_running_answers_share_a_step(tmp_path, lengths):
-    cuda, batch = on_cuda(tmp_path, limits=replace(LIMITS, chunk=100)), requests(*lengths, 30)
+    cuda, batch = unchecked(tmp_path, limits=replace(LIMITS, chunk=100)), requests(*lengths, 30)
     *prompts, running = batch
     cuda.prefill(running, 96)
     chunks = [r.start(cuda.decoder, 96).chunk(0, len(r.prompt), TOY.extras) for r in prompts]
@@ -78,7 +78,7 @@ def test_prompts_and_running_answers_share_a_step(tmp_path, lengths):
 
 
 def test_the_tokens_depend_on_the_kv(tmp_path):
-    cuda, [request] = on_cuda(tmp_path), requests(30, seed=1)
+    cuda, [request] = unchecked(tmp_path), requests(30, seed=1)
     [expected] = greedy([request], 4)
     cuda.prefill(request)
     fill_pools(cuda.decoder, 0)
@@ -90,7 +90,7 @@ def test_the_tokens_depend_on_the_kv(tmp_path):
 
 @pytest.mark.parametrize("port", ["inputs_embeds", "extra"])
 def test_every_routed_tensor_is_refreshed_on_each_replay(tmp_path, on_cpu, port):
-    cuda, [request], seen = on_cuda(tmp_path, routed=True, exact=True), requests(1), []
+    cuda, [request], seen = unchecked(tmp_path, routed=True, exact=True), requests(1), []
     for token in (3, 4):
 
         def extras(_, token=token):
@@ -104,14 +104,14 @@ def test_every_routed_tensor_is_refreshed_on_each_replay(tmp_path, on_cpu, port)
 
 
 def test_draws_at_a_temperature_are_the_cpu_targets(tmp_path, on_cpu):
-    answers = on_cuda(tmp_path, exact=True).generate(requests(7, 29, temperature=1.5), 8)
+    answers = unchecked(tmp_path, exact=True).generate(requests(7, 29, temperature=1.5), 8)
     assert answers == on_cpu.generate(requests(7, 29, temperature=1.5), 8)
     assert answers != greedy(requests(7, 29), 8)
 
 
 @both_routes
 def test_nan_in_padding_rows_and_fresh_pages_touches_no_real_row(tmp_path, routed):
-    cuda, batch = on_cuda(tmp_path, routed=routed), requests(30, 5, 45)
+    cuda, batch = unchecked(tmp_path, routed=routed), requests(30, 5, 45)
     fill_pools(cuda.decoder, np.nan)
     for request in batch:
         cuda.prefill(request)
@@ -134,7 +134,7 @@ def test_a_capture_among_live_sequences_advances_none_of_them(tmp_path):
 
 
 def test_chunks_that_read_nothing_back_do_not_overtake_their_uploads(tmp_path):
-    decoder, [request] = on_cuda(tmp_path, exact=True).decoder, requests(60)
+    decoder, [request] = unchecked(tmp_path, exact=True).decoder, requests(60)
     request.start(decoder)
     for start in (0, 20):
         decoder.step([request.chunk(start, start + 20, TOY.extras, wanted=0)])

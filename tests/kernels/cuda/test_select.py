@@ -1,7 +1,6 @@
 """Where a component ends up for each `--device`, and what the user is told."""
 
 import sys
-from functools import partial
 
 import numpy as np
 import pytest
@@ -25,7 +24,7 @@ from support.checkpoints import TOKEN_IDS
 
 
 @pytest.fixture
-def open_toy(tmp_path):
+def open_toy(tmp_path, small_batches):
     spec = read_package(TOY.write(tmp_path))
     return lambda **options: select.open_decoder(spec, EngineOptions(threads=1, **options))
 
@@ -47,7 +46,7 @@ def without_provider(monkeypatch):
     ids=str,
 )
 def test_the_device_follows_the_options(standin, open_toy, options, device):
-    opened = open_toy(**options)
+    opened = open_toy(prefill_chunk=32, **options)
     engine = opened.component.engine
     assert (engine.backend, engine.device, opened.declined) == ("native", device, None)
     assert Generator(opened.component, TOY.extras).generate(requests(30), 4) == greedy(
@@ -61,7 +60,6 @@ def test_weights_are_quantised_once(standin, open_toy, tmp_path, monkeypatch):
         cuda.prefill(*requests(5))
         return cuda.decoder.logits()
 
-    monkeypatch.setattr(loader, "Limits", partial(loader.Limits, batch=1))
     monkeypatch.setattr(packed, "home", lambda: tmp_path / "decoder.onnx")  # no folder fits in it
     without_cache = logits()
     monkeypatch.setattr(packed, "home", lambda: tmp_path / "home")
@@ -79,8 +77,7 @@ def test_a_larger_card_takes_longer_chunks_unless_told_otherwise(standin, open_t
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_kv_in_8_bits_is_chosen_by_an_option(standin, open_toy, monkeypatch, device):
-    monkeypatch.setattr(loader, "Limits", partial(loader.Limits, batch=2))
+def test_kv_in_8_bits_is_chosen_by_an_option(standin, open_toy, device):
     decoder = open_toy(device=device, kv_precision="int8", prefill_chunk=24).component
     assert (decoder.engine.backend, decoder.engine.fallbacks) == ("native", ())
     assert {keys.dtype.name for keys, _ in decoder.executor.pools.values()} == {"int8"}
@@ -102,8 +99,9 @@ def test_a_memory_budget_holds_on_the_cpu_too(open_toy):
         pages(1e-5)
 
 
-def test_a_picture_model_runs_on_the_device(standin, tiny_vlm):
-    spec, options = read_package(tiny_vlm), EngineOptions(device="cuda", precision="f32")
+def test_a_picture_model_runs_on_the_device(standin, tiny_vlm, small_batches):
+    spec = read_package(tiny_vlm)
+    options = EngineOptions(device="cuda", precision="f32", prefill_chunk=32)
     embedding = spec.components["embedding"]
     session = select.open_session(spec, embedding, options).component
     decoder = select.open_decoder(spec, options).component

@@ -1,14 +1,10 @@
 """Drafts in the captured step, under a decode loop that runs ahead while none is promised."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 
 pytest.importorskip("pydantic", reason="options and manifests need pydantic")
 
-from greenroom.pipeline.backends.native.run import loader
-from greenroom.pipeline.backends.seams import Limits
 from greenroom.pipeline.convert import convert
 from greenroom.pipeline.decode.speculation.mtp import Mtp
 from support import architectures, mtp
@@ -17,15 +13,9 @@ from support.blocks import check_owners
 from support.loops import Harness
 from support.speculation import Oracle, speculator_with, total
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = pytest.mark.usefixtures("gpu", "small_batches")
 
 REQUESTS = (([5, 9, 2], 14, {}), ([8], 14, {"temperature": 8, "seed": 1, "presence_penalty": 1}))
-
-
-@pytest.fixture(autouse=True)
-def small_batches(monkeypatch):
-    """The check at load runs a step of every size."""
-    monkeypatch.setattr(loader, "Limits", partial(Limits, batch=2))
 
 
 def answers(harness):

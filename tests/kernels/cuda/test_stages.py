@@ -1,21 +1,16 @@
 """Stages on CUDA: each passes its own check at load, and together they give the CPU's tokens."""
 
-from functools import partial
-
 import pytest
 
 pytest.importorskip("pydantic", reason="options and manifests need pydantic")
 
-from greenroom.pipeline.backends.native.run import loader
-from greenroom.pipeline.backends.seams import Limits
 from support import architectures
 from support.architectures import EXPERTS, GROUPED, Decoder
 from support.loops import Harness
 from support.speculation import total
 
 
-def test_three_stages_give_the_tokens_of_one(tmp_path, gpu, monkeypatch):
-    monkeypatch.setattr(loader, "Limits", partial(Limits, batch=2))  # the check runs every size
+def test_three_stages_give_the_tokens_of_one(tmp_path, gpu, small_batches):
     folder = architectures.write(tmp_path, Decoder.delta_rule, GROUPED, EXPERTS, GROUPED)
 
     def answers(harness):

@@ -27,7 +27,8 @@ struct Thread {
     unsigned meetings;
 };
 
-static Thread threads[MAX_THREADS], *current;
+static Thread threads[MAX_THREADS], *warp, *current;
+static unsigned lanes_passed = WARP;
 static Offer offers[MAX_THREADS / WARP][2][WARP];  // two sets: a lane may be one meeting ahead
 static void *scheduler[5];
 static const KernelEntry *kernel;
@@ -45,10 +46,23 @@ static bool backwards;
     if (!__builtin_setjmp(from)) jump(to);
 }
 
+static unsigned in_order(unsigned turn, unsigned count) { return backwards ? count - 1 - turn : turn; }
+
+// To the warp's next lane that is not done, or after its last to the scheduler.
+static void pass_on(void **from) {
+    while (lanes_passed < WARP) {
+        current = warp + in_order(lanes_passed++, WARP);
+        if (current->state == DONE) continue;
+        threadIdx = current->index;
+        return transfer(from, current->context);
+    }
+    if (from != scheduler) transfer(from, scheduler);
+}
+
 static void pause(State state, const void *site) {
     current->state = state;
     current->site = site;
-    transfer(current->context, scheduler);
+    pass_on(current->context);
 }
 
 unsigned lane_number() { return (current - threads) % WARP; }
@@ -79,20 +93,15 @@ static void thread_main() {
     if (!__builtin_setjmp(scheduler)) setcontext(&start);
 }
 
-static unsigned in_order(unsigned turn, unsigned count) { return backwards ? count - 1 - turn : turn; }
 static dim3 index_in(dim3 size, unsigned n) { return {n % size.x, n / size.x % size.y, n / size.x / size.y}; }
 
 // Until each of its lanes is done or waits for the block.
 static void run_warp(Thread *lanes) {
     for (;;) {
+        warp = lanes, lanes_passed = 0;
+        pass_on(scheduler);
         int meeting = 0;
-        for (unsigned turn = 0; turn < WARP; turn++) {
-            current = lanes + in_order(turn, WARP);
-            if (current->state == DONE) continue;
-            threadIdx = current->index;
-            transfer(scheduler, current->context);
-            meeting += current->state == AT_WARP;
-        }
+        for (int lane = 0; lane < WARP; lane++) meeting += lanes[lane].state == AT_WARP;
         if (!meeting) return;
         for (int lane = 0; lane < WARP; lane++)
             if (meeting < WARP || lanes[lane].site != lanes[0].site) fail("a warp diverged at a shuffle or an mma");
@@ -100,7 +109,8 @@ static void run_warp(Thread *lanes) {
 }
 
 static void run_block(unsigned size) {
-    for (volatile char *byte = kernel->shared_begin; byte < kernel->shared_end; byte++) *byte = ~0;
+    // Not by memset, which would be stopped at the sanitizer's gaps between the arrays.
+    for (volatile uint64_t *word = kernel->shared_begin; word < kernel->shared_end; word++) *word = ~0ull;
     for (unsigned n = 0; n < size; n++) {
         if (!threads[n].has_stack) give_stack(threads + n);
         threads[n].state = RUNNING;

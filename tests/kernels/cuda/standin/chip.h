@@ -18,5 +18,5 @@ unsigned lane_number();
 struct KernelEntry {
     void (*run)(const char *arguments);
     unsigned argument_bytes;
-    char *shared_begin, *shared_end;
+    unsigned long *shared_begin, *shared_end;  // the sanitizer pads each array to 32 bytes
 };

@@ -20,6 +20,7 @@ _COMMON = ["-std=c++17", "-fno-exceptions", "-w", f"-I{HERE}"]
 _SANITIZERS = "-fsanitize=address,alignment,bounds,signed-integer-overflow,integer-divide-by-zero"
 _KERNEL_FLAGS = [
     *("-Og", "-g1", "-shared", "-fPIC", "-include", "dialect.h"),
+    *("-pipe", "-nostdlib"),  # the chip has the libraries, which take long to link
     *(_SANITIZERS, "-fno-sanitize-recover=all", "-fsanitize-sections=shared_memory"),
     # Local arrays are left to `bounds`, which saves a third of the time to compile and to run.
     *("--param=asan-stack=0", "-fno-sanitize-address-use-after-scope"),

@@ -84,8 +84,10 @@ inline unsigned short to_half(float value) { return __builtin_bit_cast(unsigned 
 
 inline float round_to_tf32(float x) { return x == x ? __uint_as_float((__float_as_uint(x) + 0x1000) & ~0x1fffu) : x; }
 
+#define MULTIPLIES [[gnu::noipa, gnu::no_sanitize("all"), gnu::optimize("O3")]] static
+
 // mma.m16n8k8 on tf32, from the PTX manual's fragment tables. The low 13 bits of an operand are ignored.
-MEETS void mma_tf32(float (&c)[4], float a0, float a1, float a2, float a3, float b0, float b1) {
+MULTIPLIES void mma_tf32(float (&c)[4], float a0, float a1, float a2, float a3, float b0, float b1) {
     const Offer mine = __builtin_bit_cast(Offer, (float[12]){a0, a1, a2, a3, b0, b1});
     const Offer *all = meet_warp(__builtin_return_address(0), mine);
     const unsigned lane = lane_number();
@@ -112,7 +114,7 @@ inline unsigned to_bfloats(float low, float high) { return to_bfloat(low) | to_b
 //   a[i] is at row groupID + 8 (unless i is 0, 1, 4 or 5), column 2 threadID_in_group + i % 2 + 8 (if i >= 4)
 //   b[i] is at row 2 threadID_in_group + i % 2 + 8 (if i >= 2), column groupID
 template <float (*WIDEN)(unsigned short)>
-[[gnu::noipa, gnu::no_sanitize("all"), gnu::optimize("O3")]] static void mma_16_bit(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+MULTIPLIES void mma_16_bit(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     const unsigned words[6] = {a[0], a[1], a[2], a[3], b0, b1};
     Offer mine;
     for (int i = 0; i < 12; i++) mine.words[i] = __float_as_uint(WIDEN(words[i / 2] >> i % 2 * 16));
@@ -188,7 +190,7 @@ template <class... Parameters, void (*KERNEL)(Parameters...)> struct Launcher<KE
     static void run(const char *next) { Launcher{take<Parameters>(next)...}; }
 };
 
-extern "C" [[gnu::weak, gnu::visibility("hidden")]] char __start_shared_memory[], __stop_shared_memory[];
+extern "C" [[gnu::weak, gnu::visibility("hidden")]] unsigned long __start_shared_memory[], __stop_shared_memory[];
 
 #define ENTRY(kernel) \
     extern "C" const KernelEntry entry = {Launcher<kernel>::run, Launcher<kernel>::BYTES, __start_shared_memory, __stop_shared_memory};
