@@ -42,7 +42,7 @@ from greenroom.kernels.plan.rowwise import (
     TopK,
 )
 from greenroom.kernels.plan.sampling import Feed, Sample, Score, Take
-from greenroom.kernels.plan.sections import Op, Ops, Plan, RowByRow, reads, redirect
+from greenroom.kernels.plan.sections import Op, Ops, Plan, RowByRow, reads, redirect, with_weights
 
 __all__ = [
     "ACTIVATIONS",
@@ -97,4 +97,5 @@ __all__ = [
     "reads",
     "redirect",
     "require",
+    "with_weights",
 ]

@@ -1,6 +1,6 @@
 """The sections that a plan's operations form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from greenroom.kernels.plan.adapters import Adapters, LowRank
 from greenroom.kernels.plan.attention import AppendKV, Attend, Cache, Rotate
 from greenroom.kernels.plan.groups import RECURRENT, CacheGroup
-from greenroom.kernels.plan.operands import Buffer, Rows
+from greenroom.kernels.plan.operands import Buffer, Constant, Rows, Weight
 from greenroom.kernels.plan.products import Experts, Linear
 from greenroom.kernels.plan.recurrent import Recurrent
 from greenroom.kernels.plan.rowwise import (
@@ -23,6 +23,7 @@ from greenroom.kernels.plan.rowwise import (
     TopK,
 )
 from greenroom.kernels.plan.sampling import Feed, Sample, Score, Take
+from greenroom.kernels.weights.blocks import Quantized
 
 _Light = Normalize | NormScale | Rotate | Select | Map | Gather | TopK | Softmax | Mix
 RowByRow = Linear | Experts | LowRank | _Light
@@ -47,6 +48,21 @@ def redirect(op: Op, moved: Mapping[Buffer, Rows]) -> Op:
     if not any(rows.buffer in moved for rows in (op.out, *reads(op))):
         return op
     return replace(op, **{f.name: follow(getattr(op, f.name)) for f in fields(op)})
+
+
+def with_weights(
+    op: Op,
+    convert: Callable[[Constant], Weight] = lambda weight: weight,
+    recode: Callable[[Quantized], Weight] = lambda weight: weight,
+) -> Op:
+    """A product or experts, with plain weights converted and quantised ones recoded."""
+
+    def each(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
+        return tuple(convert(w) if isinstance(w, Constant) else recode(w) for w in weights)
+
+    if isinstance(op, Experts):
+        return replace(op, weights=tuple(map(each, op.weights)))
+    return replace(op, weights=each(op.weights)) if isinstance(op, Linear) else op
 
 
 @dataclass(frozen=True)
@@ -104,6 +120,11 @@ class Plan:
 
         groups: dict[Cache | Recurrent, CacheGroup] = {cache: group_of(cache) for cache in readers}
         return groups | dict.fromkeys(self.recurrent, RECURRENT)
+
+    def with_layers(self, change: Callable[[Op], Op]) -> "Plan":
+        """The same plan, with each operation changed but those of the embedding."""
+        prime, body, head = (tuple(map(change, ops)) for ops in (self.prime, self.body, self.head))
+        return replace(self, prime=prime, body=body, head=head)
 
     def members(self, group: CacheGroup) -> list[Cache | Recurrent]:
         return [member for member, own in self.groups.items() if own == group]

@@ -23,14 +23,17 @@ from greenroom.pipeline.backends.ort.cuda import CudaSettings
 from greenroom.pipeline.backends.ort.feeds import Feeds
 from greenroom.pipeline.backends.ort.half_attention import halve_attention
 from greenroom.pipeline.backends.ort.memory import CudaMemory, HostMemory, Kv
+from greenroom.pipeline.backends.ort.own_caches import (
+    ADDED_POSITIONS,
+    feed_positions_to_attention,
+    keep_whole_caches,
+)
 from greenroom.pipeline.backends.ort.session import Binding, OrtSession
 from greenroom.pipeline.backends.seams import Chunk, Limits, Outcome, PipelineDecoderComponent
 from greenroom.pipeline.backends.sizing import count_blocks
 from greenroom.pipeline.errors import ModelError
-from greenroom.pipeline.package.graph import Graph, attributes
+from greenroom.pipeline.package.graph import Graph
 from greenroom.pipeline.package.spec import PipelineSpec
-
-_ADDED_POSITIONS = "greenroom.position_ids"
 
 Values = dict[str, Any]  # OrtValues, by input port
 
@@ -53,13 +56,13 @@ class OrtDecoder(PipelineDecoderComponent):
         self._spec = spec
         may_round = cuda is not None and not cuda.exact
         is_halved = may_round and halve_attention(graph, {*io.kv, *io.kv.values()})
-        feeds_positions = bool(io.window) and _feed_positions_to_attention(graph, io.positions)
+        feeds_positions = bool(io.window) and feed_positions_to_attention(graph, io.positions)
         self._ports = graph.inputs
-        positions = io.positions or (_ADDED_POSITIONS if feeds_positions else None)
+        positions = io.positions or (ADDED_POSITIONS if feeds_positions else None)
         self._feeds = Feeds(spec, self._ports, positions)
         self._outputs = graph.outputs
         graph.model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, io.queries))
-        edited = _keep_whole_caches(graph) or feeds_positions or is_halved or bool(io.queries)
+        edited = keep_whole_caches(graph) or feeds_positions or is_halved or bool(io.queries)
         self._session = OrtSession(graph, threads=threads, edited=edited, cuda=cuda)
         attends_on_cpu = not cuda or any("Attention" in name for name in self._session.left_on_cpu)
         self._memory = HostMemory() if attends_on_cpu else CudaMemory()
@@ -266,26 +269,3 @@ def _runs(numbers: Array) -> Iterator[tuple[int, int, int]]:
     for start, end in pairwise(edges):
         if start < end and numbers[start] >= 0:
             yield start, int(numbers[start]), end - start
-
-
-def _keep_whole_caches(graph: Graph) -> bool:
-    """A cache that the operator slides by itself could not be mirrored into pages by position."""
-    settings = [a for node in graph.all_nodes() for a in node.attribute]
-    sliding = [a for a in settings if a.name == "sliding_window_cache" and a.i]
-    for attribute in sliding:
-        attribute.i = 0
-    return bool(sliding)
-
-
-def _feed_positions_to_attention(graph: Graph, port: str | None) -> bool:
-    """GroupQueryAttention counts positions from the KV's length, which a window cuts short."""
-    rotating = [n for n in graph.nodes("GroupQueryAttention") if attributes(n).get("do_rotary")]
-    for node in rotating:
-        node.input.extend([""] * (10 - len(node.input)))
-        node.input[9] = node.input[9] or port or _ADDED_POSITIONS
-    if rotating and not port:
-        value = onnx.helper.make_tensor_value_info(
-            _ADDED_POSITIONS, onnx.TensorProto.INT64, [1, None]
-        )
-        graph.model.graph.input.append(value)
-    return bool(rotating)

@@ -9,13 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.plan import Ops, Plan
+from greenroom.kernels.plan import Plan, with_weights
 from greenroom.kernels.rounding import ceil_div
 from greenroom.kernels.weights.blocks import BLOCK, Blocks, Quantized
 from greenroom.kernels.weights.disk_cache import cached_bytes
 from greenroom.kernels.weights.quantize import recall_balances
 from greenroom.kernels.weights.threads import results_in_order
-from greenroom.pipeline.backends.native.compile.weights.precision import with_weights
 
 _THREADS = min(8, os.cpu_count() or 1)  # each holds the blocks of two matrices
 
@@ -48,10 +47,7 @@ def with_stored_blocks(plan: Plan, folder: Path | None) -> Plan:
             return weight
         return replace(weight, load=partial(load, weight, starts[weight.name]))
 
-    def stage(ops: Ops) -> Ops:
-        return tuple(with_weights(op, lambda weight: weight, stored) for op in ops)
-
-    return replace(plan, prime=stage(plan.prime), body=stage(plan.body), head=stage(plan.head))
+    return plan.with_layers(lambda op: with_weights(op, recode=stored))
 
 
 def _blocks_in(data: Array, weight: Quantized) -> Blocks:
