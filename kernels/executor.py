@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.plan import RECURRENT, Buffer, CacheGroup, Ops, Plan, Rows
 from greenroom.kernels.rounding import ceil_div
-from greenroom.kernels.step import HEADER_WORDS, Extent, Segment, fill, padded
+from greenroom.kernels.step import HEADER_WORDS, Extent, Segment, fill, in_whole_lines
 from greenroom.kernels.storage import Capacity, assign_storage
 
 Replay = Callable[[Extent], None]
@@ -35,7 +35,7 @@ class Executor(ABC):
         for name, rows in plan.inputs.items():
             self._inputs[name] = records["inputs"][:, start : start + rows.width]
             self._storage[rows.buffer] = device_words[:, HEADER_WORDS + start :][:, : rows.width]
-            start += padded(rows.width)
+            start += in_whole_lines(rows.width)
         assign_storage(plan, capacity, self._storage, self._zeros)
 
         # What stays from step to step. Each has a row for a lane, but `masks` has one for a want.

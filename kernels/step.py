@@ -73,14 +73,14 @@ _WANT = _struct(
 HEADER_WORDS = 32
 
 
-def padded(words: int) -> int:
+def in_whole_lines(words: int) -> int:
     """Inputs start on 64-byte lines, which wide loads need."""
     return round_up(words, 16)
 
 
 def record_dtype(plan: Plan) -> np.dtype[np.void]:
     """Record n holds row n, segment n and want n, so one copy of the first few uploads a step."""
-    inputs = sum(padded(rows.width) for rows in plan.inputs.values())
+    inputs = sum(in_whole_lines(rows.width) for rows in plan.inputs.values())
     return np.dtype(
         {
             "names": ["row", "segment", "want", "inputs"],

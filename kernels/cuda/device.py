@@ -161,7 +161,7 @@ class Device:
         return lambda: graph.launch(stream)
 
 
-class Tally(Device):
+class DryRun(Device):
     """Counts the memory that a load would take on `device`. It takes none, and packs no weight."""
 
     def __init__(self, device: Device) -> None:

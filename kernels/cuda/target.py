@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cuda import abi, tiling
 from greenroom.kernels.cuda.binding import Binder, page_numbers
-from greenroom.kernels.cuda.device import Device, DeviceMatrix, Tally
+from greenroom.kernels.cuda.device import Device, DeviceMatrix, DryRun
 from greenroom.kernels.cuda.fast import FastKernels, blaming
 from greenroom.kernels.cuda.source import Kernel
 from greenroom.kernels.cuda.weights import Weights
@@ -50,11 +50,11 @@ class CudaTarget:
 
     def footprint(self, plan: Plan, capacity: Capacity) -> int:
         """The bytes of device memory that `load` and its steps would take, found by a dry run."""
-        tally = Tally(self.gpu)
+        dry_run = DryRun(self.gpu)
         CudaExecutor(
-            plan, capacity, tally, {}, self.fast, kv_formats(plan, self._kv_dtype)
+            plan, capacity, dry_run, {}, self.fast, kv_formats(plan, self._kv_dtype)
         ).allocate()
-        return tally.nbytes
+        return dry_run.nbytes
 
     def load(self, plan: Plan, capacity: Capacity) -> Executor:
         formats = kv_formats(plan, self._kv_dtype)

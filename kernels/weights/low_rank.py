@@ -63,9 +63,8 @@ def _columns(adapters: Adapters) -> Array:
 def _laid_out(adapters: Adapters) -> tuple[Array, int]:
     """The table without its scales, and where the numbers end."""
     table = np.zeros((1 + len(adapters.factors), strips_in_all(adapters)), ENTRY)
-    parts = np.append(np.repeat(range(len(adapters.widths)), adapters.widths), -1)[
-        _columns(adapters)
-    ]
+    weight_of_column = np.append(np.repeat(range(len(adapters.widths)), adapters.widths), -1)
+    parts = weight_of_column[_columns(adapters)]
     for line, own in zip(table[1:], adapters.factors, strict=True):
         ranks = np.array([*(each.rank if each else 0 for each in own), 0])
         ends, (down, up) = ranks.cumsum(), np.split(line, [strips_down(adapters)])
@@ -89,9 +88,8 @@ def _in_strips(adapters: Adapters, own: Own) -> tuple[Array, Array]:
             lines = slice(low, low := low + factors.rank)
             down[:, lines], up[lines, column : column + width] = factors.load()
         column += width
-    return down.reshape(len(down), -1, STRIP).swapaxes(0, 1), up[:, _columns(adapters)].swapaxes(
-        0, 1
-    )
+    by_line = down.reshape(len(down), -1, STRIP), up[:, _columns(adapters)]
+    return by_line[0].swapaxes(0, 1), by_line[1].swapaxes(0, 1)
 
 
 def _gain(numbers: Array) -> float:

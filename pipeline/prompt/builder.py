@@ -32,7 +32,7 @@ from greenroom.pipeline.prompt.text.framing import framing_tokens
 from greenroom.pipeline.prompt.text.template import ChatTemplate
 from greenroom.pipeline.prompt.text.template_options import TemplateOptions
 from greenroom.pipeline.prompt.text.templates import ChatTemplates
-from greenroom.pipeline.prompt.text.thinking.base import Stage, Thinking
+from greenroom.pipeline.prompt.text.thinking.base import Thinking, ThoughtStage
 from greenroom.pipeline.prompt.text.thinking.channels import Harmony
 from greenroom.pipeline.prompt.text.thinking.tags import Tagged
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
@@ -65,7 +65,7 @@ class Prompt:
     warnings: Sequence[str] = ()  # of what the model does not see as it was given
     salt: bytes = b""
     adapter: Adapter | None = None
-    stage: Stage = Stage.OVER  # of the thinking, where the prompt ends
+    stage: ThoughtStage = ThoughtStage.OVER  # where the prompt ends
     # A video's features reach the embedding as a picture's do, so its placeholder stands for that.
     stand_ins: Mapping[int, int] = field(default_factory=dict)
 
@@ -184,7 +184,7 @@ class PromptBuilder:
         options = replace(options, variables=tokenizer.guard(options.variables))
         text = template.render(messages, markers, tools, options)
         begun = text_of(messages[-1]) if options.continues else ""
-        stage = self.thinking.stage(text, begun) if self.thinking else Stage.OVER
+        stage = self.thinking.stage(text, begun) if self.thinking else ThoughtStage.OVER
 
         attached = {name: intakes[name].attach(sources[name], resolution) for name in sources}
         words, order, given = _parted(text, intakes, attached)

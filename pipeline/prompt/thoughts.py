@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection
 
 from greenroom.pipeline.prompt.builder import PromptBuilder
 from greenroom.pipeline.prompt.text.template_options import TemplateOptions
-from greenroom.pipeline.prompt.text.thinking.base import Stage, Thinking
+from greenroom.pipeline.prompt.text.thinking.base import Thinking, ThoughtStage
 
 
 def with_thoughts(
     grammar: str | None,
     budget: int | None,
     builder: PromptBuilder,
-    stage: Stage,
+    stage: ThoughtStage,
     template: TemplateOptions,
     ends: Collection[int],
 ) -> str | None:
@@ -22,7 +22,7 @@ def with_thoughts(
     # A template's own switch is trusted, unless a constraint could push the model into a thought.
     if is_off and (grammar or not builder.templates.read("enable_thinking")):
         budget = 0
-    may_think = builder.thinks or stage is Stage.OPEN
+    may_think = builder.thinks or stage is ThoughtStage.OPEN
     if builder.thinking is None or not may_think or (grammar, budget) == (None, None):
         return grammar
     return builder.thinking.grammar(grammar, stage, budget, ends)

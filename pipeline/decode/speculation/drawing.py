@@ -104,10 +104,8 @@ class Drawing(Proposer, Generic[S]):
         began = time.perf_counter()
         picks = (outcome := self._decoder.step(chunks)).picks()
         if all(chunk.end - chunk.start <= 2 for chunk in chunks):
-            taken = time.perf_counter() - began
-            self._step_seconds += (
-                min(taken, 2 * self._step_seconds or taken) - self._step_seconds
-            ) / 4
+            taken = min(time.perf_counter() - began, 2 * self._step_seconds or math.inf)
+            self._step_seconds += (taken - self._step_seconds) / 4
         return [s for s, pick in zip(drawing, picks, strict=True) if self._extend(s, pick)], outcome
 
     def _extend(self, shadow: S, pick: Array) -> bool:

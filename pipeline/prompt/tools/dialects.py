@@ -43,7 +43,7 @@ class Dialect:
     arguments_key: str = "arguments"
     id_length: int | None = None  # if its template insists on one
     spell: Callable[[list[ToolCall]], list[str]] = _json_list  # what follows each opening
-    has_channels: bool = False  # the markers are what `ChannelReader` makes of the model's own
+    has_channels: bool = False  # the markers are what `Harmony.reader` makes of the model's own
 
     @property
     def markers(self) -> list[str]:

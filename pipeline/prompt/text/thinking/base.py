@@ -7,12 +7,11 @@ from enum import Enum, auto
 
 ANY_TOKENS = "<[*]>*"
 
-_STRING = re.compile(
-    r'"(?:[^"\\]|\\.)*+"?'
-)  # one that is left open is not searched again and again
+# One that is left open is not searched again and again.
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
 
-class Stage(Enum):
+class ThoughtStage(Enum):
     """How far the thinking is where the prompt ends."""
 
     AHEAD = auto()  # the model may open a thought
@@ -49,15 +48,15 @@ class Thinking(ABC):
     closing: str  # the answer follows this
 
     @abstractmethod
-    def stage(self, prompt: str, begun: str) -> Stage:
+    def stage(self, prompt: str, begun: str) -> ThoughtStage:
         """`begun` is the end of the prompt that the caller wrote as the start of the answer."""
 
     @abstractmethod
-    def reader(self, stage: Stage) -> ThoughtReader | None: ...
+    def reader(self, stage: ThoughtStage) -> ThoughtReader | None: ...
 
     @abstractmethod
     def grammar(
-        self, answer: str | None, stage: Stage, budget: int | None, ends: Collection[int]
+        self, answer: str | None, stage: ThoughtStage, budget: int | None, ends: Collection[int]
     ) -> str | None:
         """Thoughts of at most `budget` tokens, none of them among the `ends` of a turn, and then
         what the grammar `answer` allows, or else anything.

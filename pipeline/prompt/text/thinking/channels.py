@@ -11,9 +11,9 @@ from collections.abc import Collection, Mapping
 
 from greenroom.pipeline.prompt.text.thinking.base import (
     ANY_TOKENS,
-    Stage,
     Thinking,
     ThoughtReader,
+    ThoughtStage,
     as_rule,
     names_token,
     tokens_but,
@@ -39,18 +39,18 @@ class Harmony(Thinking):
         is_spoken = CHANNEL in template and added.keys() >= {START, CHANNEL, MESSAGE, END}
         return Harmony(added) if is_spoken else None
 
-    def stage(self, prompt: str, begun: str) -> Stage:
-        return Stage.OVER if begun or prompt.endswith(FINAL) else Stage.AHEAD
+    def stage(self, prompt: str, begun: str) -> ThoughtStage:
+        return ThoughtStage.OVER if begun or prompt.endswith(FINAL) else ThoughtStage.AHEAD
 
-    def reader(self, stage: Stage) -> ThoughtReader:
+    def reader(self, stage: ThoughtStage) -> ThoughtReader:
         markers = {number: name for name, number in self._ids.items()}
-        return _ChannelReader(markers, is_in_body=stage is Stage.OVER)
+        return _ChannelReader(markers, is_in_body=stage is ThoughtStage.OVER)
 
     def grammar(
-        self, answer: str | None, stage: Stage, budget: int | None, ends: Collection[int]
+        self, answer: str | None, stage: ThoughtStage, budget: int | None, ends: Collection[int]
     ) -> str | None:
         """One that names no channel is for the final one."""
-        if stage is Stage.OVER:
+        if stage is ThoughtStage.OVER:
             return answer
         start, channel, message, end = (
             f"<[{self._ids[n]}]>" for n in (START, CHANNEL, MESSAGE, END)

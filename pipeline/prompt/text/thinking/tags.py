@@ -7,9 +7,9 @@ from typing import NamedTuple
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.text.thinking.base import (
     ANY_TOKENS,
-    Stage,
     Thinking,
     ThoughtReader,
+    ThoughtStage,
     as_rule,
     names_token,
     tokens_but,
@@ -46,39 +46,41 @@ class Tagged(Thinking):
         tokens = [tags for tags in _KNOWN if tags.opening in added and tags.closing in added]
         return next((Tagged(tags, template, added) for tags in written + tokens), None)
 
-    def stage(self, prompt: str, begun: str) -> Stage:
+    def stage(self, prompt: str, begun: str) -> ThoughtStage:
         opening, closing, label = self._tags
         if begun:
             is_open = begun.lstrip().startswith(opening) and closing not in begun
-            return Stage.OPEN if is_open else Stage.OVER
+            return ThoughtStage.OPEN if is_open else ThoughtStage.OVER
         end = prompt.rstrip() if self.is_expected else ""
         if end.endswith(opening + label):
-            return Stage.OPEN
-        return Stage.OVER if end.endswith(closing) else Stage.AHEAD
+            return ThoughtStage.OPEN
+        return ThoughtStage.OVER if end.endswith(closing) else ThoughtStage.AHEAD
 
-    def reader(self, stage: Stage) -> ThoughtReader | None:
-        if stage is Stage.OVER:
+    def reader(self, stage: ThoughtStage) -> ThoughtReader | None:
+        if stage is ThoughtStage.OVER:
             return None
-        return _TagReader(self._tags, self._ids, is_open=stage is Stage.OPEN)
+        return _TagReader(self._tags, self._ids, is_open=stage is ThoughtStage.OPEN)
 
     def grammar(
-        self, answer: str | None, stage: Stage, budget: int | None, ends: Collection[int]
+        self, answer: str | None, stage: ThoughtStage, budget: int | None, ends: Collection[int]
     ) -> str | None:
-        has_no_thought = stage is Stage.OVER or (stage is Stage.AHEAD and budget == 0 and answer)
+        has_no_thought = stage is ThoughtStage.OVER or (
+            stage is ThoughtStage.AHEAD and budget == 0 and answer
+        )
         if has_no_thought or (answer and self._is_about_thoughts(answer)):
             return answer
         if not self._ids:
             return self._spelt_out(answer, stage, budget)
         opening, closing = self._ids.values()
         thought = f"{tokens_but({opening, closing, *ends}, budget)} <[{closing}]>"
-        if answer is None and stage is Stage.OPEN:
+        if answer is None and stage is ThoughtStage.OPEN:
             return f"start: {thought} {ANY_TOKENS}"
         if answer is None:
             thinks = "" if budget == 0 else f"<[{opening}]> {thought} | "
             return f"start: ({thinks}<[^{opening}]>) {ANY_TOKENS}"
         return _joined(f"<[{opening}]>", thought, stage, answer)
 
-    def _spelt_out(self, answer: str | None, stage: Stage, budget: int | None) -> str:
+    def _spelt_out(self, answer: str | None, stage: ThoughtStage, budget: int | None) -> str:
         if answer is None or budget is not None:
             raise InputError("this model's thinking cannot be limited, as no token ends it")
         opening, closing = map(json.dumps, self._tags[:2])
@@ -88,8 +90,8 @@ class Tagged(Thinking):
         return bool(self._ids) and names_token(grammar, self.closing, self._ids[self.closing])
 
 
-def _joined(opening: str, thought: str, stage: Stage, answer: str) -> str:
-    before = f"{thought} {_GAP}" if stage is Stage.OPEN else f"({opening} {thought} {_GAP})?"
+def _joined(opening: str, thought: str, stage: ThoughtStage, answer: str) -> str:
+    before = f"{thought} {_GAP}" if stage is ThoughtStage.OPEN else f"({opening} {thought} {_GAP})?"
     return f"start: {before} answer\n{as_rule('answer', answer)}"
 
 

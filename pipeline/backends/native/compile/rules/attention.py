@@ -19,7 +19,7 @@ from greenroom.pipeline.backends.native.compile.rules.node import (
     Input,
     Node,
     expect,
-    padded,
+    fixed_inputs,
     vector,
 )
 from greenroom.pipeline.backends.native.compile.rules.rotary import look_up
@@ -28,7 +28,7 @@ from greenroom.pipeline.package.graph import window_of
 
 
 def standard(node: Node, *inputs: Input) -> list[Input]:
-    query, key, value, mask, *past = padded(inputs, 6, "past_value")
+    query, key, value, mask, *past = fixed_inputs(inputs, 6, "past_value")
     is_causal = node.settings(is_causal=[0, 1])["is_causal"]
     node.settings(left_window_size=[-1], right_window_size=[-1])
     heads = node.attributes.get("q_num_heads"), node.attributes.get("kv_num_heads")
@@ -38,7 +38,7 @@ def standard(node: Node, *inputs: Input) -> list[Input]:
 
 
 def multi_head(node: Node, *inputs: Input) -> list[Input]:
-    query, key, value, bias, padding, mask, *past = padded(inputs, 8, "past_value")
+    query, key, value, bias, padding, mask, *past = fixed_inputs(inputs, 8, "past_value")
     require(not (bias or padding), "bias and key_padding_mask are not supported")
     is_causal = node.settings(unidirectional=[0, 1])["unidirectional"]
     heads, query = (node.attributes["num_heads"],) * 2, vector(query, "Q")
@@ -47,7 +47,7 @@ def multi_head(node: Node, *inputs: Input) -> list[Input]:
 
 def projecting(node: Node, *inputs: Input) -> list[Input]:
     """Microsoft's Attention, which has the product that gives Q, K and V inside it."""
-    x, weight, bias = padded(inputs, 3, "the bias")
+    x, weight, bias = fixed_inputs(inputs, 3, "the bias")
     node.settings(unidirectional=[0], do_rotary=[0])
     require(len(set(node.attributes.get("qkv_hidden_sizes", []))) <= 1, "V's heads are not K's")
     [product] = arithmetic.matmul(node, x, weight)
@@ -106,8 +106,10 @@ def _head_size(x: PerToken, heads: int | None) -> int:
 
 
 def group_query(node: Node, *inputs: Input) -> list[Input]:
-    query, key, value, *past, last, total, cos, sin, positions, mask = padded(inputs[:11], 11, "")
-    sinks, *kv_scales, q_norm, k_norm = padded(inputs[11:], 5, "the heads' norms")
+    query, key, value, *past, last, total, cos, sin, positions, mask = fixed_inputs(
+        inputs[:11], 11, ""
+    )
+    sinks, *kv_scales, q_norm, k_norm = fixed_inputs(inputs[11:], 5, "the heads' norms")
     require(not any(kv_scales), "quantised KV is not supported")
     settings = node.settings(
         smooth_softmax=[-1, 0, 1],

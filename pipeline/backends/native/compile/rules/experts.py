@@ -18,7 +18,7 @@ from greenroom.pipeline.backends.native.compile.rules.node import (
     Input,
     Node,
     expect,
-    padded,
+    fixed_inputs,
     vector,
 )
 from greenroom.pipeline.backends.native.compile.rules.norms import reduced_input
@@ -77,12 +77,12 @@ def reduce_sum(node: Node, x: Input, axes: Input = None) -> list[Input]:
 
 
 def gated_add(node: Node, *inputs: Input) -> list[Input]:
-    x, y, gate = (vector(value, "each input") for value in padded(inputs, 3, "the gate"))
+    x, y, gate = (vector(value, "each input") for value in fixed_inputs(inputs, 3, "the gate"))
     return [x.holding(node.emit(plan.Mix(y.rows, gate.rows, Rows.new(y.rows.width), x.rows)))]
 
 
 def mixture(node: Node, *inputs: Input) -> list[Input]:
-    x, router, *parts = padded(inputs, 8, "fc3_experts_bias")
+    x, router, *parts = fixed_inputs(inputs, 8, "fc3_experts_bias")
 
     def read(number: int) -> _Stack:
         return _float_stack(*parts[2 * number : 2 * number + 2])
@@ -92,7 +92,7 @@ def mixture(node: Node, *inputs: Input) -> list[Input]:
 
 def gelu_mixture(node: Node, *inputs: Input) -> list[Input]:
     """The converter's own operator, which is told each token's experts and their shares."""
-    *per_token, ups, downs = padded(inputs, 5, "downs")
+    *per_token, ups, downs = fixed_inputs(inputs, 5, "downs")
     x, choices, shares = (vector(value, "each of x, choices and shares") for value in per_token)
     gate, up = map(_float_stack(ups).columns, _BY_TURNS)
     stacks = gate, _float_stack(downs), up
@@ -110,7 +110,7 @@ def _float_stack(matrices: Input, bias: Input = None) -> _Stack:
 
 
 def quantized_mixture(node: Node, *inputs: Input) -> list[Input]:
-    x, router, *parts = padded(inputs, 17, "fc2_global_scale")
+    x, router, *parts = fixed_inputs(inputs, 17, "fc2_global_scale")
     zeros, router_weights, factors = parts[9:12], parts[12], [*parts[13:], None]
     require(not router_weights, "router_weights is not supported")
     is_fp4 = node.settings(quant_type=["int", "fp4"])["quant_type"] == "fp4"

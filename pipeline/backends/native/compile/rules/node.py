@@ -142,7 +142,7 @@ def vector(value: Input, role: str) -> PerToken:
     return x
 
 
-def padded(inputs: Sequence[Input], count: int, last: str) -> list[Input]:
+def fixed_inputs(inputs: Sequence[Input], count: int, last: str) -> list[Input]:
     """Exactly `count` inputs, of which `last` names the last."""
     require(not any(inputs[count:]), f"inputs past {last} are not supported")
     return [*inputs, *[None] * count][:count]

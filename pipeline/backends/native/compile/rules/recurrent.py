@@ -11,14 +11,14 @@ from greenroom.pipeline.backends.native.compile.rules.node import (
     Input,
     Node,
     expect,
-    padded,
+    fixed_inputs,
     vector,
 )
 from greenroom.pipeline.backends.native.compile.values import PerToken
 
 
 def convolution(node: Node, *inputs: Input) -> list[Input]:
-    x, weight, bias, past = padded(inputs, 4, "past_state")
+    x, weight, bias, past = fixed_inputs(inputs, 4, "past_state")
     x = expect(x, PerToken, "the input")
     settings = node.settings(
         activation=["none", "silu", "swish"],
@@ -63,7 +63,7 @@ def gates(node: Node, a: Input, bias: Input, scale: Input, b: Input = None) -> l
 
 def linear_attention(node: Node, *inputs: Input) -> list[Input]:
     node.settings(update_rule=["gated_delta"], state_window=[0])
-    query, key, value, past, decay, beta = padded(inputs, 6, "beta")
+    query, key, value, past, decay, beta = fixed_inputs(inputs, 6, "beta")
     roles = {"Q": query, "K": key, "V": value, "the decay": decay, "beta": beta}
     q, k, v, g, b = (vector(x, role) for role, x in roles.items())
     size = q.rows.width // operator.index(node.attributes["q_num_heads"])
