@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.rounding import ceil_div
 
 NO_TOKEN = -1  # every logit was NaN or -inf
 MAX_ALTERNATIVES = 20
@@ -54,6 +55,10 @@ class Want(NamedTuple):
     def is_adjusted(self) -> bool:
         is_masked = self.allowed is not None or self.rivals_from > 0
         return is_masked or self.is_penalised or self.bias is not None or self.scores_adjusted
+
+
+def mask_words(vocabulary: int) -> int:
+    return ceil_div(vocabulary, 32)
 
 
 def mask_of(is_allowed: Array) -> Array:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.draw import mask_words
 from greenroom.kernels.plan import RECURRENT, Buffer, CacheGroup, Ops, Plan, Rows
-from greenroom.kernels.rounding import ceil_div
 from greenroom.kernels.step import HEADER_WORDS, Extent, Segment, fill, in_whole_lines
 from greenroom.kernels.storage import Capacity, assign_storage
 
@@ -44,7 +44,7 @@ class Executor(ABC):
         self.tables = {group: self._zeros(capacity.table_shape(group), np.int32) for group in paged}
         self.history = self._zeros((lanes, capacity.context + 1), np.int32)
         self.biases = self._zeros((lanes, vocabulary))
-        self.masks = self._zeros((capacity.wanted, ceil_div(vocabulary, 32)), np.uint32)
+        self.masks = self._zeros((capacity.wanted, mask_words(vocabulary)), np.uint32)
         self.adjusted = self._zeros((capacity.wanted, vocabulary))  # from Sample to Score
         self._sent_biases: dict[int, Array] = {}
 

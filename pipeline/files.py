@@ -51,6 +51,21 @@ def is_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113
 
 
+def is_folder(path: Path) -> bool:
+    """Likewise."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def exists(path: Path) -> bool:
+    """Likewise."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
+def typed_path(text: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, it leaves an unknown `~user` as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def read_text(
     path: Path, error: type[GreenroomError] = ModelError, limit: int = MAX_CONFIG_BYTES
 ) -> str:

@@ -37,7 +37,7 @@ class Line:
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.depth, BLOCK * self.strip_octets) * self.strip_octets
+        return round_up(ceil_div(self.depth, BLOCK), self.strip_octets)
 
     @property
     def strips(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.plan.operands import Rows, require
+from greenroom.kernels.rounding import round_up
 
 STRIP = 16  # columns of a factor that the kernels take together
 
@@ -39,7 +40,7 @@ class Adapters:
     def low_width(self) -> int:
         """Whole strips for any adapter's ranks, and then a column for its number."""
         most = max(sum(each.rank for each in own if each) for own in self.factors)
-        return most + -most % STRIP + 1
+        return round_up(most, STRIP) + 1
 
 
 @dataclass(frozen=True, eq=False)

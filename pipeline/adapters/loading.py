@@ -1,7 +1,6 @@
 """Giving a model its adapters, once each is known to fit it."""
 
 import logging
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,7 +9,7 @@ from pathlib import Path
 from greenroom.pipeline.adapters.changes import blaming, changes_to
 from greenroom.pipeline.adapters.config import AdapterConfig
 from greenroom.pipeline.errors import ModelError
-from greenroom.pipeline.files import is_file
+from greenroom.pipeline.files import is_file, is_folder
 from greenroom.pipeline.package.adapter import UNNAMED, Adapter
 from greenroom.pipeline.package.fingerprint import adapter_digest, content_hash
 from greenroom.pipeline.package.graph import Graph
@@ -55,7 +54,7 @@ def base_of(folder: Path, locate: Callable[[str, str | None], Path]) -> Path:
 
 def _published(base: str, revision: str | None) -> tuple[str, str | None]:
     """Trainers note what they loaded, which may be of no use anywhere else."""
-    if (cached := _SNAPSHOT.fullmatch(base)) and not os.path.isdir(base):  # noqa: PTH112
+    if (cached := _SNAPSHOT.fullmatch(base)) and not is_folder(Path(base)):
         base, revision = cached["name"].replace("--", "/"), cached["commit"]
     if twin := _BITSANDBYTES_TWIN.fullmatch(base):
         logger.warning("the adapter's base, %s, does not convert; using %s", base, twin["name"])

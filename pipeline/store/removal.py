@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from greenroom.pipeline.errors import GreenroomError, InputError
-from greenroom.pipeline.files import home, writing_to
+from greenroom.pipeline.files import home, typed_path, writing_to
 from greenroom.pipeline.package import packed
 from greenroom.pipeline.package.holds import Hold
 from greenroom.pipeline.store import downloads
@@ -21,7 +21,7 @@ _SHORTEST_COMMIT = 3
 
 def find(model: str, revision: str | None = None) -> list[Entry]:
     """By a name that `list` shows, or by any path to the same folder."""
-    entries, folder = inventory(), Path(os.path.realpath(os.path.expanduser(model)))  # noqa: PTH111
+    entries, folder = inventory(), Path(os.path.realpath(typed_path(model)))
     places = {folder}
     with suppress(OSError):  # converted before sources were noted
         places.add(local_package(folder).resolve())

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from greenroom.pipeline.errors import GreenroomError, ModelError
-from greenroom.pipeline.files import home, is_file, write_atomically
+from greenroom.pipeline.files import exists, home, is_file, is_folder, typed_path, write_atomically
 from greenroom.pipeline.package import adapter
 from greenroom.pipeline.package.fingerprint import weights_fingerprint
 from greenroom.pipeline.package.holds import Hold
@@ -41,11 +41,10 @@ def locate(
     `refresh` asks anyway, and also converts a damaged package again.
     """
     convert = functools.partial(convert_once, mend=refresh, progress=progress)
-    # os.path, unlike pathlib, raises nothing for an overlong name or an unknown ~user.
-    name, folder = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111
-    if name and os.path.isdir(folder):  # noqa: PTH112
+    name, folder = os.fspath(model), typed_path(model)
+    if name and is_folder(folder):
         return _from_folder(folder, variant, convert)
-    if os.path.exists(folder):  # noqa: PTH110
+    if exists(folder):
         raise ModelError(f"{name!r} is not a model: give its folder or its Hugging Face name")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
         raise ModelError(f"there is no folder {name!r}, and that is not a Hugging Face name")
@@ -65,11 +64,11 @@ def locate(
 
 def unconverted(model: str, revision: str | None) -> Path | None:
     """The folder with the config of a checkpoint that has no package yet. It fetches no weights."""
-    if model and os.path.isdir(folder := Path(os.path.expanduser(model))):  # noqa: PTH111, PTH112
+    if model and is_folder(folder := typed_path(model)):
         is_other = is_described(folder) or (has_graphs(folder) and not holds_weights(folder))
         if is_other or is_adapter(folder) or is_described(local_package(folder)):
             return None
-    elif _HUB_NAME.fullmatch(model) and not os.path.exists(model):  # noqa: PTH110
+    elif _HUB_NAME.fullmatch(model) and not exists(Path(model)):
         from greenroom.pipeline.store import hub
 
         if _follow(_ref(model, revision, None)):
@@ -89,8 +88,8 @@ def holds_weights(checkpoint: Path) -> bool:
 
 def locate_adapter(source: str) -> Path:
     """A folder, or `owner/name[/folder][@revision]`. A model given by mistake is not downloaded."""
-    folder = Path(os.path.expanduser(source))  # noqa: PTH111
-    if os.path.exists(folder):  # noqa: PTH110
+    folder = typed_path(source)
+    if exists(folder):
         if not is_file(folder / adapter.CONFIG_FILE):
             inner = folder.glob(f"*/{adapter.CONFIG_FILE}")
             raise adapter.not_an_adapter(source, (str(path.relative_to(folder)) for path in inner))

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.rounding import ceil_div
+from greenroom.kernels.draw import mask_words
 from greenroom.pipeline.errors import InputError, ModelError, one_line
 from greenroom.pipeline.package.spec import PipelineSpec
 from greenroom.pipeline.prompt.text.vocabulary import whole_tokenizer_json
@@ -69,7 +69,7 @@ class Constraint:
         if self._allowed is None:
             mask = self._matcher.compute_bitmask()
             self._check()
-            self._allowed = np.frombuffer(mask, np.uint32, ceil_div(self._tokenizer.vocab_size, 32))
+            self._allowed = np.frombuffer(mask, np.uint32, mask_words(self._tokenizer.vocab_size))
         return self._allowed
 
     def forced(self) -> int | None:

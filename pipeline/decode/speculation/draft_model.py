@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from greenroom.kernels.draw import Want
-from greenroom.kernels.rounding import ceil_div
+from greenroom.kernels.draw import Want, mask_words
 from greenroom.pipeline.backends.seams import Chunk, PipelineDecoderComponent
 from greenroom.pipeline.decode.job import Job
 from greenroom.pipeline.decode.scheduler import Scheduler
@@ -112,7 +111,7 @@ class DraftModel(Drawing[_Shadow]):
         if bias is not None and len(bias) != self._vocabulary:
             bias = None
         if allowed is not None:
-            words = ceil_div(self._vocabulary, 32)
+            words = mask_words(self._vocabulary)
             allowed = np.pad(allowed[:words], (0, max(0, words - len(allowed))))
         return want._replace(bias=bias, allowed=allowed)
 

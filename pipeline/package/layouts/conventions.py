@@ -60,6 +60,13 @@ def modality_by_inputs(names: Iterable[str]) -> str | None:
     return None
 
 
+def encoder_modality(inputs: Iterable[str]) -> str:
+    """Of an encoder that the decoder attends to."""
+    if (modality := modality_by_inputs(inputs)) is None:
+        raise ModelError("an encoder of text is not supported, only of sound or pictures")
+    return modality
+
+
 def is_kv(name: str, port: Port) -> bool:
     """Whether a carried tensor grows with the tokens. The other kind is replaced whole."""
     words = set(re.split("[^a-z]+", name.replace("past_key_values", "")))

@@ -6,10 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.files import file_within, read_settings
 from greenroom.pipeline.package.graph import Graph
-from greenroom.pipeline.package.layouts.conventions import DECODER, Part, modality_by_inputs, wire
+from greenroom.pipeline.package.layouts.conventions import DECODER, Part, encoder_modality, wire
 from greenroom.pipeline.package.layouts.generation import Generation
 from greenroom.pipeline.package.settings import Section, TokenIds, Unsupported
 from greenroom.pipeline.package.spec import PipelineSpec
@@ -73,9 +72,7 @@ def read(folder: Path) -> PipelineSpec:
         parts["audio_encoder"] = part(model.speech, "audio")
     if model.encoder:
         encoder = part(model.encoder)
-        modality = modality_by_inputs([*encoder.graph.inputs, *encoder.inputs])
-        if modality is None:
-            raise ModelError("an encoder of text is not supported, only of sound or pictures")
+        modality = encoder_modality([*encoder.graph.inputs, *encoder.inputs])
         parts["encoder"] = replace(encoder, modality=modality)
     if model.embedding:
         parts["embedding"] = part(model.embedding, every_step=True)

@@ -8,7 +8,7 @@ from pydantic import PositiveInt, model_validator
 from greenroom.pipeline.errors import ModelError
 from greenroom.pipeline.files import file_within
 from greenroom.pipeline.package.graph import Graph
-from greenroom.pipeline.package.layouts.conventions import DECODER, Part, modality_by_inputs, wire
+from greenroom.pipeline.package.layouts.conventions import DECODER, Part, encoder_modality, wire
 from greenroom.pipeline.package.layouts.generation import Generation
 from greenroom.pipeline.package.layouts.splice import splice
 from greenroom.pipeline.package.layouts.variants import choose, graph_files
@@ -71,9 +71,7 @@ def read(folder: Path, variant: str | None) -> PipelineSpec:
 
 def _cross_attended(graphs: dict[str, Graph], decoder: Graph) -> dict[str, Part]:
     encoder = graphs["encoder_model"]
-    modality = modality_by_inputs(encoder.inputs)
-    if modality is None:
-        raise ModelError("an encoder of text is not supported, only of sound or pictures")
+    modality = encoder_modality(encoder.inputs)
     roles = {"encoder_hidden_states": "last_hidden_state"}
     parts = {"encoder": Part(encoder, modality=modality, outputs=roles)}
     # Of the unmerged pair, only the graph without a past projects the encoder's rows to cross-KV.

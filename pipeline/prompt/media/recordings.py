@@ -1,15 +1,20 @@
 """The file of a sound or a video, which may be of any length, and so stays where it is."""
 
 import io
+import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from greenroom.pipeline.errors import InputError, one_line
 
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
 MAX_PIPED_BYTES = 1 << 30
+SPLICE_SECONDS = 10.0  # in a broadcast, a larger jump is where another recording begins
 
 Content = Path | bytes | io.IOBase  # the last is an open file on disk, which its owner closes
 
@@ -66,6 +71,15 @@ def reading(content: Content, name: str) -> Iterator[io.BytesIO | io.BufferedRea
             yield file
     except OSError as error:
         raise InputError(f"cannot read {name}: {one_line(error)}") from error
+
+
+def without_warnings(items: Iterable[T | str], name: str) -> Iterator[T]:
+    """A decoder in isolation cannot log, so it gives its warnings among its results."""
+    for item in items:
+        if isinstance(item, str):
+            logger.warning("%s: %s", name, item)
+        else:
+            yield item
 
 
 def _reopened(file: io.IOBase) -> io.BufferedReader:

@@ -25,6 +25,7 @@ Factor = Annotated[int, Field(ge=1, le=8)]
 TokenCount = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 MAX_FPS = 1000
 MAX_VIDEO_PIXELS = 1 << 28
 

@@ -32,8 +32,8 @@ class Gemma4Video(VideoProcessor):
     def layout(self, reel: Reel, resolution: Resolution) -> Layout:
         frames = self._frames(reel, resolution)
         columns, rows = self.still.tokens(reel.size, resolution)
-        times = (divmod(int(reel.time_of(frame)), 60) for frame in frames)
-        text = " ".join(f"{m:02}:{s:02} {self.markup.spell(columns * rows)}" for m, s in times)
+        picture = self.markup.spell(columns * rows)
+        text = " ".join(f"{reel.clock_at(frame)} {picture}" for frame in frames)
         return Layout(text, len(frames), (len(frames), rows, columns), excerpt=tuple(frames))
 
     def prepare(self, video: Video, resolution: Resolution) -> Iterator[Tensors]:
@@ -46,5 +46,4 @@ class Gemma4Video(VideoProcessor):
             wanted = min(int(reel.count / float(reel.rate) * resolution.fps), _MOST_FRAMES)
         columns, rows = self.still.tokens(reel.size, resolution)
         fitting = resolution.video_pixels // (columns * rows * self.still.cell**2)
-        count = max(1, min(wanted, reel.count, fitting))
-        return [number * reel.count // count for number in range(count)]
+        return reel.evenly_spread(max(1, min(wanted, reel.count, fitting)))

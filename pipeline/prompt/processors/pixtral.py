@@ -9,6 +9,8 @@ from pydantic import AliasChoices, AliasPath, Field
 
 from greenroom.pipeline.package.spec import Tensors
 from greenroom.pipeline.prompt.processors.base import (
+    CLIP_MEAN,
+    CLIP_STD,
     Factor,
     ImageProcessor,
     Layout,
@@ -36,8 +38,8 @@ class PixtralLines(ImageProcessor):
     # The pictures' own section has a `patch_size` too, which transformers overrules with this one.
     patch: PatchSide = Field(default=16, validation_alias=AliasPath("processor", "patch_size"))
     spatial_merge_size: Factor = 1
-    image_mean: float | tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
-    image_std: Positive | tuple[Positive, Positive, Positive] = (0.26862954, 0.26130258, 0.27577711)
+    image_mean: float | tuple[float, float, float] = CLIP_MEAN
+    image_std: Positive | tuple[Positive, Positive, Positive] = CLIP_STD
     do_center_crop: Literal[False] = False
     image_break_token: str = "[IMG_BREAK]"
     image_end_token: Literal["[IMG_END]"] = "[IMG_END]"

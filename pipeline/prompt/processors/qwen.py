@@ -10,6 +10,8 @@ from pydantic import AliasChoices, AliasPath, Field
 
 from greenroom.pipeline.package.spec import Tensors
 from greenroom.pipeline.prompt.processors.base import (
+    CLIP_MEAN,
+    CLIP_STD,
     Factor,
     Grid,
     ImageProcessor,
@@ -42,8 +44,8 @@ class QwenPatches(ImageProcessor):
     patch_size: PatchSide = 14
     merge_size: Factor = 2
     temporal_patch_size: Factor = 2
-    image_mean: float | tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
-    image_std: Positive | tuple[Positive, Positive, Positive] = (0.26862954, 0.26130258, 0.27577711)
+    image_mean: float | tuple[float, float, float] = CLIP_MEAN
+    image_std: Positive | tuple[Positive, Positive, Positive] = CLIP_STD
 
     def layout(self, size: Size, resolution: Resolution) -> Layout:
         columns, rows = self.tokens(size, resolution)

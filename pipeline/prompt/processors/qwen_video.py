@@ -88,7 +88,7 @@ class _QwenVideo(VideoProcessor):
             if each < math.prod(cells):
                 cells = self._cells(reel.size, count, Resolution(max_pixels=each * cell_area))
             count = min(own_count, max(1, budget // math.prod(cells)) * self._depth)
-        return self._spread(reel.count, count), cells
+        return self._spread(reel, count), cells
 
     def _wanted(self, reel: Reel, fps: float | None) -> int:
         """Where neither the request nor the config says how many, transformers takes them all."""
@@ -107,7 +107,7 @@ class _QwenVideo(VideoProcessor):
         return int(min(wanted, self.max_frames, total))
 
     @abstractmethod
-    def _spread(self, total: int, count: int) -> list[int]: ...
+    def _spread(self, reel: Reel, count: int) -> list[int]: ...
 
     @abstractmethod
     def _cells(self, size: Size, count: int, resolution: Resolution) -> Size: ...
@@ -129,8 +129,8 @@ class Qwen2Video(_QwenVideo):
     def _at_rate(self, wanted: float, total: int) -> int:
         return super()._at_rate(wanted, total) // self._depth * self._depth
 
-    def _spread(self, total: int, count: int) -> list[int]:
-        return [number * total // count for number in range(count)]
+    def _spread(self, reel: Reel, count: int) -> list[int]:
+        return reel.evenly_spread(count)
 
     def _cells(self, size: Size, count: int, resolution: Resolution) -> Size:
         still = self.still
@@ -167,8 +167,8 @@ class Qwen3Video(_QwenVideo):
     fps: Positive | None = 2
     max_video_tokens: Annotated[int, Field(ge=1)] = 768
 
-    def _spread(self, total: int, count: int) -> list[int]:
-        frames: list[int] = np.linspace(0, total - 1, count).round().astype(int).tolist()
+    def _spread(self, reel: Reel, count: int) -> list[int]:
+        frames: list[int] = np.linspace(0, reel.count - 1, count).round().astype(int).tolist()
         return frames
 
     def _cells(self, size: Size, count: int, resolution: Resolution) -> Size:

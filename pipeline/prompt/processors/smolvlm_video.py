@@ -38,8 +38,7 @@ class SmolVlmVideo(VideoProcessor):
         frames = self._frames(reel, resolution)
         tile, length = self.still.layout(reel.size, _ONE_TILE).text, timedelta(0, int(reel.seconds))
         series = f"series of {_in_words(len(frames))} frames from a {length} [H:MM:SS] video"
-        times = (divmod(int(reel.time_of(frame)), 60) for frame in frames)
-        tiles = "".join(f"\nFrame from {m:02}:{s:02}:{tile}" for m, s in times)
+        tiles = "".join(f"\nFrame from {reel.clock_at(frame)}:{tile}" for frame in frames)
         text = f"You are provided the following {series}.\n{tiles}\n\n"
         return Layout(text, parts=len(frames), excerpt=tuple(frames))
 

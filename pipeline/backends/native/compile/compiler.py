@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from greenroom.kernels.plan import AppendKV, Ops, Plan
+from greenroom.kernels.plan import AppendKV, CumSum, Ops, Plan
 from greenroom.pipeline.backends.native.compile.fusion import fuse
 from greenroom.pipeline.backends.native.compile.rules.node import Tape
 from greenroom.pipeline.backends.native.compile.values import PerToken, Value, probes_for
 from greenroom.pipeline.backends.native.compile.walk import Lowering
+from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.package.graph import Graph
 
 
@@ -16,6 +17,10 @@ class Compiled:
     inputs: Mapping[str, PerToken]
     outputs: Mapping[str, PerToken]
     ops: Ops
+
+    def refuse_running_sums(self) -> None:
+        if any(isinstance(op, CumSum) for op in self.ops):
+            raise DeclinedError("a CumSum over tokens would need state between steps")
 
     def as_plan(self) -> Plan:
         """For a component whose every row gives an output."""

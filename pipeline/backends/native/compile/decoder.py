@@ -97,6 +97,7 @@ def lower_decoder(
     compiled = compile(
         graph, values, [*outputs, *io.queries], tape, quantising=quantising, lender=other
     )
+    compiled.refuse_running_sums()
     queries = {name: compiled.outputs[name].rows for name in io.queries}
     if spec.adapters:
         from greenroom.pipeline.adapters.changes import changes_to  # it imports the converter
@@ -120,7 +121,7 @@ def lower_decoder(
             for port, value in routed.items()
         ]
     moved = {tokens.rows.buffer: fed.columns(0, 1), positions.rows.buffer: fed.columns(1, 1)}
-    ops = [redirect(_adapt(op, spec), moved) for op in compiled.ops]
+    ops = [redirect(_with_imposed_window(op, spec), moved) for op in compiled.ops]
     prime, ops = _split_off(ops, [value.rows for value in frames.values()])
     drawn, picks = Rows.new(1), Rows.new(PICK_WIDTH)
     banned = tuple(spec.placeholders.values())
@@ -207,9 +208,7 @@ def _split_off(ops: Sequence[Op], sources: Sequence[Rows]) -> tuple[list[Op], li
     return own, [op for op in ops if op.out.buffer not in derived]
 
 
-def _adapt(op: Op, spec: PipelineSpec) -> Op:
-    if isinstance(op, plan.CumSum):
-        raise DeclinedError("a CumSum over tokens would need state between steps")
+def _with_imposed_window(op: Op, spec: PipelineSpec) -> Op:
     if isinstance(op, plan.Attend) and spec.io.window and not op.cache.length:
         return replace(op, window=spec.io.window, sinks=spec.io.sinks)
     return op

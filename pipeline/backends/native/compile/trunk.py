@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 import onnx
 
-from greenroom.kernels.plan import AppendKV, Attend, Cache, CumSum, Op, Ops, Plan, reads
+from greenroom.kernels.plan import AppendKV, Attend, Cache, Op, Ops, Plan, reads
 from greenroom.pipeline.backends.native.compile.compiler import compile
 from greenroom.pipeline.backends.native.compile.ranges import Ranges, ranges_behind
 from greenroom.pipeline.backends.native.compile.rules.node import Borders, Tape
@@ -18,7 +18,6 @@ from greenroom.pipeline.backends.native.compile.values import (
     is_float,
 )
 from greenroom.pipeline.backends.native.compile.walk import Lowering
-from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.package.graph import Graph
 
 
@@ -62,8 +61,7 @@ def grow_trunk(
 
     tape = _new_tape(graph)
     compiled = compile(graph, outside, exits, tape)
-    if any(isinstance(op, CumSum) for op in compiled.ops):
-        raise DeclinedError("a CumSum over frames would need state between steps")
+    compiled.refuse_running_sums()
     assert tape.borders
     used = {rows.buffer for op in compiled.ops for rows in reads(op)}
     entries = [(name, x) for (name, _), x in tape.borders.entries.items() if x.rows.buffer in used]

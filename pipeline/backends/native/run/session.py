@@ -6,7 +6,7 @@ import numpy as np
 
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.executor import Target
-from greenroom.kernels.plan import Constant, CumSum
+from greenroom.kernels.plan import Constant
 from greenroom.kernels.step import Segment
 from greenroom.kernels.storage import Capacity
 from greenroom.pipeline.backends.native.compile.compiler import compile
@@ -45,8 +45,7 @@ class NativeSession:
         if stray := (ports.keys() - inputs.keys()) & graph.behind(component.outputs, inputs)[1]:
             raise DeclinedError(f"it uses {min(stray)!r} otherwise than to look up rows")
         compiled = compile(graph, inputs, component.outputs)
-        if any(isinstance(op, CumSum) for op in compiled.ops):
-            raise DeclinedError("a CumSum over tokens would need state between steps")
+        compiled.refuse_running_sums()
         self._outputs = compiled.outputs
         self.executor = target.load(compiled.as_plan(), Capacity(_STEP_ROWS))
 

@@ -7,11 +7,11 @@ import av
 from av.container import InputContainer
 
 from greenroom.pipeline.prompt.media.containers import BROADCASTS, format_of
+from greenroom.pipeline.prompt.media.recordings import SPLICE_SECONDS
 
 MAX_BLIND_SILENCE = 3600.0  # seconds in a file, beyond those in which its picture goes on
 
 _JITTER = 0.1  # more than timestamps are rounded by, and than most encoders' delay
-_SPLICE = 10.0  # in a broadcast, a larger jump is where another recording begins
 # The others' timestamps are only FFmpeg's count of their samples.
 _TIMED = {"mov", "matroska", "asf", "avi", "flv", "flac", "mpeg", "mpegts"}
 
@@ -36,7 +36,7 @@ class Clock:
         """A picture that goes on through a gap in the sound shows that the gap is real."""
         if packet.stream is self._picture and packet.dts is not None and packet.time_base:
             time = float(packet.dts * packet.time_base)
-            if abs(step := time - self._last_shown) <= _SPLICE:
+            if abs(step := time - self._last_shown) <= SPLICE_SECONDS:
                 self._shown += step
             self._last_shown = time
 
@@ -52,14 +52,14 @@ class Clock:
 
     def _believed(self, time: float) -> float:
         gap = time - self._origin - self._heard
-        if gap > _JITTER and self._heard + gap <= self._shown + _SPLICE:
+        if gap > _JITTER and self._heard + gap <= self._shown + SPLICE_SECONDS:
             return gap
-        if self._is_broadcast and abs(gap) > _SPLICE:
+        if self._is_broadcast and abs(gap) > SPLICE_SECONDS:
             self._origin += gap
             return 0.0
         if gap <= _JITTER:
             return 0.0
-        if time > self._end + _SPLICE or self._blind_silence + gap > MAX_BLIND_SILENCE:
+        if time > self._end + SPLICE_SECONDS or self._blind_silence + gap > MAX_BLIND_SILENCE:
             self.has_ignored_a_jump = True
             return 0.0
         self._blind_silence += gap

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import logging
 import math
 import os
 from collections.abc import Iterator
@@ -17,9 +16,12 @@ import numpy as np
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.media.audio.mixing import mixed_down
-from greenroom.pipeline.prompt.media.recordings import Content, content_of, reading
-
-logger = logging.getLogger(__name__)
+from greenroom.pipeline.prompt.media.recordings import (
+    Content,
+    content_of,
+    reading,
+    without_warnings,
+)
 
 # A bare array is taken to be at the model's rate.
 AudioSource = str | os.PathLike[str] | bytes | Array | tuple[Array, int]
@@ -127,11 +129,8 @@ class Sound:
             return
         with self._open() as file:
             choice = self.track, self.channel
-            for item in isolation.isolated(tracks.decoded, file, self.name, rate, *choice):
-                if isinstance(item, str):
-                    logger.warning("%s: %s", self.name, item)
-                else:
-                    yield item
+            items = isolation.isolated(tracks.decoded, file, self.name, rate, *choice)
+            yield from without_warnings(items, self.name)
 
     def _open(self) -> AbstractContextManager[io.BytesIO | io.BufferedReader]:
         assert not isinstance(self.content, np.ndarray)

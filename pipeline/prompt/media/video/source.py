@@ -1,7 +1,6 @@
 """Opening videos, from whatever form they are given in."""
 
 import hashlib
-import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -17,10 +16,8 @@ from PIL import Image
 from greenroom.kernels.arrays import Array
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.prompt.media.image.source import ImageSource, Picture
-from greenroom.pipeline.prompt.media.recordings import content_of, reading
+from greenroom.pipeline.prompt.media.recordings import content_of, reading, without_warnings
 from greenroom.pipeline.prompt.media.video.timeline import Timeline
-
-logger = logging.getLogger(__name__)
 
 Frames = Sequence[ImageSource] | Array
 VideoSource = str | os.PathLike[str] | bytes | tuple[Frames, float]
@@ -44,6 +41,14 @@ class Reel:
 
     def time_of(self, frame: int) -> float:
         return frame / float(self.rate)
+
+    def clock_at(self, frame: int) -> str:
+        """As MM:SS."""
+        return "{:02}:{:02}".format(*divmod(int(self.time_of(frame)), 60))
+
+    def evenly_spread(self, count: int) -> list[int]:
+        """So many frames, from the first on."""
+        return [number * self.count // count for number in range(count)]
 
 
 class Video(Protocol):
@@ -104,11 +109,8 @@ class _File:
 
         timeline, _ = self._survey()
         with reading(self._content, self.name) as file:
-            for item in isolation.isolated(frames.decoded, file, self.name, timeline, [*numbers]):
-                if isinstance(item, str):
-                    logger.warning("%s: %s", self.name, item)
-                else:
-                    yield item
+            items = isolation.isolated(frames.decoded, file, self.name, timeline, [*numbers])
+            yield from without_warnings(items, self.name)
 
     def _survey(self) -> tuple[Timeline, tuple[int, int]]:
         # Imported on use: FFmpeg is slow to load, and most prompts have no video.

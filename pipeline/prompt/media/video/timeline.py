@@ -12,6 +12,7 @@ from fractions import Fraction
 import numpy as np
 
 from greenroom.kernels.arrays import Array
+from greenroom.pipeline.prompt.media.recordings import SPLICE_SECONDS
 
 # Times are in seconds, and `place` is in the file. A packet that is `hidden` only serves others.
 PACKET = np.dtype(
@@ -21,7 +22,6 @@ PACKET = np.dtype(
 
 _USUAL_RATE = Fraction(25)
 _FASTEST_CLOCK = Fraction(240)
-_SPLICE = 10.0  # in a broadcast, a larger jump is where another recording begins
 _REORDERING = 1.0  # a smaller step back is a frame that waits for its turn, or a bad guess
 
 
@@ -65,7 +65,7 @@ class Timeline:
 def _joined(packets: Array, is_broadcast: bool) -> Array:
     """The times at which they are shown, with files that were joined following one another."""
     steps = np.diff(packets["decoded_at"])
-    is_splice = (steps < -_REORDERING) | (is_broadcast & (steps > _SPLICE))
+    is_splice = (steps < -_REORDERING) | (is_broadcast & (steps > SPLICE_SECONDS))
     usual = np.median(steps[~is_splice]) if not is_splice.all() else float(1 / _USUAL_RATE)
     shifts = np.concatenate([[0], np.cumsum(np.where(is_splice, usual - steps, 0))])
     times: Array = packets["shown_at"] + shifts
