@@ -2,11 +2,14 @@
 
 import hashlib
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from cachetools import LRUCache, cached
 
 from greenroom.pipeline.errors import InputError, ModelError
 from greenroom.pipeline.package.spec import Component, PipelineSpec, Tensors
@@ -104,7 +107,9 @@ class Intake:
         self._ports = {port: encoder.inputs[port] for port in spec.data_inputs(encoder)}
         self._preprocessor = None if name == "video" else preprocessor
         # So that media whose features are cached need not even be decoded.
-        self._extents: dict[bytes, Any] = {}
+        self._measure = cached(
+            LRUCache(_REMEMBERED_EXTENTS), key=lambda _, item: item.digest, lock=threading.Lock()
+        )(lambda processor, item: processor.measure(item))
         self._processor: Processor[Any] | None = None
         self.markup = Markup(placeholder, placeholder)
         try:
@@ -169,11 +174,7 @@ class Intake:
 
     def _by_package(self, item: _Item, resolution: Resolution) -> Attachment:
         processor = self._processor or self._own_processor(self.markup.placeholder)  # says why not
-        if (extent := self._extents.get(item.digest)) is None:
-            if len(self._extents) >= _REMEMBERED_EXTENTS:
-                self._extents.clear()
-            extent = self._extents[item.digest] = processor.measure(item)
-        return self._at(resolution, processor, item, extent)
+        return self._at(resolution, processor, item, self._measure(processor, item))
 
     def _at(
         self, resolution: Resolution, processor: Processor[Any], item: _Item, extent: Any

@@ -23,7 +23,8 @@ _SLICE_BYTES = 1 << 16
 _MAX_SHARED_BYTES = 2 << 20  # a longer text gets a compiled tokenizer of its own
 _TOKENS_A_CUT = 32  # the most that cutting a text in two adds to its count
 
-# Byte-level BPE spells a printable byte as itself, and the others from U+0100 on.
+# Byte-level BPE spells a printable byte as itself, and the others from U+0100 on. `tokenizers`
+# decodes only to text, and llguidance would stall the caller while it indexes the vocabulary.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
