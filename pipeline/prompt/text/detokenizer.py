@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from greenroom.pipeline.prompt.text.thinking.base import ThoughtReader
 from greenroom.pipeline.prompt.text.tokenizer import Tokenizer
+from greenroom.pipeline.prompt.text.unicode import without_start_of
 
 
 class Detokenizer:
@@ -88,10 +89,6 @@ class Detokenizer:
             start, length = min(matches)
             self.stopped_by, self._held = text[start : start + length], ""
             return text[: start + length if self._includes_stop else start]
-        earliest = len(text) - max(map(len, self._stop), default=0) + 1
-        starts = range(max(0, earliest), len(text))
-        cut = next(
-            (i for i in starts if any(s.startswith(text[i:]) for s in self._stop)), len(text)
-        )
+        cut = min((len(without_start_of(stop, text)) for stop in self._stop), default=len(text))
         self._held = text[cut:]
         return text[:cut]

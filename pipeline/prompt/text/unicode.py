@@ -14,5 +14,5 @@ def well_formed(text: str) -> str:
 
 def without_start_of(marker: str, text: str) -> str:
     """A stream's text, less an end that may turn out to be the marker."""
-    starts = (marker[:length] for length in reversed(range(len(marker))))
+    starts = (marker[:length] for length in range(min(len(marker) - 1, len(text)), 0, -1))
     return text.removesuffix(next(filter(text.endswith, starts), ""))

@@ -134,6 +134,12 @@ def test_a_stop_string_may_start_inside_a_token(builder):
     assert "".join(stream(builder, [TOKEN_IDS["Ġthe"], *b"n more"], ["hen"])) == " t"
 
 
+@pytest.mark.parametrize("stops", [["ab"], ["ab", "a longer one"]])
+def test_no_stop_string_counts_among_the_first_tokens(builder, stops):
+    text = Detokenizer(builder.tokenizer, stops, min_tokens=2)
+    assert "".join(map(text.push, b"abcab")) == "abc"
+
+
 def test_a_sentencepiece_token_keeps_its_space_in_logprobs_and_in_a_continuation(tmp_path):
     vocabulary = {"▁": 0, "a": 1, "▁a": 2, "<0xC3>": 3, "<0xA9>": 4}
     steps = [
