@@ -38,7 +38,7 @@ _SERVES = re.compile(r"^(\w+=\S+ )*greenroom serve ", re.MULTILINE)
 # Flags that come later win, so an example's own are obeyed.
 _PRELUDE = """\
 set -euo pipefail
-curl() { command curl --disable --noproxy '*' --fail-with-body --no-progress-meter "$@"; }
+curl() { command curl --disable --noproxy '*' --fail --show-error --no-progress-meter "$@"; }
 greenroom() {
     case $1 in
         serve) exec greenroom serve --port "$PORT" $WITHOUT_RAY "${@:2}" ;;
