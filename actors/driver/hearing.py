@@ -5,6 +5,8 @@ import logging
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.driver.trace import Trace
 from greenroom.actors.driver.wave import Wave
@@ -21,9 +23,10 @@ from greenroom.pipeline.speech.windows import Window
 logger = logging.getLogger(__name__)
 
 # Given noise, a model still writes words. Unless the detector is certain of so many seconds of
-# speech, even a slight belief of the model that nobody speaks outweighs them.
+# speech, the model's belief that nobody speaks can outweigh them. A lone "no" is that brief, but
+# takes the detector higher than a beep does. So the higher its peak, the more belief is needed.
 _CERTAIN_SPEECH = 0.2
-_SLIGHT_BELIEF = 0.3
+_PEAKS, _BELIEFS = (0.95, 1.0), (0.3, 0.85)
 
 
 @dataclass
@@ -121,8 +124,11 @@ class Hearing:
 
     async def _is_noise(self) -> bool:
         """Amplified, a breath draws confident words, so a faint window is judged without them."""
-        if self.window.voice.certain_seconds < _CERTAIN_SPEECH:
-            return await self._chance_of_no_speech() > _SLIGHT_BELIEF
+        voice = self.window.voice
+        if voice.certain_seconds < _CERTAIN_SPEECH:
+            needed = float(np.interp(voice.chances.max(), _PEAKS, _BELIEFS))
+            if await self._chance_of_no_speech() > needed:
+                return True
         return self.window.loudness.is_faint and await self._is_doubtful()
 
     async def _is_doubtful(self) -> bool:

@@ -27,7 +27,7 @@ from greenroom.pipeline.speech.voice import Voice
 from greenroom.pipeline.speech.windows import Window
 from support.checkpoints import TOKEN_IDS, write_whisper
 from support.real_models import package_or_skip
-from support.recordings import RATE, REFERENCES, clip, music, noise, silence, write
+from support.recordings import RATE, REFERENCES, beep, clip, music, noise, silence, write
 
 TINY, BASE = "openai/whisper-tiny", "openai/whisper-base"
 CASES = json.loads((REFERENCES / "whisper.json").read_text(encoding="utf-8"))["cases"]
@@ -231,6 +231,7 @@ def test_every_format_gives_the_words_of_the_clean_file(tiny, tmp_path, name, co
         pytest.param(clip()[3000:4600], {}, id="0.1 s of a word"),
         pytest.param(noise(5, level=0.002), {}, id="hiss"),
         pytest.param(music(12), {}, id="music"),
+        pytest.param(np.pad(beep(), RATE), {}, id="beep"),
         pytest.param(at_level(noise(9), -96), {}, id="dither"),
         pytest.param(noise(4, 6e-5) * (1 + 30 * np.hanning(RATE).repeat(4) ** 40), {}, id="breath"),
         pytest.param(noise(20), {"language": "en", "timestamps": True}, id="loud noise"),
@@ -240,6 +241,12 @@ def test_no_words_are_invented(tiny, samples, options):
     result = tiny.transcribe(samples, **options)
     assert (result.text, result.segments, result.language) == ("", [], options.get("language"))
     assert result.duration == len(samples) / RATE
+
+
+@pytest.mark.parametrize("timestamps", [False, True])
+def test_one_brief_word_is_not_taken_for_noise(tiny, timestamps):
+    samples = np.pad(clip("go.wav"), RATE)
+    assert words(tiny.transcribe(samples, timestamps=timestamps).text) == ["go"]
 
 
 @pytest.mark.parametrize("timestamps", [False, True])

@@ -23,6 +23,13 @@ def noise(seconds, level=0.1):
     return np.random.default_rng(0).normal(0, level, round(seconds * RATE)).astype(np.float32)
 
 
+def beep():
+    """With the pitch and the length of a syllable, so that the voice detector finds it."""
+    times = np.arange(round(0.2 * RATE)) / RATE
+    tone = sum(np.sin(2 * np.pi * 200 * k * times) / k for k in range(1, 8))
+    return np.float32(0.1 * tone * np.hanning(len(times)))
+
+
 def write(path, samples, codec="pcm_s16le", rate=RATE, layout="mono"):
     """In the container that the path's ending names. Every channel gets the samples, or its row."""
     channels = np.resize(samples, (len(av.AudioLayout(layout).channels), samples.shape[-1]))
