@@ -6,7 +6,7 @@ C_SOURCES := $(wildcard kernels/cpu/csrc/*) kernels/cpu/builds.py
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint format peers speech-peers bench bench-text bench-photo bench-speech quality \
+.PHONY: demo test lint format arm peers speech-peers bench bench-text bench-photo bench-speech quality \
 	figures page gpu-check references clean
 
 demo: $(INSTALLED)
@@ -25,6 +25,16 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
+
+# Debian's Python for Arm, with which the tests run the NEON kernels under qemu.
+arm: .arm/installed
+.arm/installed:
+	rm -rf .arm
+	mmdebstrap --quiet --variant=extract --architectures=arm64 \
+		--include=python3-minimal,libpython3-stdlib,libstdc++6 bookworm .arm
+	$(PYTHON) -m pip install --quiet --target .arm/packages --python-version 3.11 --only-binary :all: \
+		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 numpy 'ml-dtypes!=0.7.*' filelock
+	@touch $@
 
 # A benchmark saves its results in docs/figures.jsonl, and the page is then written from that.
 # OPTIONS go to the benchmark: try `make bench-text OPTIONS=--help`.
@@ -108,4 +118,4 @@ $(INSTALLED): pyproject.toml setup.py $(C_SOURCES)
 	@touch $@
 
 clean:
-	rm -rf .venv .reference .peers build dist src/*.egg-info kernels/cpu/*.so
+	rm -rf .venv .reference .peers .arm build dist src/*.egg-info kernels/cpu/*.so

@@ -11,6 +11,7 @@ from greenroom.kernels.cpu import builds
 
 SOURCES = sorted((Path(builds.__file__).parent / "csrc").glob("*.c"))
 SIMDE_HEADERS = Path(__file__).parent / "simde"
+STRICT = ["-Wall", "-Werror"]
 
 
 def need(is_present, tool):
@@ -26,6 +27,13 @@ def compile_library(name, path, flags, compiler="cc"):
     options = [*builds.COMMON_FLAGS, *macros, *flags, "-shared", "-fPIC"]
     subprocess.run([compiler, *options, *SOURCES, "-o", path, "-lm", "-lpthread"], check=True)
     return path
+
+
+def check_syntax(name, compiler):
+    need(shutil.which(compiler), compiler)
+    _, macros, flags = builds.BUILDS[name]
+    options = [*builds.COMMON_FLAGS, *macros, *flags, *STRICT, "-fsyntax-only"]
+    subprocess.run([compiler, *options, *SOURCES], check=True)
 
 
 def compile_with_simde(name, path):

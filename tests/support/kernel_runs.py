@@ -79,16 +79,27 @@ def expected(case):
     return run(ReferenceTarget(), case)
 
 
+def row_by_row(case):
+    return [[Span(s, p, p + 1)] for s, length in enumerate(case.lengths) for p in range(length)]
+
+
 def check(target, case, tolerance=EXACT, **options):
+    judge(case, run(target, case, **options), tolerance)
+
+
+def check_byte_kv(target, case):
+    judge_byte_kv(case, run(target, case))
+
+
+def judge(case, actual, tolerance):
     """`tolerance` loosens only the cases that 16-bit arithmetic touches."""
     wanted = expected(case)
     share = tolerance if case.rounds else EXACT
-    actual = run(target, case, **options)
     slack = LOGPROB if case.plan.vocabulary else share * np.nanmax(np.abs(wanted))
     np.testing.assert_allclose(actual, wanted, rtol=0, atol=slack)
 
 
-def check_byte_kv(target, case):
+def judge_byte_kv(case, actual):
     """Near the exact result, and far nearer that of a reference which rounds its KV likewise.
 
     A number that lies between two codes may fall either way, so a few results differ by more.
@@ -97,11 +108,7 @@ def check_byte_kv(target, case):
     def load(plan, capacity):
         return ReferenceExecutor(plan, capacity, dict.fromkeys(plan.caches, np.dtype(np.int8)))
 
-    exact, rounded, actual = (
-        expected(case),
-        run(SimpleNamespace(load=load), case),
-        run(target, case),
-    )
+    exact, rounded = expected(case), run(SimpleNamespace(load=load), case)
     assert 1e-4 < np.linalg.norm(actual - exact) / np.linalg.norm(exact) < 0.03
     assert np.linalg.norm(actual - rounded) < 0.2 * np.linalg.norm(actual - exact)
 

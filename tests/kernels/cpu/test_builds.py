@@ -1,4 +1,4 @@
-"""The builds themselves: which are chosen, the real NEON one, and one under sanitizers."""
+"""The builds themselves: which are chosen, clang's opinion of them, and one under sanitizers."""
 
 import os
 import platform
@@ -17,7 +17,7 @@ from greenroom.pipeline.backends.select import open_decoder
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
-from support.c_builds import compile_library, need
+from support.c_builds import check_syntax, compile_library, need
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these use Linux's tools")
 
@@ -32,7 +32,6 @@ NEEDED_FEATURES = {
     "neon_dot": {"asimd", "asimddp"},
     "neon": {"asimd"},
 }
-ELF_AARCH64 = 183
 
 
 def test_the_usable_builds_are_those_that_linux_reports_features_for():
@@ -60,12 +59,9 @@ def test_a_build_that_cannot_run_is_refused_by_name(force_build, tiny_llama):
         open_decoder(read_package(tiny_llama), EngineOptions(device="cpu"))
 
 
-@pytest.mark.parametrize("name", ["neon", "neon_dot"])
-def test_the_neon_builds_compile_for_arm_without_a_warning(tmp_path, name):
-    compiler = "cc" if platform.machine() == "aarch64" else "aarch64-linux-gnu-gcc"
-    flags = [*BUILDS[name][2], "-O1", "-Wall", "-Werror", "-Wl,--no-undefined"]
-    header = compile_library(name, tmp_path / "neon.so", flags, compiler).read_bytes()
-    assert int.from_bytes(header[18:20], "little") == ELF_AARCH64
+@pytest.mark.parametrize("name", [name for name in BUILDS if BUILDS[name][0] == platform.machine()])
+def test_clang_has_no_warning_about_any_build(name):
+    check_syntax(name, "clang")
 
 
 @pytest.fixture(scope="module")

@@ -38,10 +38,6 @@ CASES = [
 ]
 
 
-def one_token_at_a_time(case):
-    return [[Span(s, p, p + 1)] for s, length in enumerate(case.lengths) for p in range(length)]
-
-
 def random_schedule(case, random):
     done, steps = dict.fromkeys(range(len(case.lengths)), 0), []
     while waiting := [s for s, position in done.items() if position < case.lengths[s]]:
@@ -56,7 +52,7 @@ def random_schedule(case, random):
 @pytest.mark.parametrize("exact", [True, False], ids=["f32", "auto"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_any_schedule_gives_the_bits_of_a_row_alone(library, case, exact):
-    alone = runs.run(CpuTarget(library, threads=1, exact=exact), case, one_token_at_a_time(case))
+    alone = runs.run(CpuTarget(library, threads=1, exact=exact), case, runs.row_by_row(case))
     assert np.isfinite(alone).all()
     for threads in (1, 2, 5):
         target = CpuTarget(library, threads=threads, exact=exact)
@@ -67,7 +63,7 @@ def test_any_schedule_gives_the_bits_of_a_row_alone(library, case, exact):
 def test_kv_in_8_bits_gives_the_bits_of_a_row_alone(library):
     case = cases.attention(2, 3, 40, length=300, pairs=9, window=270)
     target = CpuTarget(library, threads=3, exact=True, byte_kv=True)
-    schedules = one_token_at_a_time(case), random_schedule(case, np.random.default_rng(0))
+    schedules = runs.row_by_row(case), random_schedule(case, np.random.default_rng(0))
     alone, together = (runs.run(target, case, steps).tobytes() for steps in schedules)
     assert alone == together
 
@@ -82,7 +78,7 @@ def test_callers_on_several_threads_can_share_a_target(library):
 @pytest.mark.parametrize("case", [*LINEAR[1:3], cases.attention(1, 2, 9, length=270)], ids=str)
 def test_products_in_words_give_the_bits_of_a_row_alone(library, case):
     target = CpuTarget(library, threads=2, exact=False, in_words=True)
-    alone = runs.run(target, case, one_token_at_a_time(case))  # some of them in streams
+    alone = runs.run(target, case, runs.row_by_row(case))  # some of them in streams
     assert runs.run(target, case).tobytes() == alone.tobytes()
 
 
