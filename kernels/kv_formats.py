@@ -9,9 +9,9 @@ from greenroom.kernels.arrays import Array
 from greenroom.kernels.plan import AppendKV, Attend, Cache, Linear, Plan, Rows
 from greenroom.kernels.weights.blocks import BLOCK
 
-# Rounding moves a score by a share of the length of its terms: about 2^-9 in 8 bits, and 2^-12 in
-# float16. So each has a length past which it hands over to the next.
-_LONGEST_TERMS = {"int8": (2, np.float16), "float16": (16, np.float32)}
+# Rounding moves a score by a share of the length of its terms: about 2^-9 in 8 bits or bfloat16,
+# and 2^-12 in float16. So each has a length past which it hands over to the next.
+_LONGEST_TERMS = {"int8": (2, np.float16), "bfloat16": (2, np.float16), "float16": (16, np.float32)}
 
 KvFormats = dict[Cache, np.dtype[Any]]
 

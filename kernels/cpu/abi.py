@@ -14,6 +14,8 @@ FORMATS = (
     "int4",
     "int8 short",
     "int4 short",
+    "int8 amx",
+    "int4 amx",
 )
 
 

@@ -35,7 +35,8 @@ class Library:
         self.tile_rows = c_int.in_dll(self.dll, "gr_tile_rows").value
         self.few_rows = c_int.in_dll(self.dll, "gr_few_rows").value
         self.sums_in_shorts = name == "avx2"  # see short_tile.h
-        self.has_bf16_dot = name.endswith("bf16")
+        self.has_bf16_dot = name in ("avx512_bf16", "amx")
+        self.has_amx = name == "amx"  # see amx.h
         self.has_fast_words = name in ("avx2", "avx512_vnni", "avx512_bf16")  # faster than floats
 
     def kernel(self, name: str) -> int:
@@ -64,11 +65,16 @@ def _load(name: str) -> Library | None:
     return Library(name, Path(spec.origin)) if spec and spec.origin else None
 
 
+@cache
+def _instruction_sets() -> list[str]:
+    """Asked once, since it also gets this process the permission to use AMX."""
+    portable = _load("portable")
+    return portable.dll.gr_instruction_sets().decode().split() if portable else []
+
+
 def usable_libraries() -> list[Library]:
     """The installed builds that this processor can run, fastest first."""
-    portable = _load("portable")
-    names = portable.dll.gr_instruction_sets().decode().split() if portable else []
-    return [library for name in names if (library := _load(name))]
+    return [library for name in _instruction_sets() if (library := _load(name))]
 
 
 def forced_build() -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu import memory
 from greenroom.kernels.cpu.library import Library
-from greenroom.kernels.cpu.panels import LAYOUT_VERSION, PANEL, pack, packed_bytes
+from greenroom.kernels.cpu.panels import LAYOUT_VERSION, PANEL, ROTATED, pack, packed_bytes
 from greenroom.kernels.plan import Linear, Rows
 from greenroom.kernels.weights.blocks import Quantized
 from greenroom.kernels.weights.disk_cache import cached_bytes
@@ -33,6 +33,7 @@ class Packer:
         in_words: bool = False,
         threads: int = 1,
     ) -> None:
+        self._library = library
         self._threads = threads
         self._folder = folder
         self._loaded: dict[Hashable, Array] = {}
@@ -46,12 +47,16 @@ class Packer:
             self._formats["bfloat16"] = "bfloat16 dot"
         if library.sums_in_shorts:
             self._formats |= {"int8": "int8 short", "int4": "int4 short"}
+        if library.has_amx:
+            self._formats |= {"int8": "int8 amx", "int4": "int4 amx"}
+            if in_words:
+                self._formats["float16"] = "bfloat16 dot"
 
     def format(self, op: Linear) -> str:
         """What the kernels will multiply in: one of abi.FORMATS."""
         chosen = self._formats.get(op.format, op.format)
         came_quantized = any(isinstance(w, Quantized) and not w.unrounded for w in op.weights)
-        return "int8" if chosen == "int8 short" and came_quantized else chosen  # codes are kept
+        return op.format if chosen in ROTATED and came_quantized else chosen  # codes are kept
 
     def load(self, ops: Sequence[Linear]) -> list[Array]:
         """Each operation's panels. Those that an earlier plan has loaded are shared with it."""
@@ -78,7 +83,9 @@ class Packer:
         return np.split(blob, offsets[1:])[:-1]
 
     def _pack_each(self, ops: Sequence[Linear]) -> Iterator[Array]:
-        tasks = (partial(pack, part, self.format(op)) for op in ops for part in _parts(op))
+        tasks = (
+            partial(pack, part, self.format(op), self._library) for op in ops for part in _parts(op)
+        )
         return results_in_order(tasks, self._threads)
 
 

@@ -1,18 +1,22 @@
-"""Weights as the panels of `csrc/tile.h`, `csrc/block_tile.h` and `csrc/short_tile.h`."""
+"""Weights as the panels of `csrc/`: see `tile.h`, `block_tile.h`, `short_tile.h` and `amx.h`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from greenroom.kernels.arrays import Array
+from greenroom.kernels.cpu.amx_panels import round_for_amx
+from greenroom.kernels.cpu.library import Library
 from greenroom.kernels.cpu.short_panels import paired_nibbles, rotated_bytes
 from greenroom.kernels.plan import Linear, Weight
 from greenroom.kernels.weights.blocks import BLOCK, Quantized, split_nibbles
 
 PANEL = 32
 LAYOUT_VERSION = 2
+ROTATED = "int8 short", "int8 amx", "int4 amx"  # these are rounded from a weight's own numbers
 _NUMBERS_AT_ONCE = 1 << 17  # the work then stays in the processor's cache
 
 
@@ -20,7 +24,8 @@ class _Layout(NamedTuple):
     """`arrange` gets some panels of each array that `read` gives for a weight's columns."""
 
     read: Callable[[Weight], Sequence[Array]]
-    arrange: Callable[..., list[Array]]  # gives any scales of columns, then the fields of blocks
+    # Gives any scales of columns, then the fields of blocks. Without it, C writes the panels.
+    arrange: Callable[..., list[Array]] | None
     block_bytes: int  # for one column
     block_depth: int = BLOCK
     scale_bytes: int = 0
@@ -34,7 +39,7 @@ def packed_bytes(op: Linear, number_format: str) -> int:
     return round_up(_panel_count(op) * _panel_bytes(op, _LAYOUTS[number_format]), 64)
 
 
-def pack(op: Linear, number_format: str) -> Array:
+def pack(op: Linear, number_format: str, library: Library) -> Array:
     """The operation's weights as bytes, panel after panel, padded with zeros to a cache line."""
     layout, count = _LAYOUTS[number_format], _panel_count(op)
     packed = np.zeros(packed_bytes(op, number_format), np.uint8)
@@ -44,7 +49,11 @@ def pack(op: Linear, number_format: str) -> Array:
     for first in range(0, count, step):
         own = panels[first : first + step]
         chosen = range(first, first + len(own))
-        fields = layout.arrange(*(_in_panels(parts, op.gated, chosen) for parts in sources))
+        columns = [_in_panels(parts, op.gated, chosen) for parts in sources]
+        if layout.arrange is None:
+            round_for_amx(library, _padded(columns[0], 2, 2 * BLOCK), op, number_format, own)
+            continue
+        fields = layout.arrange(*columns)
         scales, blocks = np.split(own, [PANEL * layout.scale_bytes], axis=1)
         if layout.scale_bytes:
             scales[:] = _as_bytes(fields.pop(0), 1)
@@ -89,6 +98,10 @@ def _numbers(weight: Weight) -> list[Array]:
     return [
         (weight.exact or weight.matrix)().T if isinstance(weight, Quantized) else weight.array.T
     ]
+
+
+def _bfloats(weight: Weight) -> list[Array]:
+    return [numbers.astype(ml_dtypes.bfloat16, copy=False) for numbers in _numbers(weight)]
 
 
 def _unrounded(weight: Weight) -> list[Array]:
@@ -139,10 +152,12 @@ _LAYOUTS = {
     "float32": _Layout(_numbers, _as_lines, 4 * BLOCK),
     "float16": _Layout(_numbers, _as_lines, 2 * BLOCK),
     "bfloat16": _IN_PAIRS,
-    "bfloat16 dot": _IN_PAIRS,
+    "bfloat16 dot": _IN_PAIRS._replace(read=_bfloats),
     "int16": _Layout(_numbers, _as_words, 2 * BLOCK, scale_bytes=4),
     "int8": _Layout(_blocks, _as_blocks, BLOCK + 3),
     "int4": _Layout(_blocks, _as_blocks, BLOCK // 2 + 3),
     "int8 short": _Layout(_unrounded, _as_rotated_bytes, BLOCK + 2, scale_bytes=4),
     "int4 short": _Layout(_blocks, _as_paired_nibbles, BLOCK + 6, 2 * BLOCK, scale_bytes=4),
+    "int8 amx": _Layout(_unrounded, None, 2 * BLOCK, 2 * BLOCK, scale_bytes=4),
+    "int4 amx": _Layout(_unrounded, None, BLOCK + 4, 2 * BLOCK, scale_bytes=4),
 }

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, assert_never
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -36,6 +37,8 @@ from greenroom.kernels.weights import low_rank
 from greenroom.kernels.weights.blocks import Quantized
 
 _NO_WINDOW = 2**31 - 1
+_AMX_FORMATS = "bfloat16 dot", "int8 amx", "int4 amx"
+_AMX_LINES = 16
 _WIDEST_STRIP = 64  # DeltaRule pads its values to whole strips (see recurrent.c)
 
 
@@ -43,6 +46,8 @@ def _kv_widths(cache: ops.Cache, dtype: np.dtype[Any]) -> tuple[int, int]:
     """In words, a key has its own and its value's scale with it (see kv_cache.h)."""
     if dtype == np.int8:
         return (round_up(cache.head_size, PANEL) // PANEL * (PANEL + 4),) * 2  # see byte_kv.h
+    if dtype == ml_dtypes.bfloat16:
+        return (round_up(cache.head_size, PANEL),) * 2
     keys = round_up(cache.head_size, 2) + 4 if dtype == np.int16 else cache.head_size
     return keys, round_up(cache.head_size, PANEL)
 
@@ -56,7 +61,8 @@ def _state_numbers(op: ops.Recurrent) -> int:
 class CpuTarget:
     """`exact` keeps KV and all arithmetic in float32. `packed_folder` caches packed weights.
 
-    `in_words` lets 16-bit weights and KV multiply as 16-bit integers, where that is faster.
+    `in_words` lets 16-bit weights and KV multiply as 16-bit integers, where that is faster. With
+    AMX it lets float16 weights be rounded to bfloat16, which KV is there anyway.
     `byte_kv` keeps KV in 8 bits, whatever the others say.
     """
 
@@ -76,10 +82,9 @@ class CpuTarget:
         self.library = library
         self.pool = ThreadPool(library, threads)
         self.pool_lock = threading.Lock()
-        in_words = in_words and library.has_fast_words
-        self.kv_dtype = usual_kv(
-            exact=exact, byte_kv=byte_kv, otherwise=np.int16 if in_words else np.float16
-        )
+        in_words = in_words and (library.has_fast_words or library.has_amx)
+        narrow = ml_dtypes.bfloat16 if library.has_amx else np.int16 if in_words else np.float16
+        self.kv_dtype = usual_kv(exact=exact, byte_kv=byte_kv, otherwise=narrow)
         self.packer = Packer(
             library, exact=exact, in_words=in_words, folder=packed_folder, threads=threads
         )
@@ -122,8 +127,8 @@ class CpuExecutor(Executor):
         self._programs: dict[Op, Replay] = {}
         self._floats: dict[Constant, Array] = {}
 
-        depth = round_up(max((op.x.width for op in panels), default=0), PANEL)
-        self._staged = self._zeros((round_up(capacity.rows, target.library.tile_rows), depth))
+        depth = max((op.x.width for op in panels), default=0)
+        self._staged = self._zeros(self._staging_shape(capacity.rows, depth))
         self.pools = {cache: self._new_pool(cache) for cache in plan.caches}
         self.states = {
             op: self._zeros((capacity.blocks[RECURRENT], _state_numbers(op)))
@@ -166,6 +171,13 @@ class CpuExecutor(Executor):
     def _zeros(self, shape: tuple[int, int], dtype: DTypeLike = np.float32) -> Array:
         return memory.untouched_zeros(shape, dtype)
 
+    def _staging_shape(self, rows: int, depth: int) -> tuple[int, int]:
+        """Floats enough for the left side of a product, in any format."""
+        library = self._target.library
+        if library.has_amx:  # it reads whole registers, and a row has two more lines (see amx.h)
+            rows, depth = rows + _AMX_LINES, depth + PANEL
+        return round_up(rows, library.tile_rows), round_up(depth, PANEL)
+
     def _new_pool(self, cache: ops.Cache) -> list[Array]:
         pages = (cache.heads, self.capacity.blocks[self.plan.groups[cache]], PAGE_TOKENS)
         dtype = self._kv[cache]
@@ -188,7 +200,10 @@ class CpuExecutor(Executor):
         view, norm, out = self._view, self._norm, self._view(op.out)
         match op:
             case ops.Linear():
-                return ["stage_rows", "linear"], abi.Linear(
+                number_format = self._target.packer.format(op)
+                on_amx = self._target.library.has_amx and number_format in _AMX_FORMATS
+                kernels = ["amx_stage", "amx_linear"] if on_amx else ["stage_rows", "linear"]
+                return kernels, abi.Linear(
                     x=view(op.x),
                     out=out,
                     residual=view(op.residual),
@@ -196,7 +211,7 @@ class CpuExecutor(Executor):
                     panels=self._address(self._panels[op]),
                     bias=self._float_address(op.bias),
                     staged=self._address(self._staged),
-                    format=abi.FORMATS.index(self._target.packer.format(op)),
+                    format=abi.FORMATS.index(number_format),
                     gated=op.gated,
                     activation=ACTIVATIONS.index(op.activation),
                     adapters=self._adapters(op.adapters, op.low),
@@ -216,6 +231,8 @@ class CpuExecutor(Executor):
                 settings = op.scale, window, op.sinks, op.is_causal, op.softcap
                 memories = self._float_address(op.sink_scores), *self._attention_parts
                 args = abi.Attend(view(op.q), out, self._cache(op.cache), *settings, *memories)
+                if self._kv[op.cache] == ml_dtypes.bfloat16:
+                    return ["amx_attend", "amx_merge_attention"], args
                 return ["attend", "merge_attention"], args
             case ops.Normalize():
                 return ["normalize"], abi.Normalize(
@@ -319,7 +336,7 @@ class CpuExecutor(Executor):
         if (key := (experts, chosen, depth)) not in self._scratch:
             height = self._target.library.tile_rows
             groups = self.capacity.rows * chosen // height + experts
-            staged = groups * height, round_up(depth, PANEL)
+            staged = self._staging_shape(groups * height, depth)
             shapes = [staged, (1, 2), (groups, 2 + height), (1, experts + 1), (1, experts)]
             self._scratch[key] = [self._address(self._zeros(shape)) for shape in shapes]
         return self._scratch[key]

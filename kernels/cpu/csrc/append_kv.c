@@ -29,6 +29,24 @@ INLINE void scatter(const float *x, int count, number_format format, void *panel
     }
 }
 
+#if defined(GR_AMX)
+static void append_pairs(const kv_cache *cache, int head, int page, int token, const float *key, const float *value) {
+    uint32_t(*keys)[PAGE_TOKENS] = (void *)key_panel(cache, head, page);
+    for (int i = 0, left = cache->head_size; left > 0; i += PANEL, left -= PANEL) {
+        uint32_t pairs[PANEL / 2];
+        store_bf16(pairs, load_some(key + i, left), load_some(key + i + LANES, left - LANES));
+        UNROLLED for (int pair = 0; pair < PANEL / 2; pair++) keys[i / 2 + pair][token] = pairs[pair];
+
+        // The other token of the pair may be another thread's, so its halves are not touched.
+        uint16_t(*line)[2] = (void *)(value_panel(cache, head, page, i / PANEL) + token / 2 * PANEL * 4);
+        for (int half = 0; half < PANEL; half += LANES) {
+            const uvec numbers = __builtin_convertvector(to_bf16(load_some(value + i + half, left - half)), uvec);
+            _mm512_mask_storeu_epi16(line[half], 0x55555555u << token % 2, (__m512i)(numbers | numbers << 16));
+        }
+    }
+}
+#endif
+
 static void append_row(const append_args *op, const step *step, int row, int head) {
     const kv_cache *cache = &op->cache;
     const int size = cache->head_size, group = op->q.width / op->k.width;
@@ -49,6 +67,12 @@ static void append_row(const append_args *op, const step *step, int row, int hea
         append_words(cache, head, page, token, key, value);
         return;
     }
+#if defined(GR_AMX)
+    if (cache->format == BF16) {
+        append_pairs(cache, head, page, token, key, value);
+        return;
+    }
+#endif
     scatter(key, size, cache->format, key_panel(cache, head, page), token, PAGE_TOKENS);
     for (int i = 0; i < size; i += PANEL) {
         char *panel = value_panel(cache, head, page, i / PANEL);

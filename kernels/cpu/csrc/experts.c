@@ -1,5 +1,6 @@
 // Experts, as three kernels. The first sorts the step's choices by expert, the second lays their
 // rows out as tiles, and the third multiplies. So a chosen expert is read once, and no other at all.
+#include "amx.h"
 #include "linear.h"
 #include "vector_math.h"
 
@@ -31,7 +32,20 @@ typedef struct {
 static int width_of(const experts_args *op) { return op->out.width / op->choices.width; }
 static int panel_outputs(const experts_args *op) { return op->gated ? PANEL / 2 : PANEL; }
 static int panel_count(const experts_args *op) { return ceil_div(width_of(op), panel_outputs(op)); }
-static char *staged_group(const experts_args *op, int group) { return op->staged + group * staged_tile_bytes(op->format, op->depth); }
+
+static char *staged_group(const experts_args *op, int group) {
+    if (runs_on_amx(op->format)) return op->staged + group * TILE_ROWS * amx_row_bytes(op->format, op->depth);
+    return op->staged + group * staged_tile_bytes(op->format, op->depth);
+}
+
+static void stage_choice(const experts_args *op, const float *x, int group, int row) {
+    char *staged = staged_group(op, group);
+    if (runs_on_amx(op->format))
+        amx_stage(op->format, x, op->depth, &(row_norm){0}, (amx_row *)(staged + row * amx_row_bytes(op->format, op->depth)));
+    else
+        stage_row(op->format, x, op->depth, &(row_norm){0}, staged, row);
+}
+
 
 static int expert_of(const experts_args *op, int choice) {
     const float expert = row_of(op->choices, choice / op->choices.width)[choice % op->choices.width];
@@ -76,7 +90,7 @@ static void stage_groups(const void *args, const step *step, int task) {
         const group *group = &op->groups[number];
         for (int r = 0; r < group->count; r++) {
             const float *x = row_of(op->x, group->choices[r] / chosen) + group->choices[r] % chosen * stride;
-            stage_row(op->format, x, op->depth, &(row_norm){0}, staged_group(op, number), r);
+            stage_choice(op, x, number, r);
         }
     }
 }
@@ -119,20 +133,43 @@ static int count_runs(const void *args, const step *step) {
     return ((const experts_args *)args)->tally->used_experts * runs_in_expert(args, step);
 }
 
-static void multiply_run(const void *args, const step *step, int task) {
-    const experts_args *op = args;
-    const int runs = runs_in_expert(op, step), run = task % runs, panels = panel_count(op);
-    const int first = op->first_group[task / runs], end = op->first_group[task / runs + 1];
-    const char *expert = op->panels + op->groups[first].expert * op->expert_bytes;
-    for (int panel = panels * run / runs; panel < panels * (run + 1) / runs; panel++) {
+static void multiply_in_vectors(const experts_args *op, const step *step, const char *expert, span groups, span panels) {
+    for (int panel = panels.first; panel < panels.end; panel++) {
         const char *weights = expert + panel * panel_bytes(op->format, op->depth);
-        for (int number = first; number < end; number++) {
+        for (int number = groups.first; number < groups.end; number++) {
             tile products;
             multiply_panel(op->format, op->groups[number].count, staged_group(op, number), weights, op->depth,
                            bytes_ahead(step), &products);
             finish_group(op, &op->groups[number], &products, panel);
         }
     }
+}
+
+INLINE void multiply_on_amx(const experts_args *op, const char *expert, span groups, span panels) {
+    const size_t bytes = amx_panel_bytes(op->format, op->depth);
+    amx_errand errand = amx_read_ahead(op->format, expert + panels.first * bytes, expert + panels.end * bytes);
+    amx_open(op->groups[groups.first].count);  // no later group is larger
+    for (int panel = panels.first; panel < panels.end; panel++) {
+        for (int number = groups.first; number < groups.end; number++) {
+            tile products;
+            amx_multiply_panel(op->format, op->groups[number].count, staged_group(op, number), expert + panel * bytes, op->depth,
+                               number == groups.first ? &errand : &(amx_errand){0}, (float *)&products);
+            finish_group(op, &op->groups[number], &products, panel);
+        }
+    }
+    amx_close();
+}
+
+static void multiply_run(const void *args, const step *step, int task) {
+    const experts_args *op = args;
+    const int runs = runs_in_expert(op, step), run = task % runs;
+    const span groups = {op->first_group[task / runs], op->first_group[task / runs + 1]};
+    const span panels = {panel_count(op) * run / runs, panel_count(op) * (run + 1) / runs};
+    const char *expert = op->panels + op->groups[groups.first].expert * op->expert_bytes;
+    if (runs_on_amx(op->format))
+        multiply_on_amx(op, expert, groups, panels);
+    else
+        multiply_in_vectors(op, step, expert, groups, panels);
 }
 
 EXPORT const kernel gr_sort_choices = {one_task, sort_choices};

@@ -15,6 +15,21 @@ static int has_avx512_bf16(void) {
     return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 5);
 }
 
+#if defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// Linux keeps AMX's registers only for a process that has asked, and it may refuse.
+static bool has_amx(void) {
+    enum { BF16_TILES_AND_INT8 = 1 << 22 | 1 << 24 | 1 << 25, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & BF16_TILES_AND_INT8) == BF16_TILES_AND_INT8 &&
+           !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+}
+#else
+static bool has_amx(void) { return false; }
+#endif
+
 // Names separated by spaces, fastest first.
 EXPORT const char *gr_instruction_sets(void) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c()) return "portable";
@@ -23,6 +38,7 @@ EXPORT const char *gr_instruction_sets(void) {
         return "avx2 portable";
     if (!__builtin_cpu_supports("avx512vnni")) return "avx512 avx2 portable";
     if (!has_avx512_bf16()) return "avx512_vnni avx512 avx2 portable";
+    if (has_amx()) return "amx avx512_vnni avx512_bf16 avx512 avx2 portable";
     // Intel's bfloat16 dot product is no faster than its two float32 multiply-adds.
     return __builtin_cpu_is("amd") ? "avx512_bf16 avx512_vnni avx512 avx2 portable"
                                    : "avx512_vnni avx512_bf16 avx512 avx2 portable";

@@ -22,8 +22,6 @@ typedef struct {
     vec scale, zero;
 } grid;
 
-INLINE vec nearest(vec x) { return (x + ROUNDER) - ROUNDER; }
-INLINE vec within(vec x, vec low, vec high) { return smaller(larger(x, low), high); }
 INLINE vec step_of(vec x, grid grid, float top_code) {
     return nearest(within(x * (1 / grid.scale), -grid.zero, top_code - grid.zero));
 }

@@ -13,7 +13,8 @@ enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 512 };
 // I16 is signed words, with a scale for each column of weights and each row of activations (see words.h).
 // Q8 and Q4 are unsigned codes in blocks, each with a scale and a zero (see blocks.py).
 // Q8_SHORT, Q4_SHORT and Q4_SPREAD are the forms of those that AVX2 multiplies fastest (see short_tile.h).
-typedef enum { F32, F16, BF16, BF16_DOT, I16, Q8, Q4, Q8_SHORT, Q4_SHORT, Q4_SPREAD } number_format;
+// Q8_AMX and Q4_AMX are rotated, and have a scale for each column (see amx.h).
+typedef enum { F32, F16, BF16, BF16_DOT, I16, Q8, Q4, Q8_SHORT, Q4_SHORT, Q8_AMX, Q4_AMX, Q4_SPREAD } number_format;
 enum { BLOCK = 32 };
 
 static inline int is_quantized(number_format format) { return format >= Q8; }

@@ -2,6 +2,7 @@
 //   keys    [heads][pages][head_size][PAGE_TOKENS]         a lane is a token
 //   values  [heads][pages][strips][PAGE_TOKENS][PANEL]     a lane is a column of the head
 // In I16 neighbouring depths lie in pairs, as tile.h says, and a page of keys starts with the scales of both.
+// BF16, which is for AMX, has pairs too, and its keys are padded with zeros to whole strips.
 #pragma once
 
 #include "tile.h"
@@ -16,7 +17,7 @@ typedef struct {
 typedef struct {
     char *keys, *values;
     int_table tables;                         // each lane's pages
-    int32_t pages, heads, head_size, format;  // F32, F16, I16, or Q8 as byte_kv.h has it
+    int32_t pages, heads, head_size, format;  // F32, F16, BF16, I16, or Q8 as byte_kv.h has it
     int32_t length;                           // of cross KV, which every row sees whole; else 0
 } kv_cache;
 
@@ -31,6 +32,9 @@ static inline int value_strips(const kv_cache *cache) { return ceil_div(cache->h
 static inline char *key_panel(const kv_cache *cache, int head, int page) {
     size_t panel = (size_t)head * cache->pages + page;
     if (cache->format == I16) return cache->keys + panel * (sizeof(word_keys) + ceil_div(cache->head_size, 2) * PAGE_TOKENS * 4);
+#if defined(GR_AMX)
+    if (cache->format == BF16) return cache->keys + panel * value_strips(cache) * PANEL * PAGE_TOKENS * 2;
+#endif
     return cache->keys + panel * cache->head_size * PAGE_TOKENS * format_bytes(cache->format);
 }
 

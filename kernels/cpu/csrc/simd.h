@@ -171,3 +171,13 @@ INLINE hvec to_bf16(vec v) {
     uvec rounded = (uvec)v + 0x7fff + ((uvec)v >> 16 & 1);
     return __builtin_convertvector((uvec)blend(v == v, (vec)rounded, v) >> 16, hvec);
 }
+
+// Two vectors, one after the other.
+INLINE void store_bf16(void *to, vec a, vec b) {
+#if defined(__AVX512BF16__)
+    const __m512bh halves = _mm512_cvtne2ps_pbh((__m512)b, (__m512)a);
+#else
+    const hvec halves[] = {to_bf16(a), to_bf16(b)};
+#endif
+    memcpy(to, &halves, sizeof halves);
+}

@@ -35,10 +35,6 @@ INLINE void quantize_block(bool words, const block_vectors x, staged_block *out,
     }
 }
 
-INLINE vec prepared(const float *x, int i, int depth, const row_norm *norm, row_moments moments) {
-    return norm->weight ? normalized(x, i, norm, moments) : load_some(x + i, depth - i);
-}
-
 static void stage_words(const float *x, int depth, const row_norm *norm, row_moments moments, span blocks, float *staged, int row) {
     block_vectors squares = {0};
     for (int b = 0; b * BLOCK < depth; b++) {

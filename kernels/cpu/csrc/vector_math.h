@@ -9,6 +9,9 @@
 #define LN_2 0.69314718f
 #define ROUNDER 0x1.8p23f  // adding it leaves the nearest integer in the low bits
 
+INLINE vec nearest(vec x) { return (x + ROUNDER) - ROUNDER; }
+INLINE vec within(vec x, vec low, vec high) { return smaller(larger(x, low), high); }
+
 // Each lane changes places with the one `distance` away, which is a power of two.
 INLINE vec swap_lanes(vec v, int distance) {
 #if defined(__clang__)
@@ -122,6 +125,11 @@ INLINE vec normalized(const float *x, int i, const row_norm *norm, row_moments m
     const int left = norm->size - i;
     vec v = (load_some(x + i, left) - moments.mean) * moments.scale * load_some(norm->weight + i, left);
     return norm->bias ? v + load_some(norm->bias + i, left) : v;
+}
+
+// The same, of a row that may have no norm.
+INLINE vec prepared(const float *x, int i, int depth, const row_norm *norm, row_moments moments) {
+    return norm->weight ? normalized(x, i, norm, moments) : load_some(x + i, depth - i);
 }
 
 INLINE void normalize_row(const float *x, const row_norm *norm, float *out) {

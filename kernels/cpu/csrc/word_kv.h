@@ -31,10 +31,9 @@ static inline void append_words(const kv_cache *cache, int head, int page, int t
     for (int i = 0; i < size; i += 2) memcpy(keys->codes[i / 2][token], narrow + i, 4);
 
     keys->value_scales[token] = as_words(value, size, STRETCH_TOKENS, codes);
-    const int shift = token % 2 * 16;
-    for (int i = 0; i < size; i += LANES) {
-        float *pairs = (float *)value_panel(cache, head, page, i / PANEL) + token / 2 * PANEL + i % PANEL;
-        store(pairs, (vec)(((uvec)load(pairs) & 0xffff0000u >> shift) | ((uvec)load(codes + i) & 0xffff) << shift));
+    for (int i = 0; i < size; i += PANEL) {  // word by word, since the other token of the pair may be another thread's
+        int16_t *pairs = (int16_t *)value_panel(cache, head, page, i / PANEL) + token / 2 * 2 * PANEL + token % 2;
+        for (int column = 0; column < min(PANEL, size - i); column++) pairs[2 * column] = codes[i + column];
     }
 }
 

@@ -29,6 +29,7 @@ NEEDED_FEATURES = {
     "avx512": _AVX512,
     "avx512_bf16": _AVX512 | {"avx512_vnni", "avx512_bf16"},
     "avx512_vnni": _AVX512 | {"avx512_vnni"},
+    "amx": _AVX512 | {"avx512_vnni", "avx512_bf16", "amx_tile", "amx_int8", "amx_bf16"},
     "neon_dot": {"asimd", "asimddp"},
     "neon": {"asimd"},
 }

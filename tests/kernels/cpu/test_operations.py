@@ -48,9 +48,8 @@ def test_attention_in_words_stays_near_whatever_fresh_pages_hold(library, case):
         for keys, values in executor.pools.values():
             keys.view(np.int16)[:] = values.view(np.int16)[:] = -1  # NaN as a float of any size
 
-    runs.check(
-        CpuTarget(library, threads=2, exact=False, in_words=True), case, 2e-3, prepare=poison
-    )
+    target = CpuTarget(library, threads=2, exact=False, in_words=True)
+    runs.check(target, case, runs.SIXTEEN_BIT if library.has_amx else 2e-3, prepare=poison)
 
 
 def test_attention_in_words_does_not_overflow(library):
@@ -138,7 +137,10 @@ def test_16_bit_kv_rounds_to_nearest_even_and_saturates(library):
         )
 
     stored = run_on(library, values, attend_to_self, exact=False)
-    np.testing.assert_array_equal(stored, values.clip(-65504, 65504).astype(np.float16))
+    if library.has_amx:
+        np.testing.assert_array_equal(stored, values.astype(ml_dtypes.bfloat16).astype(np.float32))
+    else:
+        np.testing.assert_array_equal(stored, values.clip(-65504, 65504).astype(np.float16))
 
 
 def test_sigmoid_is_accurate_over_its_whole_range(library):

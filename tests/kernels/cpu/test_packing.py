@@ -99,4 +99,6 @@ def test_packing_in_parts_on_threads_gives_the_bytes_of_the_whole(kind, widths, 
     [op] = (at_precision(plan, f"int{kind[-1]}") if is_ours else plan).body
     monkeypatch.setattr(packing, "_WEIGHTS_IN_A_PART", 1)
     packer = packing.Packer(best_library(), exact=False, folder=None, threads=3)
-    np.testing.assert_array_equal(packer.load([op])[0], packing.pack(op, packer.format(op)))
+    np.testing.assert_array_equal(
+        packer.load([op])[0], packing.pack(op, packer.format(op), best_library())
+    )

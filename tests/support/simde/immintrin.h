@@ -31,3 +31,23 @@ static inline simde__m256i narrow_in_parts(split_floats f) {
 // Its alias for this one has the wrong number of arguments.
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+#if defined(GR_AMX)
+#include "amx_registers.h"
+
+// SIMDe lacks these two. The kernels reduce only towards minus infinity.
+static inline simde__m512 fractions(simde__m512 x) {
+    for (int i = 0; i < 16; i++) x[i] = isinf(x[i]) ? 0 : x[i] - floorf(x[i]);
+    return x;
+}
+
+static inline void store_chosen_words(void *to, uint32_t mask, simde__m512i words) {
+    for (int i = 0; i < 32; i++)
+        if (mask >> i & 1) memcpy((char *)to + 2 * i, (char *)&words + 2 * i, 2);
+}
+
+#undef _mm512_reduce_ps
+#undef _mm512_mask_storeu_epi16
+#define _mm512_reduce_ps(x, rounding) fractions(x)
+#define _mm512_mask_storeu_epi16 store_chosen_words
+#endif
