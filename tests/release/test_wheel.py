@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 import zipfile
 from pathlib import Path
@@ -19,24 +20,37 @@ ROOT = Path(__file__).parents[2]
 FOLDERS = ["src", "cluster", "actors", "pipeline", "kernels"]
 READ_AT_RUN_TIME = ["**/*.py", "**/page/**/*.*", "cuda/csrc/*", "speech/silero/*", "py.typed"]
 
+# A build that fails must not stop the install. Failing all but the portable one also saves minutes.
+OLD_COMPILER = f"""#!/bin/sh
+case "$*" in *-DGR_*) echo "unknown instruction set" >&2; exit 1;; esac
+exec {os.environ.get("CC", "cc")} "$@" -O0
+"""
+
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def dist(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
     built = shutil.ignore_patterns("*.so", "*.pyc", "*.egg-info")
     for name in FOLDERS:
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=built)
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
-    # An old compiler fails at AVX-512, which must not stop the others. It also saves a minute.
-    (old := source / "old.h").write_text("#ifdef GR_AVX512\n#include <too new>\n#endif\n")
+    (compiler := source / "old-cc").write_text(OLD_COMPILER)
+    compiler.chmod(0o755)
     command = [sys.executable, "-P", "-m", "build", "--no-isolation", source]
-    subprocess.run(command, env=os.environ | {"CPPFLAGS": f"-include {old}"}, check=True)
-    [wheel] = source.glob("dist/*.whl")
-    return wheel
+    subprocess.run(command, env=os.environ | {"CC": str(compiler)}, check=True)
+    return source / "dist"
 
 
-def test_no_file_is_left_out(wheel):
+def test_the_sdist_has_the_sources_of_every_build(dist):
+    [sdist] = dist.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        packed = {Path(name).name for name in archive.getnames() if "/cpu/csrc/" in name}
+    assert packed == {file.name for file in (ROOT / "kernels/cpu/csrc").iterdir()}
+
+
+def test_the_wheel_has_every_file_that_is_read_at_run_time(dist):
+    [wheel] = dist.glob("*.whl")
     package = ROOT / "src/greenroom"
     needed = {
         file.relative_to(package.parent).as_posix()
@@ -50,7 +64,8 @@ def test_no_file_is_left_out(wheel):
 
 
 @pytest.mark.skipif(not best_library(), reason="needs a C compiler")
-def test_it_answers_about_a_photo_on_native(wheel, tiny_vlm, tmp_path):
+def test_it_answers_about_a_photo_on_native(dist, tiny_vlm, tmp_path):
+    [wheel] = dist.glob("*.whl")
     venv.create(tmp_path, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python"]
     subprocess.run([*pip, "install", "--no-index", "--no-deps", wheel], check=True)
