@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 
 from greenroom.kernels.arrays import Array
-from greenroom.kernels.cpu import abi, memory
+from greenroom.kernels.cpu import abi
 from greenroom.kernels.cpu.fitting import matrix_view
 from greenroom.kernels.cpu.library import Library
 from greenroom.kernels.plan import Linear
@@ -22,6 +22,6 @@ def round_for_amx(
     matrix, gains = columns.reshape(-1, depth).T, np.ones(depth, np.float32)
     if isinstance(weight, Quantized) and weight.balance:
         gains[: op.x.width] = weight.balance.gains
-    scratch = memory.untouched_zeros((depth, _LANES), np.float32)
+    room = np.empty((depth + 1, _LANES), np.float32)
     view, number = ctypes.byref(matrix_view(matrix)), abi.FORMATS.index(number_format)
-    library.dll.gr_round_for_amx(view, gains.ctypes, number, scratch.ctypes, panels.ctypes)
+    library.dll.gr_round_for_amx(view, gains.ctypes, number, room.ctypes, panels.ctypes)

@@ -38,6 +38,8 @@ class Library:
         self.has_bf16_dot = name in ("avx512_bf16", "amx")
         self.has_amx = name == "amx"  # see amx.h
         self.has_fast_words = name in ("avx2", "avx512_vnni", "avx512_bf16")  # faster than floats
+        if self.has_amx:
+            _instruction_sets()  # for the permission, however this library was found
 
     def kernel(self, name: str) -> int:
         return ctypes.addressof(c_void_p.in_dll(self.dll, f"gr_{name}"))

@@ -27,7 +27,7 @@ def main(name, path, overrun=False):
         for case in cases.CASES:
             runs.check(target, case, tolerance)
             runs.run(target, case, [[runs.Span(0, 0, 1)]] * 2)  # the second reads in streams
-    for rows in (1, 8, 29):
+    for rows in (1, 8, 37):
         runs.check(target, cases.linear(rows, 67, [45], cases.ROUNDED), 0.03)
     for case in cases.ATTENTION:
         runs.run(CpuTarget(library, threads=2, exact=True, byte_kv=True), case)

@@ -8,9 +8,6 @@
 
 enum { LINE_BYTES = PANEL * 4, MEMORY_PAGE = 4096, MOST_ROWS_IN_VECTORS = 2 };
 
-// GCC does not know what memory these instructions read and write.
-#define SETTLE(memory) __asm__ volatile("" : : "r"(memory) : "memory")
-
 void amx_open(int rows) {
     struct {
         uint8_t palette, reserved[15];
@@ -103,13 +100,16 @@ INLINE void multiply(number_format format, amx_left left, const void *weights, b
         const amx_block *block = format == Q4_AMX ? &widened[b % 4] : (const amx_block *)weights + b;
         if (is_stack) block = ((const void *const *)weights)[b];
         SETTLE(block);
-        _tile_loadd(4, left.lines, left.stride);
-        _tile_stream_loadd(6, block->lines[0][0], LINE_BYTES);
+        if (is_tall)  // many rows pass the same blocks, and must not push them out of the first-level cache
+            _tile_stream_loadd(4, left.lines, left.stride);
+        else
+            _tile_loadd(4, left.lines, left.stride);
+        _tile_loadd(6, block->lines[0][0], LINE_BYTES);
         ADD_PRODUCT(0, 4, 6);
-        _tile_stream_loadd(7, block->lines[0][LANES], LINE_BYTES);
+        _tile_loadd(7, block->lines[0][LANES], LINE_BYTES);
         ADD_PRODUCT(1, 4, 7);
         if (is_tall) {
-            _tile_loadd(5, left.lines + AMX_LINES * left.stride, left.stride);
+            _tile_stream_loadd(5, left.lines + AMX_LINES * left.stride, left.stride);
             ADD_PRODUCT(2, 5, 6);
             ADD_PRODUCT(3, 5, 7);
         }

@@ -33,7 +33,7 @@ typedef struct {
 typedef struct {
     float scale;
     int32_t excess;  // what AMX_ZERO adds to each of its sums
-    _Alignas(CACHE_LINE) char lines[][CACHE_LINE];
+    char padding[CACHE_LINE - 8], lines[][CACHE_LINE];
 } amx_row;
 
 static inline int amx_blocks(number_format format, int depth) { return ceil_div(depth, format == BF16_DOT ? BLOCK : 2 * BLOCK); }
@@ -69,13 +69,16 @@ enum { ERRAND_RUNS = 4 };
 // For weights that are about to be multiplied, from first to last. It sends for the first of them at once.
 amx_errand amx_read_ahead(number_format format, const char *first, const char *end);
 
+// GCC does not know what memory AMX's instructions read and write.
+#define SETTLE(memory) __asm__ volatile("" : : "r"(memory) : "memory")
+
 // A task's products lie between these two, since other code on its thread may use the registers too.
 // They take AMX_LINES or AMX_ROWS rows at once, whatever follows the last, unless `rows` is fewer.
 void amx_open(int rows);
 void amx_close(void);
 
-// Normalises `x`, if `norm` has a weight, and rounds it.
-void amx_stage(number_format format, const float *x, int depth, const row_norm *norm, amx_row *row);
+// Normalises `x`, if `norm` has a weight, and rounds it. Meanwhile it fetches the row at `next`.
+void amx_stage(number_format format, const float *x, const float *next, int depth, const row_norm *norm, amx_row *row);
 
 // sums (+)= left @ some blocks of a panel. The rows of `sums` are PANEL apart. But for BF16_DOT they hold integers.
 void amx_multiply(number_format format, amx_left left, const void *weights, int blocks, bool accumulate, amx_errand *errand,

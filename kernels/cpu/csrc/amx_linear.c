@@ -6,8 +6,8 @@
 
 enum {
     BAND_ROWS = 9 * AMX_ROWS,  // a usual chunk of a prompt, with some running answers
-    GROUP_PANELS = 8,          // two patches and their rows fit a second-level cache of 2 MiB
-    SLICE_BLOCKS = 32,
+    SLICE_BLOCKS = 32,         // a band's rows for so many, and its sums for a group, fill half the second-level cache
+    GROUP_PANELS = 12,
     STAGED_IN_TASK = 4096,  // numbers: fewer are not worth sharing out
 };
 
@@ -15,8 +15,8 @@ typedef float block_sums[AMX_ROWS * PANEL];
 
 // Too large for a stack.
 static _Thread_local struct {
-    _Alignas(CACHE_LINE) block_sums sums[BAND_ROWS / AMX_ROWS][GROUP_PANELS];
-    amx_block widened[GROUP_PANELS][SLICE_BLOCKS];
+    _Alignas(CACHE_LINE) block_sums sums[GROUP_PANELS][BAND_ROWS / AMX_ROWS];
+    amx_block widened[SLICE_BLOCKS];
 } scratch;
 
 static size_t row_bytes(const linear_args *op) { return amx_row_bytes(op->format, op->x.width); }
@@ -31,8 +31,10 @@ static int count_stagers(const void *args, const step *step) {
 static void stage_rows(const void *args, const step *step, int task) {
     const linear_args *op = args;
     const span rows = share(step->rows, count_stagers(op, step), task);
-    for (int row = rows.first; row < rows.end; row++)
-        amx_stage(op->format, row_of(op->x, row), op->x.width, &op->norm, (amx_row *)staged_row(op, row));
+    for (int row = rows.first; row < rows.end; row++) {
+        const float *next = row_of(op->x, min(row + 1, rows.end - 1));
+        amx_stage(op->format, row_of(op->x, row), next, op->x.width, &op->norm, (amx_row *)staged_row(op, row));
+    }
 }
 
 static void finish_rows(const linear_args *op, span rows, int panel, float *sums) {
@@ -57,57 +59,59 @@ static void stream_panels(const linear_args *op, int rows, span run) {
     }
 }
 
-// A slice of a group of panels, which stays in the second-level cache while a band's rows pass it.
+static int length(span span) { return span.end - span.first; }
+
+// A slice of a panel, which stays in the cache while all of a band's rows pass it.
 typedef struct {
-    span panels, blocks;
+    int panel;
+    span blocks;
+    const char *first, *end;  // null past a run's last
 } patch;
 
-static int length(span span) { return span.end - span.first; }
-static const char *weights_of(const linear_args *op, patch patch, int panel) {
-    return panel_at(op, panel) + amx_offset(op->format, patch.blocks.first);
-}
-
-// Patches go down the depth, and then on to the next group.
+// A group's panels take one slice of the depth before the next, so that this much of the rows stays in the cache too.
 static patch patch_at(const linear_args *op, span run, int number) {
     const int blocks = amx_blocks(op->format, op->x.width), slices = ceil_div(blocks, SLICE_BLOCKS);
-    const int first = run.first + number / slices * GROUP_PANELS;
-    return (patch){{first, min(first + GROUP_PANELS, run.end)}, share(blocks, slices, number % slices)};
+    if (number == length(run) * slices) return (patch){0};
+    const int first = run.first + number / (slices * GROUP_PANELS) * GROUP_PANELS, place = number % (slices * GROUP_PANELS);
+    const int count = min(GROUP_PANELS, run.end - first), panel = first + place % count;
+    const span own = share(blocks, slices, place / count);
+    return (patch){panel, own, panel_at(op, panel) + amx_offset(op->format, own.first), panel_at(op, panel) + amx_offset(op->format, own.end)};
 }
 
-// Fetches one panel's part of a patch over so many blocks of products.
-static amx_errand errand_for(const linear_args *op, patch patch, int panel, int blocks) {
-    if (panel >= patch.panels.end) return (amx_errand){0};
-    const int bytes = length(patch.blocks) * amx_block_bytes(op->format), stride = ceil_div(bytes, ERRAND_RUNS * CACHE_LINE) * CACHE_LINE;
-    const char *first = weights_of(op, patch, panel);
-    return (amx_errand){first, first + stride, first + bytes, stride, ceil_div(bytes, blocks)};
+// Fetches a patch over so many blocks of products.
+static amx_errand errand_for(patch patch, int blocks) {
+    if (!patch.first) return (amx_errand){0};
+    const int bytes = patch.end - patch.first, stride = ceil_div(bytes, ERRAND_RUNS * CACHE_LINE) * CACHE_LINE;
+    return (amx_errand){patch.first, patch.first + stride, patch.end, stride, ceil_div(bytes, blocks)};
 }
 
 static void multiply_patch(const linear_args *op, span band, patch own, patch next) {
     const bool widens = op->format == Q4_AMX, is_last = own.blocks.end == amx_blocks(op->format, op->x.width);
-    const int count = length(own.panels), blocks = length(own.blocks), passes = ceil_div(length(band), AMX_ROWS);
-    amx_errand errand;
-    for (int pass = 0, turn = 0; pass < passes; pass++) {
+    const int blocks = length(own.blocks), passes = ceil_div(length(band), AMX_ROWS);
+    amx_errand errand = errand_for(next, passes * blocks);
+    if (widens) amx_widen((const amx_nibbles *)own.first, blocks, scratch.widened);
+    for (int pass = 0; pass < passes; pass++) {
         const span rows = {band.first + pass * AMX_ROWS, min(band.first + (pass + 1) * AMX_ROWS, band.end)};
         const amx_row *first_row = (const amx_row *)staged_row(op, rows.first);
         const amx_left left = {first_row->lines[own.blocks.first], row_bytes(op), length(rows)};
-        for (int p = 0, panel = own.panels.first; p < count; p++, panel++, turn++) {
-            if (turn % passes == 0) errand = errand_for(op, next, next.panels.first + turn / passes, passes * blocks);
-            const void *weights = weights_of(op, own, panel);
-            float *sums = is_last && !own.blocks.first ? scratch.sums[0][0] : scratch.sums[pass][p];
-            if (widens && pass == 0) amx_widen(weights, blocks, scratch.widened[p]);
-            if (is_last) prefetch_results(op, rows.first, length(rows), panel);
-            amx_multiply(widens ? Q8_AMX : op->format, left, widens ? scratch.widened[p] : weights, blocks, own.blocks.first > 0,
-                         &errand, sums);
-            if (!is_last) continue;
-            amx_scale(op->format, length(rows), (const char *)first_row, left.stride, panel_at(op, panel), sums);
-            finish_rows(op, rows, panel, sums);
-        }
+        float *sums = is_last && !own.blocks.first ? scratch.sums[0][0] : scratch.sums[own.panel % GROUP_PANELS][pass];
+        if (is_last) prefetch_results(op, rows.first, length(rows), own.panel);
+        amx_multiply(widens ? Q8_AMX : op->format, left, widens ? (const char *)scratch.widened : own.first, blocks,
+                     own.blocks.first > 0, &errand, sums);
+        if (!is_last) continue;
+        amx_scale(op->format, length(rows), (const char *)first_row, left.stride, panel_at(op, own.panel), sums);
+        finish_rows(op, rows, own.panel, sums);
     }
 }
 
 static void sweep_panels(const linear_args *op, span band, span run) {
-    for (int number = 0; length(patch_at(op, run, number).panels) > 0; number++)
-        multiply_patch(op, band, patch_at(op, run, number), patch_at(op, run, number + 1));
+    patch own = patch_at(op, run, 0);
+    amx_read_ahead(op->format, own.first, own.end);
+    for (int number = 1; own.first; number++) {
+        const patch next = patch_at(op, run, number);
+        multiply_patch(op, band, own, next);
+        own = next;
+    }
 }
 
 // A task is a run of panels for a band of rows. Bands stay in the cache, and make tasks where panels are too few.
@@ -117,7 +121,8 @@ static int band_count(const linear_args *op, const step *step) {
 }
 
 static int run_count(const linear_args *op, const step *step) {
-    return min(panel_count(op), ceil_div(2 * step->threads, band_count(op, step)));
+    const int tasks = (step->rows <= AMX_ROWS ? 2 : 4) * step->threads;
+    return min(panel_count(op), max(2, ceil_div(tasks, band_count(op, step))));
 }
 
 static int count_products(const void *args, const step *step) { return step->rows ? band_count(args, step) * run_count(args, step) : 0; }

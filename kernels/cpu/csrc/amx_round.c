@@ -66,13 +66,16 @@ INLINE void store_bytes(char *to, const vec x[4], float factor, ivec *sums) {
     *sums = dot_bytes(*sums, (ivec){0} + 0x01010101, bytes);
 }
 
-static void stage_bytes(const float *x, int depth, const row_norm *norm, row_moments moments, amx_row *row) {
+static void stage_bytes(const float *x, const float *next, int depth, const row_norm *norm, row_moments moments, amx_row *row) {
     const int count = 4 * amx_blocks(Q8_AMX, depth);
     vec numbers[count], tops[4] = {0};
     for (int first = 0; first < count; first += 4) {
         vec four[4];
-        UNROLLED for (int v = 0; v < 4; v++)
-            four[v] = mix_lanes((vec)((uvec)prepared(x, (first + v) * LANES, depth, norm, moments) ^ signs_of(first + v)));
+        UNROLLED for (int v = 0; v < 4; v++) {
+            const int i = (first + v) * LANES;
+            __builtin_prefetch(next + i, 0, 2);
+            four[v] = mix_lanes((vec)((uvec)prepared(x, i, depth, norm, moments) ^ signs_of(first + v)));
+        }
         mix_four(four, 1);
         UNROLLED for (int v = 0; v < 4; v++) numbers[first + v] = four[v];
     }
@@ -91,15 +94,17 @@ static void stage_bytes(const float *x, int depth, const row_norm *norm, row_mom
     row->scale = scale, row->excess = (uint32_t)sums[0] * AMX_ZERO;
 }
 
-void amx_stage(number_format format, const float *x, int depth, const row_norm *norm, amx_row *row) {
+void amx_stage(number_format format, const float *x, const float *next, int depth, const row_norm *norm, amx_row *row) {
     const row_norm own = *norm;  // the compiler cannot tell that the stores leave it alone
     const row_moments moments = own.weight ? moments_of(x, &own) : (row_moments){0};
     if (format != BF16_DOT) {
-        stage_bytes(x, depth, &own, moments, row);
+        stage_bytes(x, next, depth, &own, moments, row);
         return;
     }
-    for (int i = 0; i < depth; i += BLOCK)
+    for (int i = 0; i < depth; i += BLOCK) {
+        UNROLLED for (int v = 0; v < BLOCK; v += LANES) __builtin_prefetch(next + i + v, 0, 2);
         store_bf16(row->lines[i / BLOCK], prepared(x, i, depth, &own, moments), prepared(x, i + LANES, depth, &own, moments));
+    }
 }
 
 // Weights have a column in each lane.
@@ -174,8 +179,9 @@ static void round_to_nibbles(const vec *x, int place, amx_nibbles *block) {
 }
 
 // The matrix is whole panels wide and whole blocks deep. Each depth's weights are first multiplied by its gain.
-// `scratch` has a vector for each depth.
-EXPORT void gr_round_for_amx(const matrix_view *matrix, const float *gains, number_format format, vec *scratch, char *panels) {
+// `room` is for a vector at each depth, and one more.
+EXPORT void gr_round_for_amx(const matrix_view *matrix, const float *gains, number_format format, char *room, char *panels) {
+    vec *scratch = (vec *)(room + -(uintptr_t)room % sizeof(vec));
     const int blocks = amx_blocks(format, matrix->depth);
     for (int column = 0; column < matrix->columns; column += LANES) {
         char *panel = panels + column / PANEL * amx_offset(format, blocks);

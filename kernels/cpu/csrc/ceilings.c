@@ -1,6 +1,6 @@
 // Loops that do nothing but read, or nothing but multiply: what no kernel can beat.
+#include "amx.h"
 #include "dots.h"
-#include "tile.h"
 
 typedef struct {
     const char *data;
@@ -49,44 +49,38 @@ ROUNDS_OF(bytes, , dot_bytes(sum, sum, x))
 ROUNDS_OF(bfloats, , dot_bf16((vec)x, (vec)x, (vec)sum))
 #endif
 
-// Instructions that no kernel uses.
-#if defined(__AVX2__) && defined(__linux__) && __GNUC__ >= 12
-#define HAS_UNUSED_INSTRUCTIONS
-#include <sys/syscall.h>
-#include <unistd.h>
+#if defined(GR_AMX)
+// A processor may slow these down by the power that they draw, so they get numbers of every kind rather than zeros.
+#define AMX_ROUNDS_OF(name, product)                                                          \
+    static void name(const void *numbers, int64_t rounds) {                                   \
+        uint32_t lines[AMX_LINES * LANES];                                                    \
+        for (int i = 0; i < AMX_LINES * LANES; i++) lines[i] = (i * 0x9e3779b1u & 0x81ff81ff) | 0x3c003c00; \
+        amx_open(AMX_LINES);                                                                  \
+        SETTLE(lines);                                                                        \
+        _tile_loadd(4, lines, CACHE_LINE);                                                    \
+        _tile_loadd(6, lines, CACHE_LINE);                                                    \
+        for (; rounds; rounds--) {                                                            \
+            product(0, 4, 6);                                                                 \
+            product(1, 4, 6);                                                                 \
+            product(2, 4, 6);                                                                 \
+            product(3, 4, 6);                                                                 \
+        }                                                                                     \
+        amx_close();                                                                          \
+    }
 
-#if defined(GR_AVX2)
+AMX_ROUNDS_OF(amx_bfloats, _tile_dpbf16ps)
+AMX_ROUNDS_OF(amx_bytes, _tile_dpbsud)
+#endif
+
+// Instructions that no kernel uses.
+#if defined(GR_AVX2) && defined(__AVX2__) && __GNUC__ >= 12
+#define HAS_UNUSED_INSTRUCTIONS
 ROUNDS_OF(vnni_words, __attribute__((target("avxvnni"))), _mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)x, (__m256i)x))
 ROUNDS_OF(vnni_bytes, __attribute__((target("avxvnni"))), _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)x, (__m256i)x))
 static bool has_vnni(void) { return __builtin_cpu_supports("avxvnni"); }
-#else
-// Palette 1, and then six tiles of 16 rows of 64 bytes.
-static const _Alignas(64) uint8_t TILE_SHAPES[64] = {1, [16] = 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, [48] = 16, 16, 16, 16, 16, 16};
-
-#define TILE_ROUNDS_OF(name, product)                                                                       \
-    __attribute__((target("amx-tile,amx-int8,amx-bf16"))) static void name(const void *numbers, int64_t rounds) { \
-        _tile_loadconfig(TILE_SHAPES);                                                                      \
-        for (; rounds; rounds--) {                                                                          \
-            product(0, 4, 5);                                                                               \
-            product(1, 4, 5);                                                                               \
-            product(2, 4, 5);                                                                               \
-            product(3, 4, 5);                                                                               \
-        }                                                                                                   \
-        _tile_release();                                                                                    \
-    }
-
-TILE_ROUNDS_OF(tile_bfloats, _tile_dpbf16ps)
-TILE_ROUNDS_OF(tile_bytes, _tile_dpbssd)
-
-static bool has_tiles(void) {
-    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-    return __builtin_cpu_supports("amx-int8") && __builtin_cpu_supports("amx-bf16") &&
-           !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
-}
-#endif
 #endif
 
-enum { IN_ROUND = 2 * ACCUMULATORS * LANES, IN_TILE_ROUND = 2 * 4 * 16 * 16 * 16 };  // for numbers of 32 bits
+enum { IN_ROUND = 2 * ACCUMULATORS * LANES, IN_AMX_ROUND = 2 * 4 * 16 * 16 * 16 };  // for numbers of 32 bits
 
 static const struct {
     int bits, operations;
@@ -99,12 +93,12 @@ static const struct {
 #if defined(GR_BF16)
     {16, 2 * IN_ROUND, bfloats},
 #endif
-#if defined(HAS_UNUSED_INSTRUCTIONS) && defined(GR_AVX2)
+#if defined(HAS_UNUSED_INSTRUCTIONS)
     {16, 2 * IN_ROUND, vnni_words, has_vnni},
     {8, 4 * IN_ROUND, vnni_bytes, has_vnni},
-#elif defined(HAS_UNUSED_INSTRUCTIONS)
-    {16, 2 * IN_TILE_ROUND, tile_bfloats, has_tiles},
-    {8, 4 * IN_TILE_ROUND, tile_bytes, has_tiles},
+#elif defined(GR_AMX)
+    {16, 2 * IN_AMX_ROUND, amx_bfloats},
+    {8, 4 * IN_AMX_ROUND, amx_bytes},
 #endif
 };
 

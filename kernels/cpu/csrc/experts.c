@@ -41,7 +41,7 @@ static char *staged_group(const experts_args *op, int group) {
 static void stage_choice(const experts_args *op, const float *x, int group, int row) {
     char *staged = staged_group(op, group);
     if (runs_on_amx(op->format))
-        amx_stage(op->format, x, op->depth, &(row_norm){0}, (amx_row *)(staged + row * amx_row_bytes(op->format, op->depth)));
+        amx_stage(op->format, x, x, op->depth, &(row_norm){0}, (amx_row *)(staged + row * amx_row_bytes(op->format, op->depth)));
     else
         stage_row(op->format, x, op->depth, &(row_norm){0}, staged, row);
 }

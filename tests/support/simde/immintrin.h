@@ -32,6 +32,18 @@ static inline simde__m256i narrow_in_parts(split_floats f) {
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
+// Products fill the unrolled loops. Inlined, SIMDe's would take minutes to compile.
+#define OUT_OF_LINE(type, name, intrinsic) \
+    __attribute__((noinline, unused)) static type name(type a, type b, type c) { return simde##intrinsic(a, b, c); }
+
+OUT_OF_LINE(simde__m512i, add_byte_products, _mm512_dpbusd_epi32)
+OUT_OF_LINE(simde__m512i, add_word_products, _mm512_dpwssd_epi32)
+
+#undef _mm512_dpbusd_epi32
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpbusd_epi32 add_byte_products
+#define _mm512_dpwssd_epi32 add_word_products
+
 #if defined(GR_AMX)
 #include "amx_registers.h"
 
