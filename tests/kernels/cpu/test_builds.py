@@ -42,6 +42,19 @@ def test_the_usable_builds_are_those_that_linux_reports_features_for():
     assert names[-1] == "portable"
 
 
+@pytest.mark.skipif(usable_libraries()[0].name != "amx", reason="this processor has no AMX")
+def test_the_next_build_serves_if_linux_refuses_amx():
+    """It does so where a stack for signals is too small to hold AMX's registers."""
+    program = """
+import ctypes
+from greenroom.kernels.cpu.library import best_library
+stack = ctypes.create_string_buffer(6000)
+ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None)
+print(best_library().name)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "avx512_vnni\n"
+
+
 @pytest.fixture
 def force_build(monkeypatch):
     best_library.cache_clear()
