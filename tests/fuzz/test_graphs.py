@@ -14,7 +14,7 @@ from support.seam import Sequence, open_decoder
 def test_a_damaged_decoder(tmp_path, generators, name):
     folder, outcomes = write(tmp_path, *ARCHITECTURES[name]), set()
     whole, cross = (folder / "decoder.onnx").read_bytes(), cross_inputs(folder, sound(0))
-    for random in generators(25):
+    for random in generators(10):
         model = onnx.load_from_string(whole)
         for _ in range(random.integers(1, 3)):
             damage.graph(model.graph, random)

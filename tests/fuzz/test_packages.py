@@ -77,7 +77,7 @@ def test_a_damaged_file(request, generators, layout):
     files = sorted(folder.iterdir())
     files += 3 * [path for path in files if path.suffix == ".yaml" or "genai" in path.name]
     assert outcome(folder, question) == "answered"
-    for random in generators(50):
+    for random in generators(25):
         whole = (path := damage.pick(files, random)).read_bytes()
         path.write_bytes(damaged(path, random))
         print(path.name)

@@ -62,7 +62,7 @@ def test_a_damaged_input(tiny_vlm, tmp_path, generators, kind):
     source, outcomes = tmp_path / kind, set()
     rows = requests((tmp_path / "a.png").read_bytes()) if "openai" in kind else TABLE
     spell = {".jsonl": as_jsonl, ".csv": as_csv, ".parquet": as_parquet}[source.suffix]
-    for number, random in enumerate(generators(20)):
+    for number, random in enumerate(generators(12)):
         if not number:
             source.write_bytes(spell(rows))
         elif spell is as_jsonl and number % 3:

@@ -126,7 +126,7 @@ def test_kernel_compiles_without_spills_or_warnings(name, architecture):
     kernels = [kernel for kernel in KERNELS if kernel.name == name]
     assert kernels
     if architecture == "sm_80" and not IS_THOROUGH:
-        kernels = kernels[::5]  # `make gpu-check` takes the time for them all
+        kernels = kernels[::12]  # `make gpu-check` takes the time for them all
     with ThreadPoolExecutor() as threads:
         reports = threads.map(
             lambda kernel: assembler_report(kernel.source(), architecture), kernels

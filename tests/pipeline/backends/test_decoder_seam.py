@@ -138,7 +138,8 @@ def test_each_wanted_row_is_picked_from_as_it_asks(tmp_path, backend):
 def test_an_image_placeholder_is_never_drawn(tiny_vlm, backend):
     decoder = open_decoder(tiny_vlm, backend)
     extras, drawn = {"inputs_embeds": np.ones((1, 1, 64), np.float32)}, set()
-    for key in range(3000):  # hot enough to reach every token
-        chunk = Sequence(decoder, lambda _: extras).chunk([0], want=Want(Draw(1e3, key)))
+    for key, bias in enumerate(100 * np.eye(len(TOKEN_IDS), dtype=np.float32)):  # each in turn
+        want = Want(Draw(1, key), bias=bias)
+        chunk = Sequence(decoder, lambda _: extras).chunk([0], want=want)
         drawn.add(decoder.step([chunk]).picks()[0, 0])
     assert set(TOKEN_IDS.values()) - drawn == {TOKEN_IDS["<image>"]}

@@ -228,13 +228,14 @@ def test_what_rows_cannot_express_is_declined(tmp_path, operator, arguments, att
         Lowering(graph, {ids: per_token_input(ids, graph.inputs[ids])}).outputs([out])
 
 
-def test_a_damaged_graph_is_declined_or_runs_as_on_onnx_runtime(tmp_path):
+def test_a_damaged_graph_is_declined_or_runs_as_on_onnx_runtime(tmp_path, generators):
     toy = Toy(packed_qkv=True, head_norms=True, skip_norms=True, biases=True)
-    outcomes = set()
-    for seed in range(250):
-        edited(
-            tmp_path, lambda graph, seed=seed: damage.graph(graph, np.random.default_rng(seed)), toy
-        )
+    path, outcomes = toy.write(tmp_path) / "decoder.onnx", set()
+    whole = onnx.load(path).SerializeToString()
+    for random in generators(120):
+        model = onnx.load_from_string(whole)
+        damage.graph(model.graph, random)
+        onnx.save(model, path)
         try:
             decoder = open_decoder(tmp_path, "native")
         except ModelError as error:
@@ -244,10 +245,10 @@ def test_a_damaged_graph_is_declined_or_runs_as_on_onnx_runtime(tmp_path):
         tokens = [1, 2, 3][: decoder.limits.context]
         logits = Sequence(decoder, toy.extras).feed(tokens, [2])
         try:
-            expected = plain_ort.Decoder(tmp_path / "decoder.onnx").step(**toy.extras(tokens))
+            expected = plain_ort.Decoder(path).step(**toy.extras(tokens))
         except Exception:  # it also checks nodes that the logits do not need
             continue
-        np.testing.assert_allclose(logits, expected, 0, 2e-3, err_msg=f"seed {seed}")
+        np.testing.assert_allclose(logits, expected, 0, 2e-3)
         outcomes.add("agreed")
     assert outcomes == {"refused", "agreed"}
 

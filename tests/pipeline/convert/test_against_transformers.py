@@ -30,21 +30,15 @@ def assert_last_logits(logits, name):
 
 
 @pytest.mark.parametrize("name", conversions.CHECKPOINTS)
-def test_plain_onnx_runtime_gives_its_logits_and_tokens(tmp_path, name):
+def test_plain_onnx_runtime_and_native_give_its_logits(tmp_path, name):
     package, input_ids, tensors = converted(name, tmp_path)
     for graph in package.glob("*.onnx"):
         onnx.checker.check_model(graph)
     assert_last_logits(plain_ort.Model(package).step(input_ids, tensors), name)
     tokens = plain_ort.greedy(package, input_ids, conversions.ANSWER_TOKENS, tensors)
     assert tokens == EXPECTED[name]["tokens"]
-
-
-@pytest.mark.parametrize(
-    "name", [name for name in conversions.CHECKPOINTS if "idefics" not in name]
-)
-def test_native_gives_its_logits(tmp_path, name):
-    package, input_ids, _ = converted(name, tmp_path)
-    assert_last_logits(Sequence(open_decoder(package, "native")).feed(input_ids, [50, 1]), name)
+    if tensors is None:
+        assert_last_logits(Sequence(open_decoder(package, "native")).feed(input_ids, [50, 1]), name)
 
 
 @pytest.mark.parametrize("name", conversions.SPEECH_CHECKPOINTS)

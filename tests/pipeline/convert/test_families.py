@@ -34,12 +34,12 @@ def test_both_back_ends_give_its_ids_tokens_and_logprobs(tmp_path, name):
                     logprobs, expected["logprobs"], atol=3e-4, err_msg=backend
                 )
                 assert backend == "ort" or result.captured_steps == ANSWER_TOKENS - 1
+    if "vision_config" in recipe.config:
+        assert_transformer_encoders_run_on_native(package, name)
 
 
-@pytest.mark.parametrize("name", [n for n, r in RECIPES.items() if "vision_config" in r.config])
-def test_its_transformer_encoders_run_on_native(tmp_path, name):
-    convert(RECIPES[name].write(tmp_path / "checkpoint", read_record(name)), tmp_path / "out", name)
-    spec, options = read_package(tmp_path / "out"), EngineOptions(device="cpu", backend="native")
+def assert_transformer_encoders_run_on_native(package, name):
+    spec, options = read_package(package), EngineOptions(device="cpu", backend="native")
     encoders = spec.components.keys() & {"vision_encoder", "audio_encoder"}
     declined = {n for n in encoders if open_session(spec, spec.components[n], options).declined}
     assert "vision_encoder" in encoders

@@ -3,7 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from greenroom.pipeline.decode.sampling.sampler import token_logprob
+from greenroom.kernels.host_draw import pick_on_host
+from greenroom.pipeline.decode.sampling.sampler import Sampler, token_logprob
 from greenroom.pipeline.decode.sampling.settings import Sampling
 from support.samplers import pick_after
 
@@ -42,11 +43,10 @@ CHAIN = {
 
 @pytest.mark.parametrize("options", [{}, *({k: v} for k, v in CHAIN.items()), CHAIN], ids=str)
 def test_draws_follow_the_reference_distribution(options):
-    settings, draws = Sampling(temperature=0.8, **options), 4000
-    tokens = [
-        int(pick_after(PROMPT, ANSWER, LOGITS, temperature=0.8, seed=seed, **options)[0])
-        for seed in range(draws)
-    ]
+    settings, draws = Sampling(temperature=0.8, seed=1, **options), 4000
+    sampler, so_far = Sampler(settings, len(PROMPT), len(LOGITS)), PROMPT + ANSWER
+    wants = (sampler.want(len(so_far) + position) for position in range(draws))
+    tokens = [int(pick_on_host(LOGITS, want, so_far)[0]) for want in wants]
     counts, expected = np.bincount(tokens, minlength=24), draws * expected_probabilities(settings)
     assert not counts[expected == 0].any()
     assert (abs(counts - expected) <= 4 * np.sqrt(expected) + 1).all()
