@@ -9,6 +9,7 @@ from typing import Any, Literal
 from greenroom.cluster.nodes import Node
 from greenroom.cluster.sharing import wants_gpus
 from greenroom.cluster.staging import ENCODERS_SHARE, Staging, share_of
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.errors import InputError
 from greenroom.pipeline.options import EngineOptions, usable_cores
 from greenroom.pipeline.package.spec import PipelineSpec
@@ -130,7 +131,7 @@ def _placement(
 ) -> Placement:
     """Each actor sees only the GPU that Ray gives it, and one with no share stays on the CPU."""
     own, placed = options.own(name), options.with_own(name, gpu_share=share)
-    on_a_node = math.ceil(replicas * (1 + len(upstream)) / nodes)
+    on_a_node = ceil_div(replicas * (1 + len(upstream)), nodes)
     if on_a_node > 1 and not (own.threads or options.threads):
         placed = placed.with_own(name, threads=max(1, usable_cores() // on_a_node))
     return Placement(replicas, share, placed, own.accelerator_type, upstream)

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Mapping
 from importlib.util import find_spec
 
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.backends.native.compile.weights.precision import BITS
 from greenroom.pipeline.backends.sizing import GIB
 from greenroom.pipeline.errors import InputError
@@ -112,6 +113,6 @@ def _shares(
         riders = sum(needs[part] * counts[part] for part in ranked if part not in seated)
         return seats * seat + riders, {**needs, **dict.fromkeys(seated, seat)}
 
-    most_seats = math.ceil(sum(counts[part] for part in needs) / cards)
+    most_seats = ceil_div(sum(counts[part] for part in needs), cards)
     card, places = min(map(sizes, range(1, max(1, most_seats) + 1)), key=lambda plan: plan[0])
     return {part: size / card for part, size in places.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from greenroom.cluster.nodes import Node
 from greenroom.cluster.sharing import wants_gpus
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.backends.seams import DeclinedError
 from greenroom.pipeline.backends.sizing import GIB, gpu_budget
 from greenroom.pipeline.backends.stages.demands import Room
@@ -21,7 +22,7 @@ _FITS_ANYWHERE = 2 * GIB  # so it is not worth the time to ask the nodes, and to
 
 def share_of(a_gpu: float, replicas: int, gpus: int) -> float:
     """Replicas that outnumber the GPUs divide it among them."""
-    return math.floor(1000 * a_gpu / math.ceil(replicas / gpus)) / 1000 if gpus else 0
+    return math.floor(1000 * a_gpu / ceil_div(replicas, gpus)) / 1000 if gpus else 0
 
 
 def _budget(card: int, given: int | None, share: float) -> int:

@@ -12,6 +12,7 @@ from greenroom.kernels.cpu.amx_panels import round_for_amx
 from greenroom.kernels.cpu.library import Library
 from greenroom.kernels.cpu.short_panels import paired_nibbles, rotated_bytes
 from greenroom.kernels.plan import Linear, Weight
+from greenroom.kernels.rounding import ceil_div, round_up
 from greenroom.kernels.weights.blocks import BLOCK, Quantized, split_nibbles
 
 PANEL = 32
@@ -29,10 +30,6 @@ class _Layout(NamedTuple):
     block_bytes: int  # for one column
     block_depth: int = BLOCK
     scale_bytes: int = 0
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def packed_bytes(op: Linear, number_format: str) -> int:
@@ -62,11 +59,12 @@ def pack(op: Linear, number_format: str, library: Library) -> Array:
 
 
 def _panel_count(op: Linear) -> int:
-    return -(-op.out.width * (1 + op.gated) // PANEL)
+    return ceil_div(op.out.width * (1 + op.gated), PANEL)
 
 
 def _panel_bytes(op: Linear, layout: _Layout) -> int:
-    return PANEL * (layout.scale_bytes + -(-op.x.width // layout.block_depth) * layout.block_bytes)
+    blocks = ceil_div(op.x.width, layout.block_depth)
+    return PANEL * (layout.scale_bytes + blocks * layout.block_bytes)
 
 
 def _as_bytes(array: Array, kept_axes: int) -> Array:

@@ -15,7 +15,7 @@ from greenroom.kernels.arrays import Array
 from greenroom.kernels.cpu import abi, memory
 from greenroom.kernels.cpu.library import Library, ThreadPool
 from greenroom.kernels.cpu.packing import Packer
-from greenroom.kernels.cpu.panels import PANEL, round_up
+from greenroom.kernels.cpu.panels import PANEL
 from greenroom.kernels.cpu.trials import FasterWay
 from greenroom.kernels.executor import Executor, Replay, as_words
 from greenroom.kernels.kv_formats import kv_formats, usual_kv
@@ -31,6 +31,7 @@ from greenroom.kernels.plan import (
     Plan,
     Rows,
 )
+from greenroom.kernels.rounding import ceil_div, round_up
 from greenroom.kernels.step import Extent, record_dtype
 from greenroom.kernels.storage import Capacity, footprint
 from greenroom.kernels.weights import low_rank
@@ -45,7 +46,7 @@ _WIDEST_STRIP = 64  # DeltaRule pads its values to whole strips (see recurrent.c
 def _kv_widths(cache: ops.Cache, dtype: np.dtype[Any]) -> tuple[int, int]:
     """In words, a key has its own and its value's scale with it (see kv_cache.h)."""
     if dtype == np.int8:
-        return (round_up(cache.head_size, PANEL) // PANEL * (PANEL + 4),) * 2  # see byte_kv.h
+        return (ceil_div(cache.head_size, PANEL) * (PANEL + 4),) * 2  # see byte_kv.h
     if dtype == ml_dtypes.bfloat16:
         return (round_up(cache.head_size, PANEL),) * 2
     keys = round_up(cache.head_size, 2) + 4 if dtype == np.int16 else cache.head_size

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 from pydantic import AliasPath, Field
 
+from greenroom.kernels.rounding import ceil_div
 from greenroom.pipeline.package.spec import Tensors
 from greenroom.pipeline.prompt.processors.base import (
     ImageProcessor,
@@ -69,9 +70,9 @@ class Idefics3Tiling(ImageProcessor):
             return _scale(size, self.longest_edge), (1, 1)
         for edge in range(self.longest_edge, 0, -self.tile):
             scaled = _scale(size, edge)
-            long_tiles = math.ceil(max(scaled) / self.tile)
+            long_tiles = ceil_div(max(scaled), self.tile)
             grid = _with_long_side(scaled, long_tiles * self.tile)
-            columns, rows = (max(1, math.ceil(side / self.tile)) for side in grid)
+            columns, rows = (max(1, ceil_div(side, self.tile)) for side in grid)
             if columns * rows * self.tile**2 <= (resolution.max_pixels or math.inf):
                 break
         return scaled, (columns, rows)
