@@ -9,13 +9,12 @@ from generation import Generator, Request, spec_of
 from greenroom.kernels.cpu.library import Library, best_library
 from greenroom.kernels.cpu.target import CpuTarget
 from greenroom.kernels.cuda.device import Device
-from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_session
 from greenroom.pipeline.backends.seams import Limits
 from support.c_builds import compile_library
 from support.toy_decoder import CONTEXT, VOCABULARY, Toy
-from toy_on_cuda import LIMITS, TOY, greedy, lowered, on_cuda, requests
+from toy_on_cuda import LIMITS, TOY, greedy, lowered, on_cuda, requests, unchecked
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -30,12 +29,6 @@ def on_cpu(tmp_path_factory):
     )
     target = CpuTarget(library, threads=1, exact=True)
     return Generator(NativeDecoder(lowered(folder), target, LIMITS, capture=True), TOY.extras)
-
-
-def unchecked(folder, *, routed=False, exact=False, limits=LIMITS):
-    """Without the check at load, which takes seconds, nothing is captured until a step needs it."""
-    plan, target = lowered(folder, routed=routed), CudaTarget(exact=exact)
-    return Generator(NativeDecoder(plan, target, limits, capture=True), TOY.extras)
 
 
 def fill_pools(decoder, value):

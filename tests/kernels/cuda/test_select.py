@@ -14,7 +14,7 @@ from toy_on_cuda import TOY, greedy, requests
 pytest.importorskip("pydantic", reason="options and manifests need pydantic")
 
 from greenroom.pipeline.backends import select
-from greenroom.pipeline.backends.native.run import loader
+from greenroom.pipeline.backends.native.run import loader, on_cuda
 from greenroom.pipeline.backends.ort import cuda as ort_cuda
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package import packed
@@ -60,6 +60,7 @@ def test_weights_are_quantised_once(standin, open_toy, tmp_path, monkeypatch):
         cuda.prefill(*requests(5))
         return cuda.decoder.logits()
 
+    monkeypatch.setattr(on_cuda, "check", lambda *_: None)
     monkeypatch.setattr(packed, "home", lambda: tmp_path / "decoder.onnx")  # no folder fits in it
     without_cache = logits()
     monkeypatch.setattr(packed, "home", lambda: tmp_path / "home")

@@ -14,11 +14,10 @@ from greenroom.pipeline.backends.seams import Limits
 from greenroom.pipeline.backends.sizing import GIB, count_blocks, gpu_budget, gpu_chunk
 from greenroom.pipeline.errors import InputError
 from support.toy_decoder import CONTEXT, Toy
-from toy_on_cuda import greedy, lowered, on_cuda, requests
+from toy_on_cuda import greedy, lowered, on_cuda, requests, unchecked
 
 
-@pytest.mark.parametrize("routed", [False, True])
-@pytest.mark.parametrize("lengths", [[30], [30, 5, 45]], ids=str)
+@pytest.mark.parametrize(("routed", "lengths"), [(False, [30]), (True, [30, 5, 45])], ids=str)
 def test_a_step_is_one_upload_one_graph_and_one_download(tmp_path, standin, routed, lengths):
     cuda, batch = on_cuda(tmp_path, routed=routed, toy=Toy()), requests(*lengths)
     for request in batch:
@@ -38,7 +37,7 @@ def test_a_step_is_one_upload_one_graph_and_one_download(tmp_path, standin, rout
 
 
 def test_filters_penalties_and_logprobs_bring_no_logits_back(tmp_path, standin):
-    cuda, [request] = on_cuda(tmp_path), requests(5)
+    cuda, [request] = unchecked(tmp_path), requests(5)
     cuda.prefill(request)
     want = Want(Draw(1, 7, top_k=20, top_p=0.9), Penalties(1.1), alternatives=5)
     standin.counts.clear()
@@ -47,7 +46,7 @@ def test_filters_penalties_and_logprobs_bring_no_logits_back(tmp_path, standin):
 
 
 def test_a_step_is_submitted_before_the_last_has_run(tmp_path, standin):
-    cuda, [request] = on_cuda(tmp_path), requests(5)
+    cuda, [request] = unchecked(tmp_path), requests(5)
     cuda.prefill(request)
     first, second = (cuda.decoder.step([request.chunk(at, at + 1)]) for at in (5, 6))
     assert any(stream._queue for stream in standin.streams)

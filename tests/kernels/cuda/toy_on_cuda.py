@@ -3,7 +3,9 @@
 import numpy as np
 
 from generation import Generator, Request, spec_of
+from greenroom.kernels.cuda.target import CudaTarget
 from greenroom.pipeline.backends.native.compile.decoder import lower_decoder
+from greenroom.pipeline.backends.native.run.decoder import NativeDecoder
 from greenroom.pipeline.backends.native.run.on_cuda import cuda_decoder
 from greenroom.pipeline.backends.seams import Limits
 from support.toy_decoder import CONTEXT, VOCABULARY, Toy
@@ -19,6 +21,12 @@ def lowered(folder, *, routed=False, toy=TOY):
 def on_cuda(folder, *, routed=False, exact=False, capture=True, toy=TOY, limits=LIMITS):
     plan = lowered(folder, routed=routed, toy=toy)
     return Generator(cuda_decoder(plan, limits, exact=exact, capture=capture), toy.extras)
+
+
+def unchecked(folder, *, routed=False, exact=False, limits=LIMITS):
+    """Without the check at load, which takes seconds, nothing is captured until a step needs it."""
+    plan, target = lowered(folder, routed=routed), CudaTarget(exact=exact)
+    return Generator(NativeDecoder(plan, target, limits, capture=True), TOY.extras)
 
 
 def requests(*lengths, seed=0, temperature=0.0):
