@@ -89,15 +89,13 @@ def test_kv_in_8_bits_is_chosen_by_an_option(standin, open_toy, device):
 
 
 def test_a_memory_budget_holds_on_the_cpu_too(open_toy):
-    def pages(gib):
-        return open_toy(
-            device="cpu", components={"decoder": {"memory_gib": gib}}
-        ).component.page_count
+    def pool_bytes(gib):
+        decoder = open_toy(device="cpu", components={"decoder": {"memory_gib": gib}}).component
+        return sum(half.nbytes for halves in decoder.executor.pools.values() for half in halves)
 
-    page_bytes = 2 * 32 * 2 * (16 + 32) * 2  # layers, tokens, heads, a key and a padded value
-    assert pages(3 / 1024) - pages(2 / 1024) == pytest.approx((1 << 20) / page_bytes, abs=1)
+    assert pool_bytes(3 / 1024) - pool_bytes(2 / 1024) == pytest.approx(1 << 20, rel=0.02)
     with pytest.raises(InputError, match="memory_gib"):
-        pages(1e-5)
+        pool_bytes(1e-5)
 
 
 def test_a_picture_model_runs_on_the_device(standin, tiny_vlm, small_batches):
