@@ -1,11 +1,13 @@
 """Encoding media a part at a time, once for all who want it, and remembering the results."""
 
 import asyncio
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+
+from cachetools import LRUCache
 
 from greenroom.actors.driver.replica import Parcel
 from greenroom.pipeline.prompt.builder import Media
@@ -30,20 +32,18 @@ class Encodings:
     """Features stay where the encoder put them; the cache holds their references."""
 
     def __init__(self, max_bytes: int, encoders: int = 1) -> None:
-        self.cached_bytes = 0
         self.hits = self.misses = 0
-        self._max_bytes = max_bytes
-        self._cache: OrderedDict[bytes, list[Parcel]] = OrderedDict()
+        self._cache: LRUCache[bytes, list[Parcel]] = LRUCache(max_bytes, _size)
+        self._held: dict[bytes, list[Parcel]] = {}
         self._holders: Counter[bytes] = Counter()
         self._flights: dict[bytes, _Flight] = {}
         self._turns = asyncio.Semaphore(_PICTURES_AN_ENCODER * encoders)
 
     async def encode(self, media: Media, encoder: Encoder) -> AsyncGenerator[Parcel]:
         """The features of each part, in order. The work stops when its last waiter leaves."""
-        if media.digest in self._cache:
+        if known := self._cache.get(media.digest) or self._held.get(media.digest):
             self.hits += 1
-            self._cache.move_to_end(media.digest)
-            for parcel in self._cache[media.digest]:
+            for parcel in known:
                 yield parcel
             return
 
@@ -70,19 +70,23 @@ class Encodings:
     def holding(self, digest: bytes) -> Iterator[None]:
         """Meanwhile these features stay once they are made, whatever the cache has room for."""
         self._holders += Counter([digest])
+        if digest in self._cache:
+            self._held[digest] = self._cache[digest]
         try:
             yield
         finally:
             self._holders -= Counter([digest])
-            self._evict()
+            if digest not in self._holders:
+                self._held.pop(digest, None)
 
     def forget(self, media: Iterable[Media]) -> None:
         for one in media:
-            self._drop(one.digest)
+            self._cache.pop(one.digest, None)
+            self._held.pop(one.digest, None)
 
     def clear(self) -> None:
         self._cache.clear()
-        self.cached_bytes = 0
+        self._held.clear()
 
     def _start(self, media: Media, encoder: Encoder) -> _Flight:
         parts = [asyncio.Future[Parcel]() for _ in range(media.parts)]
@@ -103,20 +107,10 @@ class Encodings:
         self._remember(media.digest, [part.result() for part in parts])
 
     def _remember(self, digest: bytes, parts: list[Parcel]) -> None:
-        self._drop(digest)
-        self._cache[digest] = parts
-        self.cached_bytes += _size(parts)
-        self._evict()
-
-    def _evict(self) -> None:
-        """What is too large goes first: a long video would push out the rest, and then itself."""
-        loose = [digest for digest in self._cache if digest not in self._holders]
-        for digest in sorted(loose, key=lambda each: _size(self._cache[each]) <= self._max_bytes):
-            if self.cached_bytes > self._max_bytes:
-                self._drop(digest)
-
-    def _drop(self, digest: bytes) -> None:
-        self.cached_bytes -= _size(self._cache.pop(digest, []))
+        if digest in self._holders:
+            self._held[digest] = parts
+        with suppress(ValueError):  # larger than the whole cache, as a long video may be
+            self._cache[digest] = parts
 
 
 def _size(parts: list[Parcel]) -> int:

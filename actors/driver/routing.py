@@ -1,9 +1,10 @@
 """Which replica takes a request: the one that holds its prefix, unless that one is much busier."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Protocol, TypeVar
+
+from cachetools import LRUCache
 
 from greenroom.kernels.plan import PAGE_TOKENS
 from greenroom.pipeline.decode import sequence
@@ -22,18 +23,15 @@ class Prefixes:
     """A guess at a decoder's cache: the latest pages that it was sent, as many as it can keep."""
 
     def __init__(self, pages: int) -> None:
-        self._pages = pages
-        self._keys: OrderedDict[bytes, None] = OrderedDict()
+        self._keys: LRUCache[bytes, None] = LRUCache(pages)
 
     def held(self, keys: Sequence[bytes]) -> int:
         return len(list(takewhile(self._keys.__contains__, keys)))
 
     def add(self, keys: Sequence[bytes]) -> None:
-        for key in reversed(keys):  # as in the decoder, a sequence's last pages are dropped first
+        """As in the decoder, a sequence's last pages are dropped first."""
+        for key in reversed(keys[: int(self._keys.maxsize)]):
             self._keys[key] = None
-            self._keys.move_to_end(key)
-        while len(self._keys) > self._pages:
-            self._keys.popitem(last=False)
 
 
 class Candidate(Protocol):

@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import aclosing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -46,7 +47,13 @@ async def test_the_cache_is_bounded_and_drops_the_least_recently_used(encoder):
     encodings = Encodings(600)
     firsts = [(await encode(encodings, encoder, picture(name.encode())))[0] for name in "abacab"]
     assert firsts == [1, 4, 1, 7, 1, 10]
-    assert encodings.cached_bytes == 600
+
+
+async def test_what_is_larger_than_the_cache_pushes_nothing_out(encoder):
+    encodings = Encodings(300)
+    video = replace(picture(b"v", lambda: iter([{"x": np.zeros(1)}] * 4)), parts=4)
+    firsts = [(await encode(encodings, encoder, one))[0] for one in [picture(b"a"), video] * 2]
+    assert firsts == [1, 4, 1, 8]
 
 
 async def test_the_work_stops_when_its_last_waiter_leaves(encoder):
@@ -86,4 +93,4 @@ async def test_what_is_held_stays_beyond_the_bound_until_its_last_holder_leaves(
             await encode(encodings, encoder, picture(b"a"))
         await encode(encodings, encoder, picture(b"b"))
         assert await encode(encodings, encoder, picture(b"a")) == [1, 2, 3]
-    assert encodings.cached_bytes == 0
+    assert await encode(encodings, encoder, picture(b"a")) == [7, 8, 9]
