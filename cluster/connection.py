@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-import psutil
 import ray
 
 from greenroom.actors.relay import hearing_warnings
@@ -84,19 +83,13 @@ def _embedded(options: dict[str, Any]) -> Iterator[None]:
     stop, stopped = threading.Event(), threading.Event()
 
     def keep() -> None:
-        processes: list[psutil.Process] = []
         try:
             with guarded_ray(**options):
                 started.set_result(None)
                 stop.wait()
-                processes = _ray_processes()
         except Exception as error:
             if not started.done():
                 started.set_exception(UnavailableError(f"Ray did not start: {one_line(error)}"))
-        # Ray's agents would outlive its shutdown by a minute.
-        for process in processes:
-            with suppress(psutil.Error):
-                process.kill()
         stopped.set()
 
     threading.Thread(target=keep, name="greenroom-ray", daemon=True).start()
@@ -111,12 +104,3 @@ def _embedded(options: dict[str, Any]) -> Iterator[None]:
         while not stopped.is_set() and time.monotonic() < deadline:
             with suppress(KeyboardInterrupt):  # a second Ctrl-C would leave Ray's agents behind
                 stopped.wait(1)
-
-
-def _ray_processes() -> list[psutil.Process]:
-    node: Any = ray._private.worker._global_node
-    found: list[psutil.Process] = []
-    for _, process in node.live_processes() if node else []:
-        with suppress(psutil.Error):
-            found += psutil.Process(process.pid).children(recursive=True)
-    return found

@@ -12,11 +12,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray._private import auto_init_hook, parameter, ray_constants, services, worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
@@ -32,7 +33,7 @@ _ENVIRONMENT = {
 
 
 @contextmanager
-def guarded_ray(**init_options: Any) -> Iterator[None]:
+def guarded_ray(*, include_dashboard: bool = False, **init_options: Any) -> Iterator[None]:
     """Ray's processes die with the thread that enters this. On leaving, all is as it was."""
     with ExitStack() as stack:
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
@@ -44,23 +45,50 @@ def guarded_ray(**init_options: Any) -> Iterator[None]:
         stack.enter_context(_replaced(auto_init_hook, "enable_auto_connect", False))
 
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="greenroom-")))
-        start = without_cloud_probes(services.start_ray_process, home)
-        # The agent's port is otherwise fixed, and the machine's next Ray could take no jobs.
-        any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
-        stack.callback(ray.shutdown, wait_for_processes=True)
-        with (
-            _replaced(services, "start_ray_process", start),
-            _replaced(parameter, "RayParams", any_port),
-            thread_locals_kept(),
-        ):
+        stack.callback(_shut_down)
+        with _few_processes(home, has_dashboard=include_dashboard), thread_locals_kept():
             ray.init(
                 address="local",
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                include_dashboard=init_options.pop("include_dashboard", False),
+                include_dashboard=include_dashboard,
                 **init_options,
             )
         yield
+
+
+@contextmanager
+def _few_processes(home: Path, *, has_dashboard: bool) -> Iterator[None]:
+    """Ray would start an autoscaler, a reader of logs and, even when it is off, the dashboard."""
+    params = partial(
+        parameter.RayParams,
+        no_monitor=True,
+        include_log_monitor=False,
+        dashboard_agent_listen_port=0,  # else fixed, and the machine's next Ray could take no jobs
+    )
+    start = without_cloud_probes(services.start_ray_process, home)
+    start_dashboard = services.start_api_server if has_dashboard else lambda *_, **__: ("", None)
+    with (
+        _replaced(parameter, "RayParams", params),
+        _replaced(services, "start_ray_process", start),
+        _replaced(services, "start_api_server", start_dashboard),
+    ):
+        yield
+
+
+def _shut_down() -> None:
+    """Ray's agents would outlive its shutdown by a minute."""
+    node: Any = worker._global_node
+    offspring: list[psutil.Process] = []
+    for _, process in node.live_processes() if node else []:
+        with suppress(psutil.Error):
+            offspring += psutil.Process(process.pid).children(recursive=True)
+    try:
+        ray.shutdown(wait_for_processes=True)
+    finally:
+        for process in offspring:
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def without_ray_notices() -> AbstractContextManager[None]:
