@@ -59,7 +59,10 @@ def process(
             task = task.checked(actors.package.spec)
         else:
             actors, task = _start(model, engine, task, stack)
-        return through_workers(dataset, Answer, actors, task, lease=_Lease(stack.pop_all()))
+        leased = ExitStack()
+        answers = through_workers(dataset, Answer, actors, task, lease=_Lease(leased))
+        leased.push(stack.pop_all())  # only now, since a traceback would keep the lease
+        return answers
 
 
 class Answer(Worker):

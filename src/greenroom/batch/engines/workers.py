@@ -10,6 +10,7 @@ from ray.data import ActorPoolStrategy, Dataset
 
 from greenroom.actors.relay import send_warnings
 from greenroom.batch.engines.answerer import FLUSH_SECONDS, ROWS_IN_FLIGHT, Answerer
+from greenroom.batch.engines.false_alarm import spend_false_alarm
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.task import Task
 from greenroom.cluster.actors import Actors
@@ -46,6 +47,7 @@ def through_workers(
 ) -> Dataset:
     """A worker for each decoder. A `lease` lives as long as any plan that has this stage."""
     Answerer(actors.driver(), task).close()  # a model's errors belong here, not in a worker's log
+    spend_false_alarm()
     blocks = min(ROWS_IN_FLIGHT, 2 * ROWS_IN_FLIGHT // rows_per_block)
     pool = ActorPoolStrategy(
         size=actors.counts[actors.package.spec.decoder_name],
