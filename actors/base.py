@@ -30,6 +30,9 @@ class Actor(ABC):
         # One piece of work at a time, in order. A call cancelled while it waits here never starts.
         self._worker = ThreadPoolExecutor(1, f"greenroom-{name}")
 
+    async def ready(self) -> None:  # noqa: B027
+        """Answers as soon as the actor runs."""
+
     async def open(self, _: bytes) -> bytes:
         """Loads once, however many drivers ask, and tells each what it has loaded.
 

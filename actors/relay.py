@@ -1,8 +1,4 @@
-"""Warnings and progress, on their way from Ray's unwatched processes to the job's caller.
-
-They take the channel on which Ray publishes errors. That needs no actor and stores nothing, and a
-warning outlives its sender. It has only private names, and Ray's version is pinned.
-"""
+"""Warnings and progress, on their way from Ray's unwatched processes to the job's caller."""
 
 import json
 import logging
@@ -11,11 +7,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
+from greenroom.actors.ray_private.core import JobChannel
 from greenroom.kernels.weights import progress
 
 logger = logging.getLogger(__name__)
@@ -45,22 +41,22 @@ def send_warnings() -> None:
 def hearing_warnings() -> Iterator[None]:
     """Logs in this process what the job's others warn of, up to the end of the block."""
     channel, ended = _Channel(), threading.Event()
-    subscriber = channel.subscribe()
+    channel.subscribe()
 
     def listen() -> None:
         with suppress(OSError, RayError):  # Ray has gone
             while ray.is_initialized() and not ended.is_set():
-                _, message = subscriber.poll()
-                if not message:  # at once and for ever, if the cluster's head has died
+                if not (message := channel.receive()):
                     ended.wait(1)
-                elif message["job_id"] == channel.address.binary():
-                    kind, sender, number = message["type"].split()
-                    if sender == channel.sender:
-                        return
-                    if kind == _PROGRESS:
-                        progress.bar.show(*json.loads(message["error_message"]))
-                    else:
-                        _log(message["error_message"], sender, int(number))
+                    continue
+                label, text = message
+                kind, sender, number = label.split()
+                if sender == channel.sender:
+                    return
+                if kind == _PROGRESS:
+                    progress.bar.show(*json.loads(text))
+                else:
+                    _log(text, sender, int(number))
 
     with _lock:
         _logged.clear()  # a model that is loaded again has its say again
@@ -69,10 +65,10 @@ def hearing_warnings() -> Iterator[None]:
     try:
         yield
     finally:
-        if ray.is_initialized() and channel.publish(""):  # it arrives behind all earlier ones
+        if ray.is_initialized() and channel.send(""):  # it arrives behind all earlier ones
             thread.join(_PATIENCE_SECONDS)
         ended.set()
-        subscriber.close()
+        channel.close()
         progress.bar.close()  # a process that died has left its task unfinished
 
 
@@ -87,29 +83,17 @@ def _log(warning: str, sender: str, number: int) -> None:
             del _logged[next(iter(_logged))]
 
 
-class _Channel:
+class _Channel(JobChannel):
+    """Labels each message with its kind, its sender and its number."""
+
     def __init__(self) -> None:
-        self._worker: Any = ray._private.worker.global_worker
-        # Not the job's own id, under which Ray would print each message as an error of its own.
-        self.address: Any = ray.JobID(bytes(255 - b for b in self._worker.current_job_id.binary()))
+        super().__init__()
         self.sender = secrets.token_hex(8)
         self._numbers = count()
 
-    def subscribe(self) -> Any:
-        raylet: Any = ray._raylet
-        subscriber = raylet.GcsErrorSubscriber(address=self._worker.gcs_client.address)
-        subscriber.subscribe()
-        return subscriber
-
-    def publish(self, text: str, kind: str = _WARNING) -> bool:
-        key, label = self.address.hex().encode(), f"{kind} {self.sender} {next(self._numbers)}"
+    def send(self, text: str, kind: str = _WARNING) -> bool:
         text = text.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
-        with suppress(OSError, RayError):
-            self._worker.gcs_client.publish_error(
-                key, label, text, self.address, timeout=_PATIENCE_SECONDS
-            )
-            return True
-        return False
+        return self.publish(f"{kind} {self.sender} {next(self._numbers)}", text, _PATIENCE_SECONDS)
 
 
 class _Sender(logging.Handler):
@@ -118,7 +102,7 @@ class _Sender(logging.Handler):
         self._channel = _Channel()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._channel.publish(record.getMessage())
+        self._channel.send(record.getMessage())
 
     def report(self, task: str, done: int, total: int) -> None:
-        self._channel.publish(json.dumps([task, done, total]), _PROGRESS)
+        self._channel.send(json.dumps([task, done, total]), _PROGRESS)

@@ -1,7 +1,8 @@
 """A decoder's earlier stages as Ray actors, in its placement group. They live and die with it.
 
 A step is a chain of plain calls, each of which takes the last one's result by reference.
-docs/stages.md says why it is neither a compiled graph nor Ray's direct transport.
+Ray's direct transport is slower and takes only torch's tensors, and a compiled graph keeps its
+actors' cores busy at rest.
 """
 
 import asyncio
@@ -45,6 +46,9 @@ class StageActor:
         spec = find_package()
         self._stage = Stage.here(spec, options, number)
         return fingerprint(spec, options)
+
+    def ready(self) -> None:
+        """Answers between two pieces of work."""
 
     def do(self, work: Callable[[Stage], T]) -> T:
         return work(self._stage)
@@ -99,7 +103,7 @@ class RayUpstream:
     async def check(self) -> None:
         """It waits while a stage is stuck, so that the decoder is seen to be."""
         with _or_die():
-            await asyncio.gather(*(actor.__ray_ready__.remote() for actor in self._actors))
+            await asyncio.gather(*(actor.ready.remote() for actor in self._actors))
 
     def close(self) -> None:
         for actor in self._actors:

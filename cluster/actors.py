@@ -101,7 +101,7 @@ def _unless_shut_down(end: Callable[[Any], None], what: object) -> None:
 
 def _wait_until_placed(replicas: Sequence[RayReplica]) -> None:
     """Ray would wait for ever for a GPU that others hold."""
-    names = {replica.handle.__ray_ready__.remote(): replica.name for replica in replicas}
+    names = {replica.handle.ready.remote(): replica.name for replica in replicas}
     _, pending = ray.wait(list(names), num_returns=len(names), timeout=SCHEDULING_SECONDS)
     if pending:
         problem = f"Ray found no room for {names[pending[0]]} in {SCHEDULING_SECONDS} s"

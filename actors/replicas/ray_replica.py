@@ -31,7 +31,7 @@ class RayReplica:
     async def open(self) -> wire.Message:
         for _ in range(_LOADS):
             try:
-                await self._method("__ray_ready__").options(max_task_retries=-1).remote()
+                await self._method("ready").options(max_task_retries=-1).remote()
                 return await self.call("open", {})
             except (RayActorError, ReplicaLostError) as error:
                 cause = type(error.__cause__ or error).__name__

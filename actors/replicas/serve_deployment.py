@@ -4,11 +4,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
-import ray
-from ray._common.tls_utils import add_port_to_grpc_server
-from ray.serve._private import replica as serve_replica
-
 from greenroom.actors.base import Actor
+from greenroom.actors.ray_private.serve import listen_only_where_ray_does
 from greenroom.pipeline.errors import GreenroomError, ReplicaLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
@@ -66,14 +63,3 @@ class Companion(Component):
     async def check_health(self) -> None:
         with suppress(ReplicaLostError):  # it has not loaded
             await super().check_health()
-
-
-def listen_only_where_ray_does() -> None:
-    """After its constructor, a replica opens a gRPC port on every interface, with no setting."""
-    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-    own_address = f"[{host}]:0" if ":" in host else f"{host}:0"
-
-    def add_port(server: Any, address: str) -> Any:
-        return add_port_to_grpc_server(server, own_address)  # type: ignore[no-untyped-call]
-
-    serve_replica.add_port_to_grpc_server = add_port  # type: ignore[attr-defined]

@@ -1,7 +1,4 @@
-"""The replicas of a Serve deployment, each of which the driver can reach by name.
-
-Serve has no public way to list them, so private names are used, and Ray's version is pinned.
-"""
+"""The replicas of a Serve deployment, each of which the driver can reach by name."""
 
 import contextvars
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
@@ -9,11 +6,11 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import ray
-from ray.serve._private.common import ReplicaID
 from ray.serve.exceptions import RayServeException
 
 from greenroom.actors import wire
 from greenroom.actors.driver.replica import Parcel, arguments
+from greenroom.actors.ray_private.serve import DeploymentView, references_to, replica_actor
 from greenroom.actors.replicas.ray_replica import our_errors
 from greenroom.pipeline.errors import GreenroomError, ReplicaLostError
 
@@ -22,16 +19,15 @@ class Roster:
     """Those that are running now. Make it on the driver's event loop."""
 
     def __init__(self, handle: Any) -> None:
-        handle._init(_run_router_in_separate_loop=False)  # a second thread costs time at each token
-        self._router = handle._router._asyncio_router
+        self._deployment = DeploymentView(handle)
         self._handle = handle.options(method_name="answer", stream=True)
         self._known: dict[Any, ServeReplica] = {}
-        self._given_up = _GivenUp(self._handle, ReplicaID("none", handle.deployment_id))
+        self._given_up = _GivenUp(handle.deployment_name)
 
     def __iter__(self) -> Iterator["ServeReplica"]:
-        if not self._router._deployment_available:
+        if self._deployment.is_given_up:
             return iter([self._given_up])
-        running = self._router.request_router.curr_replicas if self._router.request_router else {}
+        running = self._deployment.replica_ids
         self._known = {
             key: self._known.get(key) or ServeReplica(self._handle, key) for key in running
         }
@@ -71,7 +67,7 @@ class ServeReplica:
     def replace(self) -> None:
         """Serve would wait for three checks to fail, and then for its requests to end."""
         with suppress(ValueError):  # it has gone already
-            ray.kill(ray.get_actor(self._id.to_full_id_str(), namespace="serve"))
+            ray.kill(replica_actor(self._id))
 
     async def release(self) -> None:
         """It is Serve's."""
@@ -89,7 +85,7 @@ class ServeReplica:
         try:
             with our_errors(self.name):
                 try:
-                    yield await response._to_object_ref_gen()
+                    yield await references_to(response)
                 except (RayServeException, StopAsyncIteration) as error:
                     raise ReplicaLostError(f"{self.name} is gone") from error
         except BaseException:
@@ -100,8 +96,11 @@ class ServeReplica:
 class _GivenUp(ServeReplica):
     """Stands for a deployment that Serve no longer tries to start, so that nobody waits for it."""
 
+    def __init__(self, deployment: str) -> None:
+        self.name = deployment
+
     async def open(self) -> wire.Message:
-        problem = f"every replica of {self._handle.deployment_name} died while it loaded"
+        problem = f"every replica of {self.name} died while it loaded"
         raise GreenroomError(f"{problem}, as one does that runs out of memory")
 
 

@@ -16,14 +16,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from greenroom.actors.driver.driver import Driver
 from greenroom.actors.kinds import actor_class
-from greenroom.actors.relay import send_warnings
-from greenroom.actors.replicas.serve_deployment import (
-    Companion,
-    Component,
+from greenroom.actors.ray_private.serve import (
+    NamedReplicaRouter,
     listen_only_where_ray_does,
+    pace_replica,
 )
+from greenroom.actors.relay import send_warnings
+from greenroom.actors.replicas.serve_deployment import Companion, Component
 from greenroom.actors.replicas.serve_replica import Roster
-from greenroom.actors.replicas.serve_router import NamedReplicaRouter
 from greenroom.cluster.connection import connected
 from greenroom.cluster.nodes import Node, working_nodes
 from greenroom.cluster.package import SharedPackage
@@ -33,7 +33,6 @@ from greenroom.opening import open_package
 from greenroom.pipeline.errors import GreenroomError, InputError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.spec import PipelineSpec
-from greenroom.serve.backpressure import pace_replica
 from greenroom.serve.config import Hosting, ModelConfig, ServiceConfig
 from greenroom.serve.front import Front
 from greenroom.serve.lineup import Lineup, none_loads
@@ -77,7 +76,8 @@ class Deployed:
     handles: Mapping[str, Any]  # by component
 
 
-def application(config: ServiceConfig, lineup: Lineup) -> serve.Application:
+def application(config: ServiceConfig, lineup: Lineup, *, tries: int = 2) -> serve.Application:
+    """Serve gives up on a component once so many replicas have failed to load, and none has."""
     hosting = config.hosting
     found = [
         (lineup.specs[m.served_name], m) for m in config.models if m.served_name in lineup.specs
@@ -91,13 +91,13 @@ def application(config: ServiceConfig, lineup: Lineup) -> serve.Application:
         if spec := lineup.specs.get(name := model.served_name):
             placed = model.model_copy(update={"engine": engines[name]})
             try:
-                deployed[name] = _deploy(placed, spec, prefix, hosting, nodes)
+                deployed[name] = _deploy(placed, spec, prefix, hosting, nodes, tries)
             except GreenroomError as error:
                 failures[name] = error
     if not deployed:
         raise none_loads(failures)
     patience = max(model.engine.stuck_seconds for model in config.models)
-    common = _common(hosting, patience)
+    common = _common(hosting, patience, tries)
     ingress = _deployment(
         serve.ingress()(Ingress), INGRESS, **common, ray_actor_options={"num_cpus": 0}
     )
@@ -122,11 +122,16 @@ def _prefixes(models: Sequence[ModelConfig]) -> list[str]:
 
 
 def _deploy(
-    model: ModelConfig, spec: PipelineSpec, prefix: str, hosting: Hosting, nodes: Sequence[Node]
+    model: ModelConfig,
+    spec: PipelineSpec,
+    prefix: str,
+    hosting: Hosting,
+    nodes: Sequence[Node],
+    tries: int,
 ) -> Deployed:
     placements = place(spec, model.engine, nodes, "node")
     package = SharedPackage.of(spec, partial(open_package, model.model, model.engine))
-    common = _common(hosting, model.engine.stuck_seconds)
+    common = _common(hosting, model.engine.stuck_seconds, tries)
     body = Companion if prefix else Component
     handles = {
         name: _deployment(body, prefix + name, **common, **_scale(spec, name, placed, len(nodes)))
@@ -137,10 +142,10 @@ def _deploy(
     return Deployed(package, with_counts(model.engine, placements), handles)
 
 
-def _common(hosting: Hosting, stuck_seconds: float) -> dict[str, Any]:
+def _common(hosting: Hosting, stuck_seconds: float, tries: int) -> dict[str, Any]:
     return {
         "max_ongoing_requests": _ONGOING_REQUESTS,
-        "max_constructor_retry_count": 2,
+        "max_constructor_retry_count": tries,
         "health_check_period_s": 1,
         "health_check_timeout_s": stuck_seconds,
         "graceful_shutdown_wait_loop_s": 0.2,

@@ -10,6 +10,7 @@ from ray import serve
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 
+from greenroom.actors.ray_private.serve import PATIENCE_WITH_PROXIES
 from greenroom.cluster.connection import connected
 from greenroom.cluster.nodes import taken_gpus
 from greenroom.pipeline import errors
@@ -22,11 +23,6 @@ from greenroom.serve.running import Running
 logger = logging.getLogger(__name__)
 
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
-# By default Serve gives up on it within seconds, on a machine that is merely busy.
-_PATIENCE_WITH_THE_PROXY = {
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
-    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
-}
 _ANSWER_SECONDS = 10  # for the ingress to say that it has drained
 
 
@@ -39,11 +35,13 @@ def running(config: ServiceConfig, lineup: Lineup, port: int) -> Iterator[Runnin
             return 0  # an ingress that has died has nothing to finish
 
     with connected(config.address):
-        app = application(config, lineup)
+        is_shared = len(config.models) > 1
+        # Whoever waits for a lone model should hear of its failure, and not sit through a retry.
+        app = application(config, lineup, tries=2 if is_shared else 1)
         with _own_serve(config.http.host, port):
             if taken := taken_gpus():
                 logger.warning("others hold %g of Ray's GPUs, so replicas may wait for room", taken)
-            ingress = _deployed(app, is_shared=len(config.models) > 1)
+            ingress = _deployed(app, is_shared=is_shared)
             yield Running(_loaded(ingress), drain)
 
 
@@ -60,7 +58,7 @@ def _own_serve(host: str, port: int) -> Iterator[None]:
                 "HeadOnly",
                 {"host": host, "port": port},
                 logging_config=_QUIET,
-                controller_options={"runtime_env": {"env_vars": _PATIENCE_WITH_THE_PROXY}},
+                controller_options={"runtime_env": {"env_vars": PATIENCE_WITH_PROXIES}},
             )
         except (RayError, TimeoutError) as error:
             problem = f"Serve did not start to listen on port {port}: {_last_line(error)}"

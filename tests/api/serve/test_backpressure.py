@@ -7,7 +7,7 @@ from ray import cloudpickle
 from ray.serve._private.http_util import ASGIReceiveProxy, MessageQueue
 from ray.serve._private.proxy import HTTPProxy
 
-from greenroom.serve.backpressure import pace_replica, proxy_pacer
+from greenroom.actors.ray_private.serve import pace_replica, proxy_pacer
 
 
 async def test_a_client_gets_only_a_little_ahead_of_the_ingress():

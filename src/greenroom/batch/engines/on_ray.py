@@ -16,6 +16,7 @@ from ray.data import Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 from ray.exceptions import RayError
 
+from greenroom.actors.ray_private.core import is_in_a_job, stop_executing
 from greenroom.batch.engines.workers import ROWS_PER_BLOCK, Worker, through_workers
 from greenroom.batch.outcome import Outcome
 from greenroom.batch.resume.ledger import Ledger
@@ -58,7 +59,8 @@ def answer_on_ray(
         blocks: Iterable[pa.Table] = answers.iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=0
         )
-        stack.callback(_stop, answers)
+        # Before the actors and Ray go, or its threads would complain of their loss.
+        stack.callback(stop_executing, answers)
         try:
             for block in blocks:
                 yield from ((r["key"], pickle.loads(r["outcome"])) for r in block.to_pylist())
@@ -78,14 +80,7 @@ class AnswerSpooled(Worker):
 
 def _own_cluster() -> str | None:
     """In a Ray job, the cluster that runs it."""
-    is_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
-    return os.environ.get("RAY_ADDRESS", "auto") if is_job else None
-
-
-def _stop(dataset: Dataset) -> None:
-    """Before the actors and Ray go, or its threads would complain of their loss."""
-    if executor := dataset._current_executor:
-        executor.shutdown(force=True)
+    return os.environ.get("RAY_ADDRESS", "auto") if is_in_a_job() else None
 
 
 def _write_spool(rows: Iterable[tuple[str, dict[str, Any]]], path: Path) -> int:
