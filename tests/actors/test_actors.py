@@ -1,4 +1,4 @@
-"""Each actor alone, on a real Ray, against plain ONNX Runtime."""
+"""Actors on one real Ray, alone and as a pipeline, against plain ONNX Runtime."""
 
 import asyncio
 import logging
@@ -8,21 +8,29 @@ import numpy as np
 import pytest
 import ray
 
-from greenroom import InputError, UnavailableError
+from greenroom import InputError, UnavailableError, load
 from greenroom.actors import wire
 from greenroom.actors.driver.replica import Parcel
 from greenroom.actors.relay import hearing_warnings, send_warnings
 from greenroom.cluster.actors import started_actors
+from greenroom.cluster.connection import connected
 from greenroom.kernels.weights import progress
 from greenroom.pipeline.decode.sampling.settings import Sampling
 from greenroom.pipeline.errors import ReplicaLostError
 from greenroom.pipeline.options import EngineOptions
 from greenroom.pipeline.package.reader import read_package
-from support import plain_ort
+from support import plain_ort, toy_graphs
 from support.checkpoints import TOKEN_IDS
+from support.pipelines import stats
 
 PIXELS = np.random.default_rng(0).normal(size=(1, 3, 32, 32)).astype(np.float32)
 PROMPT = [10, *[TOKEN_IDS["<image>"]] * 4, 20]
+
+
+@pytest.fixture(scope="module")
+def guarded_ray():
+    with connected():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -109,19 +117,32 @@ async def test_an_actors_error_arrives_as_itself(actors, embed):
             await anext(updates)
 
 
-async def test_a_dead_actor_is_an_error_and_not_a_hang(guarded_ray, tiny_vlm, embed):
-    options = EngineOptions(device="cpu", route_steps=True)
-    with started_actors(read_package(tiny_vlm), options) as started:
-        [decoder] = started.replicas["decoder"]
-        await decoder.open()
-        async with asyncio.timeout(60), start(decoder, embed(PROMPT)) as updates:
+async def test_a_dead_actor_is_an_error_and_not_a_hang(actors, embed):
+    """It ends the decoder, so it is the last to use these actors."""
+    decoder = actors["decoder"]
+    async with asyncio.timeout(60), start(decoder, embed(PROMPT)) as updates:
+        await anext(updates)
+        ray.kill(decoder.handle)
+        with pytest.raises(ReplicaLostError, match="decoder-0 actor is gone"):
             await anext(updates)
-            ray.kill(decoder.handle)
-            with pytest.raises(ReplicaLostError, match="decoder-0 actor is gone"):
-                await anext(updates)
-            with pytest.raises(UnavailableError, match="decoder-0 actor is gone") as caught:
-                await decoder.open()
+        with pytest.raises(UnavailableError, match="decoder-0 actor is gone") as caught:
+            await decoder.open()
     assert not isinstance(caught.value, ReplicaLostError)  # so nobody waits for it to come back
+
+
+def test_a_pipeline_of_them_gives_plain_onnx_runtimes_tokens(guarded_ray, tiny_vlm):
+    tensors = {"vision_encoder.pixel_values": PIXELS}
+    with load(tiny_vlm, device="cpu", precision="f32") as pipe:
+        result = pipe.generate(input_ids=PROMPT, tensors=tensors, max_tokens=40)
+        assert stats(pipe, "embedding")["runs"] == 1
+    assert result.tokens == plain_ort.greedy(tiny_vlm, PROMPT, 40, tensors)
+    assert (result.backend, result.captured_steps, result.eager_steps) == ("native", 39, 0)
+
+
+def test_a_declined_decoder_says_why_once(guarded_ray, tmp_path, caplog):
+    load(toy_graphs.forgetful(tmp_path / "p"), device="cpu").close()
+    [warning] = [r.getMessage() for r in caplog.records if r.name.startswith("greenroom")]
+    assert warning.startswith("decoder runs on ort: node 'winner' (Mod)")
 
 
 def test_each_warning_is_heard_once_even_from_a_process_that_dies(guarded_ray, caplog):

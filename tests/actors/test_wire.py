@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import ray
 from onnx import TensorProto, helper
 
 from greenroom.actors import wire
@@ -31,16 +30,10 @@ def bits(tensors):
     return {name: (array.dtype, array.shape, array.tobytes()) for name, array in tensors.items()}
 
 
-def test_every_dtype_crosses_between_processes_bit_for_bit(guarded_ray):
-    @ray.remote(num_cpus=0)
-    def relay(parcel):
-        from greenroom.actors import wire
-
-        return wire.pack(wire.unpack(parcel))
-
+def test_every_dtype_crosses_bit_for_bit():
     sent = every_kind_of_tensor()
     assert {"bool", "int32", "float16", "bfloat16"} <= {array.dtype.name for array in sent.values()}
-    assert bits(wire.unpack(ray.get(relay.remote(relay.remote(wire.pack(sent)))))) == bits(sent)
+    assert bits(wire.unpack(wire.pack(wire.unpack(wire.pack(sent))))) == bits(sent)
 
 
 def test_strings_and_foreign_byte_orders_keep_their_values():

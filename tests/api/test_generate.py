@@ -37,15 +37,15 @@ def pipe(tiny_vlm):
     [
         ({}, 39),
         ({"route_steps": True}, 39),
-        ({"capture": False, "in_process": True}, 0),
-        ({"backend": "ort", "in_process": True}, 0),
-        ({"backend": "ort", "route_steps": True, "in_process": True}, 0),
-        ({"prefill_chunk": 3, "threads": 3, "in_process": True}, 39),
+        ({"capture": False}, 0),
+        ({"backend": "ort"}, 0),
+        ({"backend": "ort", "route_steps": True}, 0),
+        ({"prefill_chunk": 3, "threads": 3}, 39),
     ],
     ids=str,
 )
 def test_every_way_gives_plain_onnx_runtimes_tokens(tiny_vlm, options, captured):
-    with greenroom.load(tiny_vlm, **EXACT, **options) as pipe:
+    with greenroom.load(tiny_vlm, in_process=True, **EXACT, **options) as pipe:
         result = pipe.generate(**PICTURED, max_tokens=40)
         assert stats(pipe, "embedding")["runs"] == (40 if "route_steps" in options else 1)
     assert result.tokens == plain_ort.greedy(

@@ -85,10 +85,7 @@ def test_a_decoder_without_kv_sees_the_whole_sequence_each_step(tmp_path):
     assert results == [answer(prompt, 6, sum)] * 2
 
 
-@pytest.mark.parametrize("in_process", [True, False])
-def test_a_declined_decoder_says_why_once(tmp_path, caplog, in_process):
-    greenroom.load(
-        toy_graphs.forgetful(tmp_path / "p"), in_process=in_process, device="cpu"
-    ).close()
+def test_a_declined_decoder_says_why_once(tmp_path, caplog):
+    load(toy_graphs.forgetful(tmp_path / "p")).close()
     [warning] = [r.getMessage() for r in caplog.records if r.name.startswith("greenroom")]
     assert warning.startswith("decoder runs on ort: node 'winner' (Mod)")

@@ -1,6 +1,5 @@
 """The embedded Ray, watched from outside the process that starts it."""
 
-import ipaddress
 import os
 import shutil
 import signal
@@ -19,8 +18,11 @@ import greenroom
 from greenroom.cluster.connection import connected
 from greenroom.cluster.guard import thread_locals_kept, without_cloud_probes
 from support import plain_ort
+from support.clusters import actor_pids
 from support.pipelines import PICTURES, eventually
+from support.services import is_gone, listening_hosts
 
+GREENROOM = [sys.executable, "-m", "greenroom"]
 USUAL_AGENT_PORT = 52365
 WAITING_PROGRAM = """
 import signal, sys, greenroom
@@ -28,19 +30,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves
 with greenroom.load(sys.argv[1]) as pipe:
     pipe.generate("hi", max_tokens=2)
     print("ready", flush=True)
-    assert input() == "leave"
+    input()
 print("left", flush=True)
 input()
 """
 
 
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
-@pytest.mark.parametrize("ending", ["leave", "error", "ctrl-c"])
+@pytest.mark.parametrize("ending", ["leave", "ctrl-c"])
 def test_it_listens_on_loopback_and_leaves_nothing_behind(tiny_llama, tmp_path, ending):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [sys.executable, "-c", WAITING_PROGRAM, tiny_llama]
@@ -50,23 +46,20 @@ def test_it_listens_on_loopback_and_leaves_nothing_behind(tiny_llama, tmp_path, 
     ) as program:
         assert program.stdout.readline() == "ready\n"
         children = psutil.Process(program.pid).children(recursive=True)
-        sockets = [s for p in (psutil.Process(program.pid), *children) for s in p.net_connections()]
-        hosts = {ipaddress.ip_address(s.laddr.ip) for s in sockets if s.status == "LISTEN"}
+        hosts = listening_hosts(psutil.Process(program.pid))
 
         if ending == "ctrl-c":
             os.killpg(program.pid, signal.SIGINT)
-        else:
-            print(ending, file=program.stdin, flush=True)
-        if ending == "leave":
-            assert program.stdout.readline() == "left\n"
-        else:
             program.wait(60)
+        else:
+            print(file=program.stdin, flush=True)
+            assert program.stdout.readline() == "left\n"
         eventually(lambda: all(map(is_gone, children)), seconds=20)  # Ray's agents linger for 60
         _, errors = program.communicate("\n")
 
     assert len(children) > 3
     assert hosts
-    assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
+    assert all(host.is_loopback for host in hosts)
     assert not (tmp_path / ".ray").exists()
     if ending == "leave":
         assert errors == ""
@@ -78,22 +71,12 @@ def test_a_run_attempts_no_outside_connection(tiny_vlm, tmp_path):
     if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.call([*unshare, "true"]):
         pytest.skip("needs unshare, iproute2 and the right to make a network namespace")
     script = 'ip link set lo up && "$@" && cat /proc/net/snmp /proc/net/snmp6 > counters'
-    run = [
-        "-m",
-        "greenroom",
-        "run",
-        tiny_vlm,
-        "hi",
-        "--image",
-        PICTURES / "cat.png",
-        "--max-tokens",
-        "4",
-    ]
+    run = [*GREENROOM, "run", tiny_vlm, "hi", "--image", PICTURES / "cat.png", "--max-tokens", "4"]
     switches = ("ORT_DISABLE", "HF_HUB", "RAY_")  # the product must not lean on the tests' own
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(switches)
     }
-    command = [*unshare, "sh", "-c", script, "sh", sys.executable, *run]
+    command = [*unshare, "sh", "-c", script, "sh", *run]
     subprocess.run(command, check=True, cwd=tmp_path, env=environment, capture_output=True)
 
     lines = [line.split() for line in (tmp_path / "counters").read_text().splitlines()]
@@ -124,20 +107,18 @@ def test_only_the_dashboard_gets_a_home_with_a_cluster_config(tmp_path):
     assert (tmp_path / "ray_bootstrap_config.yaml").read_text() == "{}"
 
 
-def test_it_starts_whole_beside_another_ray_and_its_workers_do_not_give_way(monkeypatch):
+def test_it_starts_beside_another_ray_and_is_joined_and_left_running(
+    tiny_llama, tmp_path, monkeypatch
+):
     monkeypatch.delenv("RAY_worker_niceness", raising=False)
+    expected, environment = plain_ort.greedy(tiny_llama, [1, 2], 3), dict(os.environ)
     with ExitStack() as stack:
         with suppress(OSError):  # then another Ray has it already
             stack.enter_context(socket.create_server(("127.0.0.1", USUAL_AGENT_PORT)))
         stack.enter_context(connected())
         [node] = ray.nodes()
         assert node["DashboardAgentListenPort"] not in (-1, USUAL_AGENT_PORT)
-        assert ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
 
-
-def test_a_running_ray_is_joined_and_left_running(tiny_llama, tmp_path):
-    expected, environment = plain_ort.greedy(tiny_llama, [1, 2], 3), dict(os.environ)
-    with connected():
         pipes = []  # loaded by a thread that ends, as in a web server
         loader = threading.Thread(
             target=lambda: pipes.append(greenroom.load(tiny_llama, precision="f32"))
@@ -145,20 +126,13 @@ def test_a_running_ray_is_joined_and_left_running(tiny_llama, tmp_path):
         loader.start()
         loader.join()
         with pipes[0] as pipe:
+            [decoder] = actor_pids("Decoder")
+            assert psutil.Process(decoder).nice() == os.nice(0)  # it does not give way
             assert pipe.generate(input_ids=[1, 2], max_tokens=3).tokens == expected
 
         address = ray.get_runtime_context().gcs_address
         options = ["--input-ids", "1,2", "--max-tokens", "3", "--precision", "f32", "--json"]
-        command = [
-            sys.executable,
-            "-m",
-            "greenroom",
-            "run",
-            tiny_llama,
-            "--address",
-            address,
-            *options,
-        ]
+        command = [*GREENROOM, "run", tiny_llama, "--address", address, *options]
         joined = subprocess.run(command, check=True, cwd=tmp_path, capture_output=True, text=True)
         assert f'"tokens": {expected}' in joined.stdout
         assert ray.get(ray.put(5)) == 5

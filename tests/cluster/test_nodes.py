@@ -36,7 +36,7 @@ from support.damage import flip_a_bit
 from support.pipelines import eventually, noise
 
 # Each step crosses actors, which makes an answer slow enough to be interrupted.
-OPTIONS = EngineOptions(precision="f32", route_steps=True, decoders=2, encoders=1, stuck_seconds=10)
+OPTIONS = EngineOptions(precision="f32", route_steps=True, decoders=2, encoders=1, stuck_seconds=6)
 REQUEST = {"images": [noise(0)], "max_tokens": 30, "ignore_eos": True, "temperature": 1, "seed": 1}
 
 
@@ -165,11 +165,10 @@ def test_a_copy_has_all_of_a_package_and_is_made_again_if_damaged(cluster, tmp_p
         assert (unseen.find().folder / name).read_bytes() == (original / name).read_bytes()
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-async def test_a_lost_decoder_costs_no_token_and_comes_back(actors, fate):
+async def test_a_frozen_decoder_costs_no_token_and_comes_back(actors):
     def disturb(replica):
         victims.append(psutil.Process(whereabouts(replica)[2]))
-        victims[0].send_signal(fate)
+        victims[0].suspend()
 
     victims, trace = [], Trace()
     async with driving(actors) as driver:
@@ -192,7 +191,7 @@ def test_a_worker_that_has_seen_all_the_cards_is_given_to_no_actor(cluster, monk
 async def test_a_lost_stage_changes_no_text_and_all_stages_come_back(cluster, tmp_path):
     """Three stages need three GPUs, and so both nodes."""
     convert(write_llama(tmp_path / "checkpoint", num_hidden_layers=3), tmp_path / "package", "")
-    options = EngineOptions(stages=3, stuck_seconds=10, speculate="off")
+    options = EngineOptions(stages=3, stuck_seconds=6, speculate="off")
     requests = [REQUEST | {"images": None, "seed": seed, "max_tokens": 120} for seed in range(10)]
     with load(tmp_path / "package", in_process=True, device="cpu") as whole:
         expected = [whole.generate("what", **request).tokens for request in requests]

@@ -87,10 +87,14 @@ def local_cluster(gpus=(2, 2), cpus=2, job_server=False):
         yield cluster
 
 
-def live_actors(class_name):
+def actor_records(class_name, state=None):
     """Ray's records of those whose class name has this in it, whoever started them."""
-    records = ray._private.state.actors(actor_state_name="ALIVE").values()
+    records = ray._private.state.actors(actor_state_name=state).values()
     return [record for record in records if class_name in record["ActorClassName"]]
+
+
+def live_actors(class_name):
+    return actor_records(class_name, "ALIVE")
 
 
 def actor_pids(class_name):

@@ -59,6 +59,15 @@ def serve_command(model, *flags):
     return [sys.executable, "-P", "-m", "greenroom", "serve", *map(str, (model, *flags))]
 
 
+def refusal(model, *flags):
+    ended = subprocess.run(
+        serve_command(model, *flags), capture_output=True, text=True, timeout=300
+    )
+    assert (ended.returncode, ended.stdout) == (2, "")
+    [line] = ended.stderr.splitlines()
+    return line
+
+
 @contextmanager
 def served(model, *flags):
     """On a free port, once it says that it is ready."""
@@ -81,6 +90,12 @@ def served(model, *flags):
                 process.wait(120)
             finally:
                 process.kill()
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def listening_hosts(root):

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from PIL import Image
 
 import greenroom
 from greenroom import process
+from greenroom.batch.engines import false_alarm
 from greenroom.cluster import shipping
 from support.batches import prompts, read_jsonl, saved_rows, write_jsonl
 from support.clusters import actor_pids, free_port, live_actors, local_cluster
@@ -28,6 +30,7 @@ from support.pipelines import eventually, noise
 BIN = Path(sys.executable).parent
 BATCH = [BIN / "greenroom", "batch", "--device=cpu", "--threads=1"]
 PATIENCE = 600
+RAYS_ERROR = "core_worker.cc"  # in the lines that its C++ writes to standard error
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +62,9 @@ def running(command, **options):
             child.kill()
 
 
-def test_process_takes_pictures_as_paths_bytes_and_arrays(cluster, tiny_vlm, tmp_path, caplog):
+def test_process_takes_pictures_as_paths_bytes_and_arrays(
+    cluster, tiny_vlm, tmp_path, caplog, capfd
+):
     def warn(picture):
         logging.getLogger("greenroom.media").warning("a worker warns")
 
@@ -77,6 +82,7 @@ def test_process_takes_pictures_as_paths_bytes_and_arrays(cluster, tiny_vlm, tmp
         answers = process(pictures, pipe, prompt="hi", max_tokens=5, preprocessor=warn)
         rows = sorted(answers.drop_columns(["image"]).take_all(), key=lambda row: row["id"])
     assert "a worker warns" in caplog.messages
+    assert RAYS_ERROR not in capfd.readouterr().err
     images = [[path] * 2, [path], [noise(1)]]
     assert [row["text"] for row in rows[:3]] == [
         alone(tiny_vlm, "hi", images=i, max_tokens=5) for i in images
@@ -84,6 +90,13 @@ def test_process_takes_pictures_as_paths_bytes_and_arrays(cluster, tiny_vlm, tmp
     assert [row["error"] for row in rows] == [None] * 3 + [
         "image 1 is not an image in a known format"
     ]
+
+
+def test_all_but_the_false_alarm_reaches_standard_error(capfd):
+    with false_alarm._without_lines_that_hold(b"false"):
+        os.write(2, b"a real error\na false one\n")
+    os.write(2, b"a later false one\n")
+    assert capfd.readouterr().err == "a real error\na later false one\n"
 
 
 def test_a_model_given_by_name_lives_as_long_as_its_dataset(cluster, tiny_llama):
@@ -104,7 +117,7 @@ def test_a_model_given_by_name_lives_as_long_as_its_dataset(cluster, tiny_llama)
     eventually(lambda: gc.collect() >= 0 and not live_actors("Decoder"))
 
 
-def test_submit_follows_a_job_and_gives_its_status(cluster, tiny_vlm, tmp_path):
+def test_submit_carries_the_kernels_to_every_node_and_follows_the_job(cluster, tiny_vlm, tmp_path):
     (tmp_path / "my scans").mkdir()
     Image.fromarray(noise(0)).save(path := tmp_path / "my scans/a.png")
     (tmp_path / "my scans/b.png").write_bytes(b"no picture")
@@ -112,10 +125,23 @@ def test_submit_follows_a_job_and_gives_its_status(cluster, tiny_vlm, tmp_path):
     (tmp_path / "pet.json").write_text(json.dumps(schema))
     prompt = '-it\'s `$HOME`; "so"\n?'
     flags = [f"--prompt={prompt}", "--json-schema=pet.json", "--stop=x y", "--no-cache"]
-    job = finished(
-        *BATCH, tiny_vlm, "my scans", "out.jsonl", *flags, "--submit", cluster.job_url, cwd=tmp_path
-    )
-    assert (job.returncode, "[1 rows done, 1 failed" in job.stderr) == (3, True), job.stderr
+    command = [*BATCH, tiny_vlm, "my scans", "out.jsonl", *flags, "--submit", cluster.job_url]
+    kernels, log = {}, tmp_path / "log"
+
+    def has_ended():
+        for pid in {*actor_pids("Decoder")} - kernels.keys():
+            with suppress(psutil.Error):
+                maps = (each.path for each in psutil.Process(pid).memory_maps())
+                kernels.update((pid, path) for path in maps if "kernels/cpu/_portable" in path)
+        time.sleep(0.2)
+        return job.poll() is not None
+
+    with log.open("w") as errors, running(command, cwd=tmp_path, stderr=errors) as job:
+        eventually(has_ended, PATIENCE)
+    said = log.read_text()
+    assert (job.returncode, "[1 rows done, 1 failed" in said) == (3, True), said
+    assert RAYS_ERROR not in said
+    assert len({path for path in kernels.values() if "py_modules_files" in path}) == 2
     good, bad = read_jsonl(tmp_path / "out.jsonl")
     assert good["value"] == json.loads(alone(tiny_vlm, prompt, images=[path], json_schema=schema))
     assert "b.png is not an image" in bad["error"]
@@ -132,46 +158,24 @@ def test_a_job_server_that_is_not_there_is_one_line(tiny_llama, tmp_path):
     )
 
 
-def test_ray_job_submit_carries_the_kernels_to_every_node(cluster, tiny_llama, tmp_path):
+def test_ray_job_submit_carries_the_kernels_that_git_ignores(cluster, tmp_path):
     (tmp_path / ".gitignore").write_text("*.so\n/build/\n")
-    assert not finished(
-        sys.executable, "-m", shipping.__name__, "build/job", cwd=tmp_path
-    ).returncode
+    packed = finished(sys.executable, "-m", shipping.__name__, "build/job", cwd=tmp_path)
+    assert packed.returncode == 0, packed.stderr
     environment = shutil.copy(Path(shipping.__file__).with_name("runtime_env.yaml"), tmp_path)
-    table, output = write_jsonl(tmp_path / "t.jsonl", prompts(10)), tmp_path / "out.jsonl"
-    submit = [BIN / "ray", "job", "submit", "--address", cluster.job_url]
-    command = [
-        "greenroom",
-        "batch",
-        tiny_llama,
-        table,
-        output,
-        "--max-tokens=4",
-        "--backend=native",
-    ]
-    kernels = {}
-
-    def has_ended():
-        for pid in {*actor_pids("Decoder")} - kernels.keys():
-            with suppress(psutil.Error):
-                maps = (each.path for each in psutil.Process(pid).memory_maps())
-                kernels.update((pid, path) for path in maps if "kernels/cpu/_portable" in path)
-        time.sleep(0.2)
-        return job.poll() is not None
-
-    with running([*submit, "--runtime-env", environment, "--", *command], cwd=tmp_path) as job:
-        eventually(has_ended, PATIENCE)
-    assert job.returncode == 0
-    expected = [alone(tiny_llama, row["prompt"], max_tokens=4) for row in prompts(10)]
-    assert [row["text"] for row in read_jsonl(output)] == expected
-    assert len({path for path in kernels.values() if "py_modules_files" in path}) == 2
+    submit = BIN / "ray", "job", "submit", "--address", cluster.job_url, "--runtime-env"
+    look = "import greenroom.kernels.cpu as cpu, os; print(os.listdir(*cpu.__path__), cpu)"
+    job = finished(*submit, environment, "--", "python", "-c", look, cwd=tmp_path)
+    assert re.search(r"_portable\S*\.so.*py_modules_files", job.stdout), job.stdout + job.stderr
 
 
 def test_2000_rows_survive_the_driver_a_decoder_and_a_node(cluster, tiny_llama, tmp_path):
     """It takes a node from the cluster, so it comes last."""
-    table, output = write_jsonl(tmp_path / "t.jsonl", prompts(2000)), tmp_path / "out.csv"
+    questions, output = prompts(125), tmp_path / "out.jsonl"
+    table = write_jsonl(tmp_path / "t.jsonl", questions * 16)
     batch = [*BATCH, "--max-tokens=48", "--ignore-eos", "--temperature=1", "--seed=7", tiny_llama]
-    assert finished(*batch, table, "whole.csv", "--in-process", cwd=tmp_path).returncode == 0
+    once = write_jsonl(tmp_path / "once.jsonl", questions), "answers.jsonl", "--in-process"
+    assert finished(*batch, *once, cwd=tmp_path).returncode == 0
     command = [*batch, table, output, "--address", cluster.address]
 
     def after_more_rows(disturb):
@@ -193,5 +197,5 @@ def test_2000_rows_survive_the_driver_a_decoder_and_a_node(cluster, tiny_llama, 
         after_more_rows(kill_decoder)
         after_more_rows(lambda: cluster.kill_node(cluster.nodes[1]))
         assert driver.wait(PATIENCE) == 0
-    assert output.read_bytes() == (tmp_path / "whole.csv").read_bytes()
+    assert output.read_bytes() == (tmp_path / "answers.jsonl").read_bytes() * 16
     assert len(saved_rows(output)) == 2000  # none was done again once it was saved

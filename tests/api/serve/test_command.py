@@ -1,7 +1,6 @@
 """`greenroom serve` on its own machine, and its configuration."""
 
 import socket
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -14,24 +13,10 @@ from greenroom.cluster.nodes import Node
 from greenroom.cluster.placement import place
 from greenroom.pipeline.package.reader import read_package
 from greenroom.serve.config import ServiceConfig
-from support import toy_graphs
 from support.pipelines import eventually
-from support.services import listening_hosts, serve_command, served
+from support.services import is_gone, listening_hosts, refusal, served
 
 CONFIGS = Path(__file__).parents[3] / "cluster"
-
-
-def is_gone(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-
-
-def refusal(model, *flags):
-    ended = subprocess.run(
-        serve_command(model, *flags), capture_output=True, text=True, timeout=300
-    )
-    assert (ended.returncode, ended.stdout) == (2, "")
-    [line] = ended.stderr.splitlines()
-    return line
 
 
 @pytest.mark.parametrize("flags", [[], ["--in-process"]], ids=["on Ray", "in process"])
@@ -60,11 +45,6 @@ def test_a_port_in_use_is_one_line(tiny_llama):
 def test_the_network_without_a_key_is_refused_before_the_model_is_looked_for(monkeypatch):
     monkeypatch.delenv("GREENROOM_API_KEY", raising=False)
     assert refusal("no/model", "--host", "0.0.0.0").endswith("with --allow-anyone")
-
-
-def test_a_replica_that_cannot_load_is_one_line(tmp_path):
-    line = refusal(toy_graphs.forgetful(tmp_path / "p"), "--port", 0, "--backend", "native")
-    assert line.startswith("greenroom: native declines decoder: node 'winner'")
 
 
 def test_flags_go_over_the_file_and_that_over_the_environment(tmp_path, monkeypatch):

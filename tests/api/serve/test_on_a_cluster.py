@@ -19,17 +19,19 @@ import pytest
 import ray
 import yaml
 from playwright.sync_api import expect
-from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
+from ray import serve
 from ray.exceptions import RayActorError
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
 
 from greenroom.protocols.endpoints import CHAT
 from support import browsers, plain_ort, recordings, toy_graphs
 from support.browsers import HOSTILE, answered, button, check_hostile, chromium, give, opened
-from support.clusters import free_port, live_actors, local_cluster
+from support.clusters import actor_records, free_port, live_actors, local_cluster
 from support.http_server import image_part, png
 from support.pipelines import eventually, noise, token_ids
 from support.real_models import package_or_skip
-from support.services import Service, listening_hosts, served
+from support.services import Service, listening_hosts, refusal, served
 
 pytestmark = pytest.mark.skipif(not find_spec("cupy"), reason="without CuPy, GPUs are left alone")
 
@@ -42,7 +44,7 @@ LOSSES = ("greenroom: decoder-", "greenroom: vision_encoder-")
 
 @pytest.fixture(scope="module")
 def cluster():
-    with local_cluster(gpus=(2, 2), job_server=True) as cluster:
+    with local_cluster(gpus=(2, 2)) as cluster:
         yield cluster
 
 
@@ -142,6 +144,14 @@ class Stream:
 def busiest(service):
     running = service.samples("sequences", state="running")
     return max(running, key=lambda sample: sample.value)
+
+
+def test_a_replica_that_cannot_load_is_one_line_and_is_not_tried_again(cluster, tmp_path):
+    """It comes before the service, since a Ray has one Serve."""
+    flags = "--address", cluster.address, "--port", 0, "--backend", "native", "--decoders", 1
+    line = refusal(toy_graphs.forgetful(tmp_path / "p"), *flags)
+    assert line.startswith("greenroom: native declines decoder: node 'winner'")
+    assert len(actor_records(":decoder")) == 1
 
 
 def test_each_decoder_has_a_gpu_of_its_own_and_each_node_an_encoder(cluster, service):
@@ -351,10 +361,12 @@ def several(cluster, tiny_llama, tmp_path_factory):
     eager = {"max_replicas": 2, "target_ongoing_requests": 2, "upscale_delay_s": 0}
     eager |= {"min_replicas": 1, "look_back_period_s": 2}
     app["deployments"] = [{"name": "tiny.decoder", "autoscaling_config": eager}]
-    ServeSubmissionClient(cluster.job_url).deploy_applications(config)
+    serve.start(config["proxy_location"], config["http_options"])
+    _get_global_client().deploy_apps(ServeDeploySchema(**config))  # as `serve deploy` has it done
     service = Service(f"http://127.0.0.1:{port}")
     eventually(lambda: service.health().get("status") == "degraded", PATIENCE)
-    return service
+    yield service
+    serve.shutdown()
 
 
 def test_the_page_transcribes_with_one_model_and_asks_another_about_it(several):
