@@ -63,7 +63,7 @@ def _few_processes(home: Path, *, has_dashboard: bool) -> Iterator[None]:
     params = partial(
         parameter.RayParams,
         no_monitor=True,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         dashboard_agent_listen_port=0,  # else fixed, and the machine's next Ray could take no jobs
     )
     start = without_cloud_probes(services.start_ray_process, home)

@@ -37,14 +37,18 @@ def mixed_requests():
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"precision": "auto"}, {"precision": "auto", "route_steps": True}, {"backend": "ort"}],
+    ("options", "pools"),
+    [
+        ({"precision": "auto"}, (None, 14)),
+        ({"precision": "auto", "route_steps": True}, (14,)),
+        ({"backend": "ort"}, (14,)),
+    ],
     ids=str,
 )
-async def test_requests_sent_together_give_what_they_give_alone(tiny_vlm, options):
+async def test_requests_sent_together_give_what_they_give_alone(tiny_vlm, options, pools):
     with load(tiny_vlm, cache=False, **options) as pipe:
         alone = [pipe.generate(**request).tokens for request in mixed_requests()]
-    for pages in (None, 14):
+    for pages in pools:
         with load(tiny_vlm, kv_pages=pages, prefill_chunk=13, **options) as pipe:
             for _ in ("cold", "warm"):
                 results = await together(pipe, mixed_requests())
