@@ -37,6 +37,9 @@ function attach(files) {
   (ui.draft.hidden ? ui.send : ui.draft).focus();
 }
 
+// Safari ends an input method's composition before the key that ends it, which only its code tells.
+const isComposing = (event) => event.isComposing || event.keyCode === 229;
+
 function onSubmit(form, action) {
   form.addEventListener("submit", (event) => {
     event.preventDefault();
@@ -69,7 +72,7 @@ ui.clear.onclick = () => {
   focusComposer();
 };
 ui.draft.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
   event.preventDefault();
   if (!event.repeat) chat.send();
 };
@@ -83,7 +86,7 @@ function ignoreSecondClick(event) {
 
 addEventListener("click", ignoreSecondClick, { capture: true });
 addEventListener("keydown", (event) => {
-  const closesSomething = event.isComposing || ui.settings.matches(":popover-open");
+  const closesSomething = isComposing(event) || ui.settings.matches(":popover-open");
   if (event.key === "Escape" && !closesSomething) chat.stop();
 });
 addEventListener("paste", (event) => {
