@@ -60,8 +60,9 @@ INLINE void run_errand(amx_errand *errand, int bytes, bool is_wanted_soon) {
 }
 
 amx_errand amx_read_ahead(number_format format, const char *first, const char *end) {
-    amx_errand errand = {first, first + MEMORY_PAGE, end, MEMORY_PAGE, amx_block_bytes(format)};
-    run_errand(&errand, ERRAND_RUNS * MEMORY_PAGE, true);
+    const int skew = (uintptr_t)first % MEMORY_PAGE;  // the processor's own prefetcher stops at a page's end
+    amx_errand errand = {first - skew, first - skew + MEMORY_PAGE, end, MEMORY_PAGE, amx_block_bytes(format)};
+    run_errand(&errand, ERRAND_RUNS * MEMORY_PAGE + skew, true);
     return errand;
 }
 
@@ -98,6 +99,7 @@ INLINE void multiply(number_format format, amx_left left, const void *weights, b
     for (int b = 0; b < blocks; b++, left.lines += CACHE_LINE) {
         if (format == Q4_AMX && b + 1 < blocks) widen_block((const amx_nibbles *)weights + b + 1, &widened[(b + 1) % 4]);
         const amx_block *block = format == Q4_AMX ? &widened[b % 4] : (const amx_block *)weights + b;
+        if (!is_tall) run_errand(&own, own.pace / 2, true);
         if (is_stack) block = ((const void *const *)weights)[b];
         SETTLE(block);
         if (is_tall)  // many rows pass the same blocks, and must not push them out of the first-level cache
@@ -116,7 +118,7 @@ INLINE void multiply(number_format format, amx_left left, const void *weights, b
         if (is_tall)
             run_errand(&own, own.pace, false);
         else
-            run_errand(&own, own.pace, true);
+            run_errand(&own, own.pace / 2, true);
     }
     if (errand) *errand = own;
 
@@ -138,16 +140,24 @@ void amx_multiply_stack(amx_left left, const void *const *blocks, int count, flo
     multiply(BF16_DOT, left, blocks, true, count, false, NULL, sums);
 }
 
-// The same integers, for so few rows that nibbles are not worth a trip through memory.
-INLINE void multiply_in_vectors(int rows, amx_left left, const amx_nibbles *block, int blocks, amx_errand *errand, float *sums) {
+INLINE void read_lines(number_format format, const void *block, int line, int column, ivec codes[2]) {
+    if (format == Q4_AMX)
+        widen_line(block, line, column, codes);
+    else
+        UNROLLED for (int i = 0; i < 2; i++) codes[i] = (ivec)load(((const amx_block *)block)->lines[line + i * AMX_LINES / 2][column]);
+}
+
+// The same integers, for so few rows that vectors keep up with the memory.
+INLINE void multiply_in_vectors(number_format format, int rows, amx_left left, const char *block, int blocks, amx_errand *errand,
+                                float *sums) {
     amx_errand own = *errand;
     ivec totals[MOST_ROWS_IN_VECTORS][PANEL_VECTORS][2] = {0};
-    for (; blocks; blocks--, block++, left.lines += CACHE_LINE) {
-        run_errand(&own, own.pace, true);
+    for (; blocks; blocks--, block += amx_block_bytes(format), left.lines += CACHE_LINE) {
         UNROLLED for (int line = 0; line < AMX_LINES / 2; line++) {
+            if (line % 2 == 0) run_errand(&own, own.pace / 4, true);
             UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
                 ivec codes[2];
-                widen_line(block, line, v * LANES, codes);
+                read_lines(format, block, line, v * LANES, codes);
                 UNROLLED for (int i = 0; i < 2 * rows; i++) {
                     const ivec x = (ivec)repeat_lane(left.lines + i / 2 * left.stride + 4 * line + i % 2 * CACHE_LINE / 2);
                     totals[i / 2][v][i % 2] = dot_bytes(totals[i / 2][v][i % 2], codes[i % 2], x);
@@ -180,9 +190,11 @@ void amx_multiply_panel(number_format format, int rows, const char *staged, cons
     const void *weights = panel + amx_offset(format, 0);
     const int blocks = amx_blocks(format, depth);
     if (format == Q4_AMX && rows == 1)
-        multiply_in_vectors(1, left, weights, blocks, errand, sums);
+        multiply_in_vectors(Q4_AMX, 1, left, weights, blocks, errand, sums);
     else if (format == Q4_AMX && rows == 2)
-        multiply_in_vectors(2, left, weights, blocks, errand, sums);
+        multiply_in_vectors(Q4_AMX, 2, left, weights, blocks, errand, sums);
+    else if (format == Q8_AMX && rows == 1)
+        multiply_in_vectors(Q8_AMX, 1, left, weights, blocks, errand, sums);
     else
         amx_multiply(format, left, weights, blocks, false, errand, sums);
     amx_scale(format, rows, staged, left.stride, panel, sums);
