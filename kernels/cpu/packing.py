@@ -49,8 +49,7 @@ class Packer:
             self._formats |= {"int8": "int8 short", "int4": "int4 short"}
         if library.has_amx:
             self._formats |= {"int8": "int8 amx", "int4": "int4 amx"}
-            if in_words:
-                self._formats["float16"] = "bfloat16 dot"
+            self._formats["float16"] = "bfloat16 dot"  # which rounds them as it does activations
 
     def format(self, op: Linear) -> str:
         """What the kernels will multiply in: one of abi.FORMATS."""

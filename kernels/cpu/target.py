@@ -62,8 +62,7 @@ def _state_numbers(op: ops.Recurrent) -> int:
 class CpuTarget:
     """`exact` keeps KV and all arithmetic in float32. `packed_folder` caches packed weights.
 
-    `in_words` lets 16-bit weights and KV multiply as 16-bit integers, where that is faster. With
-    AMX it lets float16 weights be rounded to bfloat16, which KV is there anyway.
+    `in_words` lets 16-bit weights and KV multiply as 16-bit integers, where that is faster.
     `byte_kv` keeps KV in 8 bits, whatever the others say.
     """
 
@@ -83,7 +82,7 @@ class CpuTarget:
         self.library = library
         self.pool = ThreadPool(library, threads)
         self.pool_lock = threading.Lock()
-        in_words = in_words and (library.has_fast_words or library.has_amx)
+        in_words = in_words and library.has_fast_words
         narrow = ml_dtypes.bfloat16 if library.has_amx else np.int16 if in_words else np.float16
         self.kv_dtype = usual_kv(exact=exact, byte_kv=byte_kv, otherwise=narrow)
         self.packer = Packer(
