@@ -61,3 +61,42 @@ def test_a_choice_that_cannot_be_met_is_refused(tmp_path, pages, problem):
 def test_pages_are_not_ignored_for_want_of_a_document():
     with pytest.raises(InputError, match="pages of a PDF or a TIFF"):
         normalize("What?", {"image": ["cat.png"]}, None, "1")
+
+
+def page_of(*, content="", page="", catalogue="", more=()):
+    """A drawing of one page of a PDF. `more` are its objects from number 5."""
+    objects = [
+        f"<</Type/Catalog/Pages 2 0 R{catalogue}>>",
+        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 72 72]/Contents 4 0 R{page}>>",
+        f"<</Length {len(content)}>>stream\n{content}\nendstream",
+        *more,
+    ]
+    body = "".join(f"{number} 0 obj\n{each}\nendobj\n" for number, each in enumerate(objects, 1))
+    pdf = f"%PDF-1.7\n{body}trailer<</Root 1 0 R>>".encode()
+    _, media = normalize("What?", {"image": [pdf]}, None)
+    return np.asarray(Image.open(io.BytesIO(media["image"][0])).convert("L"))
+
+
+@pytest.mark.parametrize("catalogue", ["/AcroForm<</Fields[5 0 R]>>", ""], ids=["whole", "merged"])
+def test_what_a_form_was_filled_with_is_drawn(catalogue):
+    field = "<</Subtype/Widget/FT/Tx/T(name)/F 4/Rect[0 0 72 36]/AP<</N 6 0 R>>>>"
+    ink = "<</Subtype/Form/BBox[0 0 72 36]/Length 14>>stream\n0 0 72 36 re f\nendstream"
+    drawing = page_of(page="/Annots[5 0 R]", catalogue=catalogue, more=[field, ink])
+    assert (drawing < 128).mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_form_that_only_a_script_can_draw_is_refused():
+    with pytest.raises(InputError, match="dynamic XFA form"):
+        page_of(catalogue="/NeedsRendering true/AcroForm<</Fields[]/XFA 4 0 R>>")
+
+
+def test_text_in_a_font_that_is_not_embedded_is_drawn_or_refused():
+    font = "<</Type/Font/Subtype/Type0/Encoding/UniKS-UCS2-H/DescendantFonts[6 0 R]>>"
+    korean = "<</Subtype/CIDFontType0/BaseFont/Batang/CIDSystemInfo<</Ordering(Korea1)>>>>"
+    parts = {"page": "/Resources<</Font<</K 5 0 R>>>>", "more": [font, korean]}
+    try:
+        assert page_of(content="BT /K 40 Tf 9 9 Td <D55CAE00> Tj ET", **parts).min() < 128
+    except InputError as error:  # on a machine without Korean fonts
+        assert "no font here has '한'" in str(error)
+    page_of(content="BT 3 Tr /K 40 Tf 9 9 Td <D55CAE00> Tj ET", **parts)  # a scan's unseen text

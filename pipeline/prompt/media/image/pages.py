@@ -1,6 +1,7 @@
 """The pages of PDF and TIFF files, each as a picture."""
 
 import io
+import logging
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -17,8 +18,10 @@ DOTS_PER_INCH = 200
 MAX_PAGE_SIDE = 4096  # pixels; a poster is drawn smaller
 
 _POINTS_PER_INCH = 72
+_EAST_ASIAN = range(0x2E80, 0xD7B0)
 
 Image.preinit()  # once, and not in the process of every page
+logging.getLogger("pypdfium2").setLevel(logging.ERROR)  # it advises rebuilding itself for XFA
 
 
 def count_pages(file: IO[bytes], name: str) -> int:
@@ -43,7 +46,7 @@ def _drawn(file: IO[bytes], name: str, page: object) -> Iterator[bytes]:
         document.seek(index)
         image = as_shown(document, name)
     else:
-        image = _rendered(document, index)
+        image = _rendered(document, index, name)
     png = io.BytesIO()
     image.save(png, "PNG", compress_level=1)
     yield png.getvalue()
@@ -77,9 +80,35 @@ def _index(page: object, count: int, name: str) -> int:
     return int(number) - 1
 
 
-def _rendered(document: Any, index: int) -> Image.Image:
-    document.init_forms()  # or what was typed into a form is not drawn
+def _rendered(document: Any, index: int, name: str) -> Image.Image:
+    if document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
+        raise InputError(f"{name} is a dynamic XFA form; print it to a plain PDF first")
+    # Without these, what was typed into a form is not drawn. Merging keeps a form's fields but
+    # often drops their list, and then they are made part of the page.
+    if not document.init_forms():
+        pdfium.raw.FPDFPage_Flatten(document[index], pdfium.raw.FLAT_NORMALDISPLAY)
     page = document[index]
+    if letter := _letter_without_a_glyph(page):
+        raise InputError(
+            f"page {index + 1} of {name} does not embed its font, and no font here has {letter!r}; "
+            "install one, such as Noto CJK"
+        )
     scale = min(DOTS_PER_INCH / _POINTS_PER_INCH, MAX_PAGE_SIDE / max(page.get_size()))
     image: Image.Image = page.render(scale).to_pil().convert("RGB")
     return image
+
+
+def _letter_without_a_glyph(page: Any) -> str | None:
+    """PDFium brings stand-ins for Latin fonts, but leaves Chinese, Japanese and Korean blank."""
+    raw, text = pdfium.raw, page.get_textpage()
+    for index in range(text.count_chars()):
+        code = raw.FPDFText_GetUnicode(text, index)
+        if code not in _EAST_ASIAN or not chr(code).isalpha():
+            continue
+        run = raw.FPDFText_GetTextObject(text, index)
+        font = raw.FPDFTextObj_GetFont(run)
+        is_shown = raw.FPDFTextObj_GetTextRenderMode(run) != raw.FPDF_TEXTRENDERMODE_INVISIBLE
+        if is_shown and not raw.FPDFFont_GetIsEmbedded(font):
+            if not raw.FPDFFont_GetGlyphPath(font, code, 1.0):
+                return chr(code)
+    return None
