@@ -201,6 +201,8 @@ class Pipeline:
         self, prompt: Conversation | None, options: Mapping[str, Any]
     ) -> AsyncGenerator[Piece]:
         """Each message takes time from the decoder, and this caller wants only the last."""
+        if options.get("prompt_logprobs") is not None:
+            raise InputError("prompt_logprobs come on an answer's first piece, so use `stream`")
         return self._driver.stream(prompt, options, flush_seconds=1)
 
 

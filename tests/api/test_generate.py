@@ -172,6 +172,7 @@ def test_a_fork_is_refused_and_does_not_hang(pipe, monkeypatch):
         ({"n": 0}, "n: "),
         ({"stop": [""]}, "stop"),
         ({"temprature": 1}, "temprature: unknown option"),
+        ({"prompt_logprobs": 1}, "use `stream`"),
         ({"regex": "("}, "constraint is not valid"),
         ({"json_schema": {"type": "nonsense"}}, "constraint is not valid"),
         ({"json_schema": json.loads('{"not":' * 70 + "{}" + "}" * 70)}, "nested more than 64"),

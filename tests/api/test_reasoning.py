@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import greenroom
+from support.adapters import linear_modules, write_adapter
 
 FLAGS = ["--in-process", "--threads", 1, "--device", "cpu", "--max-tokens", 6]
 OFF = '{"enable_thinking": false}'
@@ -55,6 +56,33 @@ def test_a_batch_has_a_column_for_them(cli, package, expected, tmp_path):
         assert cli("batch", package, source, output, *FLAGS)[0] == 0
         row = json.loads(output.read_text())
         assert (row["reasoning"], row["text"]) == (expected[0], "")
+
+
+def test_a_job_gets_the_template_options(cli, package, expected, tmp_path, monkeypatch):
+    source, output, commands = tmp_path / "in.jsonl", tmp_path / "out.jsonl", []
+    source.write_text('{"prompt": "Hi"}')
+
+    def run_job(url, command, files, pip):
+        (tmp_path / "config.json").write_text(files["config.json"])
+        commands.append(command)
+        return 0
+
+    monkeypatch.setattr("greenroom.cluster.jobs.run_job", run_job)
+    monkeypatch.chdir(tmp_path)
+    cli("batch", package, source, output, "--template-options", OFF, "--submit", "ray", *FLAGS)
+    assert cli(*commands[0])[0] == 0
+    assert json.loads(output.read_text())["text"] == expected[1]
+
+
+def test_a_batch_keeps_the_thoughts_of_an_adapter(cli, coder_package, package, tmp_path):
+    modules = linear_modules(coder_package.parent / "checkpoint")
+    config = {"r": 2, "lora_alpha": 2, "base_model_name_or_path": str(coder_package)}
+    adapter = write_adapter(tmp_path / "adapter", modules, config)
+    shutil.copy(package / "chat_template.jinja", adapter)
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text('{"prompt": "Hi"}')
+    assert cli("batch", adapter, source, output, *FLAGS)[0] == 0
+    assert json.loads(output.read_text())["reasoning"]
 
 
 def test_a_batchs_template_options_reach_openais_bodies(cli, package, expected, tmp_path):

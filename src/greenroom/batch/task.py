@@ -31,7 +31,7 @@ class Task:
     is_typed: bool  # the fields of an answer go to Arrow
     steers_speech: bool = True  # prompts and the temperature apply to recordings
     preprocessor: Preprocessor | None = None
-    thinks: bool = False  # the model does, as `checked` finds
+    thinks: bool = False  # the model or an adapter may, as `checked` finds
 
     @property
     def schema(self) -> Mapping[str, Any] | None:
@@ -75,7 +75,8 @@ class Task:
         request = build_request(spec, builder, self.prompt or "?", self.options)
         if grammar := request.choices[0].grammar:
             Constraints(spec).start(grammar)
-        return replace(self, thinks=builder.thinks)
+        thinks = any(builder.for_adapter(each).thinking for each in (None, *spec.adapters))
+        return replace(self, thinks=thinks)
 
     def _check_for_speech(self, spec: PipelineSpec) -> None:
         SpeechModel(spec).brief(self.speech())

@@ -110,7 +110,8 @@ def _submit(
         return Location.of(source).path if os.path.isdir(source) else source  # noqa: PTH112
 
     adapters = {name: anywhere(source) for name, source in options.adapters.items()}
-    options = options.model_copy(update={"adapters": adapters})
+    draft = options.draft and anywhere(options.draft)
+    options = options.model_copy(update={"adapters": adapters, "draft": draft})
     files = {"config.json": options.model_dump_json(exclude_defaults=True)}
     flags = ["--config=config.json"]
     if (schema := given.pop("json_schema")) is not None:
@@ -119,6 +120,7 @@ def _submit(
     for name, value in given.items():
         flag = f"--{name.replace('_', '-')}"
         for each in value if isinstance(value, list) else [value]:
+            each = json.dumps(each) if isinstance(each, dict) else each
             flags += [] if each is None else [flag if each is True else f"{flag}={each}"]
     paths = [path if is_uri(path) else Location.of(path).path for path in paths]
     return run_job(url, ["batch", *flags, "--", anywhere(model), *paths], files, pip=pip)
