@@ -48,7 +48,7 @@ class LogMel(Section):
         return (1, self.feature_size, self.window_samples // self.hop_length)
 
     def of(self, samples: Array) -> Array:
-        """Of one window, which silence fills up."""
+        """Of one window, which silence fills up. Frames attend to that too, so it must stay."""
         window = np.pad(samples.astype(np.float32), (0, self.window_samples - len(samples)))
         centred = np.pad(window, self.n_fft // 2, mode="reflect")
         frames = sliding_window_view(centred, self.n_fft)[:: self.hop_length][: self.shape[-1]]

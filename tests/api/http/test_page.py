@@ -132,6 +132,15 @@ def test_a_double_click_sends_once_and_the_answer_streams_until_it_is_stopped(br
         expect(page.locator(".answer")).to_contain_text(re.compile("la la.*Stopped by a reload"))
 
 
+def test_the_enter_that_ends_an_input_methods_word_sends_nothing(browser, coder):
+    with opened(browser, coder) as page:
+        draft = page.get_by_label("Message")
+        draft.fill("東京")
+        for as_chrome_or_safari_tells in ({"isComposing": True}, {"keyCode": 229}):
+            draft.dispatch_event("keydown", {"key": "Enter", **as_chrome_or_safari_tells})
+            assert draft.input_value() == "東京"
+
+
 def test_a_reload_keeps_all_and_the_model_sees_what_is_on_screen(browser, vlm):
     with opened(browser, vlm) as page, vlm.model.saying("Noise."):
         set_up(page, "System prompt", "Be brief")
