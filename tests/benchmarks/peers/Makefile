@@ -50,22 +50,20 @@ llama/%/built: | llama/source/pyproject.toml
 %/model.safetensors: | venv/installed
 	$(BIN)/hf download HuggingFaceTB/$* --local-dir $* --include '*.json' --include '*.txt' --include model.safetensors
 
-photo-%.gguf: | $(PHOTO)/model.safetensors llama/source/pyproject.toml
-	$(TO_GGUF) $(PHOTO) --outtype $* --outfile $@
-
 mmproj-%.gguf: | $(PHOTO)/model.safetensors llama/source/pyproject.toml
 	$(TO_GGUF) $(PHOTO) --mmproj --outtype $* --outfile $@
 
-# The checkpoints are in bfloat16, so that file has their exact numbers.
+# A name, and its checkpoint. Those are in bfloat16, so the other types are made from that file.
 # Without the ./, llama-quantize takes a name that starts with a digit for a type's number.
-define text_model
-$1-Q%.gguf: $1-bf16.gguf | llama/tools/built
-	llama/tools/bin/llama-quantize $$< ./$$@ Q$$*
+define model
+$1-bf16.gguf: | $2/model.safetensors llama/source/pyproject.toml
+	$(TO_GGUF) $2 --outtype bf16 --outfile $$@
 
-$1-%.gguf: | SmolLM2-$1-Instruct/model.safetensors llama/source/pyproject.toml
-	$(TO_GGUF) SmolLM2-$1-Instruct --outtype $$* --outfile $$@
+$1-%.gguf: $1-bf16.gguf | llama/tools/built
+	llama/tools/bin/llama-quantize $$< ./$$@ $$*
 
-$1-genai-%/genai_config.json: | SmolLM2-$1-Instruct/model.safetensors
-	$(TO_GENAI) -i SmolLM2-$1-Instruct -o $$(@D) -p $$*
+$1-genai-%/genai_config.json: | $2/model.safetensors
+	$(TO_GENAI) -i $2 -o $$(@D) -p $$*
 endef
-$(foreach size,135M 1.7B,$(eval $(call text_model,$(size))))
+$(eval $(call model,photo,$(PHOTO)))
+$(foreach size,135M 1.7B,$(eval $(call model,$(size),SmolLM2-$(size)-Instruct)))
