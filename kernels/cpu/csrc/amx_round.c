@@ -184,7 +184,7 @@ EXPORT void gr_round_for_amx(const matrix_view *matrix, const float *gains, numb
     vec *scratch = (vec *)(room + -(uintptr_t)room % sizeof(vec));
     const int blocks = amx_blocks(format, matrix->depth);
     for (int column = 0; column < matrix->columns; column += LANES) {
-        char *panel = panels + column / PANEL * amx_offset(format, blocks);
+        char *panel = panels + column / PANEL * amx_panel_bytes(format, matrix->depth);
         store((float *)panel + column % PANEL, rotate_columns(matrix, gains, column, matrix->depth, scratch));
         for (int b = 0; b < blocks; b++) {
             void *block = panel + amx_offset(format, b);

@@ -46,7 +46,6 @@ static void stage_choice(const experts_args *op, const float *x, int group, int 
         stage_row(op->format, x, op->depth, &(row_norm){0}, staged, row);
 }
 
-
 static int expert_of(const experts_args *op, int choice) {
     const float expert = row_of(op->choices, choice / op->choices.width)[choice % op->choices.width];
     return expert >= 0 && expert < op->experts ? (int)expert : 0;
@@ -164,7 +163,7 @@ static void multiply_run(const void *args, const step *step, int task) {
     const experts_args *op = args;
     const int runs = runs_in_expert(op, step), run = task % runs;
     const span groups = {op->first_group[task / runs], op->first_group[task / runs + 1]};
-    const span panels = {panel_count(op) * run / runs, panel_count(op) * (run + 1) / runs};
+    const span panels = share(panel_count(op), runs, run);
     const char *expert = op->panels + op->groups[groups.first].expert * op->expert_bytes;
     if (runs_on_amx(op->format))
         multiply_on_amx(op, expert, groups, panels);

@@ -30,6 +30,9 @@ typedef struct {
     int first, end;
 } span;
 
+// Part `number` of `count` things, cut into `parts` that are as even as can be.
+static inline span share(int count, int parts, int number) { return (span){count * number / parts, count * (number + 1) / parts}; }
+
 typedef struct {
     float *data;
     int64_t stride;  // in floats; 0 gives every row the same numbers

@@ -17,9 +17,6 @@ typedef struct {
 static inline int panel_outputs(const linear_args *op) { return op->gated ? PANEL / 2 : PANEL; }
 static inline int panel_count(const linear_args *op) { return ceil_div(op->out.width, panel_outputs(op)); }
 
-// Part `number` of `count` things, cut into `parts` that are as even as can be.
-static inline span share(int count, int parts, int number) { return (span){count * number / parts, count * (number + 1) / parts}; }
-
 // Runs taper: long ones keep the memory streaming, and short last ones let the threads end together.
 static inline int first_panel(const linear_args *op, int runs, int run) {
     const int64_t spare = panel_count(op) - runs, left = runs - run;

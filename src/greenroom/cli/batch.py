@@ -89,7 +89,8 @@ def _print_summary(summary: "Summary") -> None:
     for failure in summary.failures:
         print_problem(failure)
     earlier = f" ({summary.earlier:,} of them earlier)" if summary.earlier else ""
-    counts = f"{summary.done:,} rows done{earlier}, {summary.failed:,} failed"
+    rows = "row" if summary.done == 1 else "rows"
+    counts = f"{summary.done:,} {rows} done{earlier}, {summary.failed:,} failed"
     print(f"[{counts}, {summary.tokens_per_second:.1f} tokens/s]", file=sys.stderr)
 
 

@@ -131,6 +131,8 @@ def _deploy(
 ) -> Deployed:
     placements = place(spec, model.engine, nodes, "node")
     package = SharedPackage.of(spec, partial(open_package, model.model, model.engine))
+    if any(placed.replicas > 1 for placed in placements.values()):
+        tries = max(tries, 2)  # one node that is lost must not fail the replicas on the others
     common = _common(hosting, model.engine.stuck_seconds, tries)
     body = Companion if prefix else Component
     handles = {

@@ -190,7 +190,7 @@ def test_bad_rows_fail_alone_and_can_be_mended(batch, alone, asked, tiny_vlm, tm
     lines = ['{"prompt": "a"}', '{"prompt": ', '{"image": "late.png"}', '{"prompt": ["b"]}', "{}"]
     (tmp_path / "t.jsonl").write_text("\n".join(lines))
     code, err = batch(tiny_vlm, "t.jsonl", "out.jsonl")
-    assert (code, "[1 rows done, 4 failed" in err) == (3, True)
+    assert (code, "[1 row done, 4 failed" in err) == (3, True)
     assert "greenroom: line 3: cannot read" in err
     assert [row["error"] for row in read_jsonl(tmp_path / "out.jsonl")] == [
         None,

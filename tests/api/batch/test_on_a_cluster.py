@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -93,10 +94,15 @@ def test_process_takes_pictures_as_paths_bytes_and_arrays(
 
 
 def test_all_but_the_false_alarm_reaches_standard_error(capfd):
-    with false_alarm._without_lines_that_hold(b"false"):
-        os.write(2, b"a real error\na false one\n")
+    def write(seconds):
+        with false_alarm._without_lines_that_hold(b"false"):
+            os.write(2, b"a real error\na false one\n")
+            time.sleep(seconds)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(write, [0.05, 0.1]))
     os.write(2, b"a later false one\n")
-    assert capfd.readouterr().err == "a real error\na later false one\n"
+    assert capfd.readouterr().err == "a real error\n" * 2 + "a later false one\n"
 
 
 def test_a_model_given_by_name_lives_as_long_as_its_dataset(cluster, tiny_llama):
@@ -139,7 +145,7 @@ def test_submit_carries_the_kernels_to_every_node_and_follows_the_job(cluster, t
     with log.open("w") as errors, running(command, cwd=tmp_path, stderr=errors) as job:
         eventually(has_ended, PATIENCE)
     said = log.read_text()
-    assert (job.returncode, "[1 rows done, 1 failed" in said) == (3, True), said
+    assert (job.returncode, "[1 row done, 1 failed" in said) == (3, True), said
     assert RAYS_ERROR not in said
     assert len({path for path in kernels.values() if "py_modules_files" in path}) == 2
     good, bad = read_jsonl(tmp_path / "out.jsonl")

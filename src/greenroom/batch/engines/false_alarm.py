@@ -10,6 +10,7 @@ at a known moment, and standard error is left alone while the work runs.
 
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -19,6 +20,7 @@ import ray
 
 _ALARM = b"has constructor arguments in the object store"
 _STDERR = 2
+_diverting = threading.Lock()  # a second thread would take the first one's file for the real one
 
 
 class _Decoy:
@@ -38,7 +40,7 @@ def spend_false_alarm() -> None:
 @contextmanager
 def _without_lines_that_hold(text: bytes) -> Iterator[None]:
     """The others reach standard error at the end of the block."""
-    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(_STDERR), "wb", 0) as real:
+    with _diverting, tempfile.TemporaryFile() as held, os.fdopen(os.dup(_STDERR), "wb", 0) as real:
         os.dup2(held.fileno(), _STDERR)
         try:
             yield
