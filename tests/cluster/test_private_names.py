@@ -34,7 +34,7 @@ PRIVATE = {
         "ray._private.worker": "global_worker gcs_client",
         "ray._private.worker:Worker": "current_job_id",
         "ray._raylet": "GcsErrorSubscriber",
-        "ray._raylet:GcsClient": "publish_error",
+        "ray._raylet:InnerGcsClient": "publish_error",
         "ray._private.runtime_env.constants": "RAY_JOB_CONFIG_JSON_ENV_VAR",
         "ray.data:Dataset": "_current_executor",
     },

@@ -90,7 +90,7 @@ static void sweep_panels(const linear_args *op, const step *step, span band, spa
             const span own = share(blocks, slices, slice);
             const char *weights = panel_at(op, first) + panel_offset(op->format, own.first);
             const char *next = panel_at(op, first + count - 1) + panel_offset(op->format, own.end);
-            if (spreads) spread_nibbles(weights, own.end - own.first, spread);
+            if (sums_in_shorts(op->format) && spreads) spread_nibbles(weights, own.end - own.first, spread);
             for (int t = 0; t < tiles; t++) {
                 const int number = band.first + t, height = tile_height(step, number);
                 tile *products = &sums[slices > 1 ? t : 0];

@@ -53,8 +53,8 @@ static void stage_words(const float *x, int depth, const row_norm *norm, row_mom
     }
 }
 
-static void stage_for_shorts(number_format format, const float *x, int depth, const row_norm *norm, row_moments moments,
-                             span blocks, char *staged, int row) {
+static inline void stage_for_shorts(number_format format, const float *x, int depth, const row_norm *norm, row_moments moments,
+                                    span blocks, char *staged, int row) {
     vec numbers[16 * BLOCK / LANES];
     const int size = block_depth(format), at_once = 16 * BLOCK / size;
     const row_norm own = *norm;  // the compiler cannot tell that the stores leave it alone

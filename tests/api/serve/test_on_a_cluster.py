@@ -4,6 +4,7 @@ The tests share one service, in order: the last ones end it, and put another in 
 """
 
 import os
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +40,7 @@ CONFIGS = Path(__file__).parents[3] / "cluster"
 PATIENCE = 180
 HELD_AT = 24  # tokens
 WHISPER = "openai/whisper-tiny"
-LOSSES = ("greenroom: decoder-", "greenroom: vision_encoder-")
+LOSSES = re.compile(r"greenroom: (the )?(decoder|vision_encoder)-")
 
 
 @pytest.fixture(scope="module")
@@ -340,7 +341,7 @@ def test_sigterm_lets_answers_end_and_takes_no_more(service):
     assert stream.read() == undisturbed
     assert service.process.wait(PATIENCE) == 0
     said = service.process.stdout.read().splitlines()  # the tests above have lost it replicas
-    assert [line for line in said if not line.startswith(LOSSES)] == []
+    assert [line for line in said if not LOSSES.match(line)] == []
     eventually(lambda: not live_actors("Serve"))
 
 
