@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -91,9 +91,16 @@ def _shut_down() -> None:
                 process.kill()
 
 
-def without_ray_notices() -> AbstractContextManager[None]:
-    """Ray prints a page for each actor that dies, to standard output, where the answer goes."""
-    return _replaced(worker, "print_to_stdstream", lambda *args, **options: None)
+@contextmanager
+def without_ray_notices() -> Iterator[None]:
+    """Ray prints a page for each actor that dies, to standard output, where the answer goes, and
+    reports a SIGTERM to this process as a crash.
+    """
+    with (
+        _replaced(worker, "print_to_stdstream", lambda *args, **options: None),
+        _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
 
 
 def without_cloud_probes(start_process: Callable[..., Any], home: Path) -> Callable[..., Any]:

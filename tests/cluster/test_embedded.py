@@ -27,6 +27,7 @@ USUAL_AGENT_PORT = 52365
 WAITING_PROGRAM = """
 import signal, sys, greenroom
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 with greenroom.load(sys.argv[1]) as pipe:
     pipe.generate("hi", max_tokens=2)
     print("ready", flush=True)
@@ -36,7 +37,7 @@ input()
 """
 
 
-@pytest.mark.parametrize("ending", ["leave", "ctrl-c"])
+@pytest.mark.parametrize("ending", ["leave", "ctrl-c", "sigterm"])
 def test_it_listens_on_loopback_and_leaves_nothing_behind(tiny_llama, tmp_path, ending):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [sys.executable, "-c", WAITING_PROGRAM, tiny_llama]
@@ -51,6 +52,9 @@ def test_it_listens_on_loopback_and_leaves_nothing_behind(tiny_llama, tmp_path, 
         if ending == "ctrl-c":
             os.killpg(program.pid, signal.SIGINT)
             program.wait(60)
+        elif ending == "sigterm":
+            program.terminate()
+            program.wait(60)
         else:
             print(file=program.stdin, flush=True)
             assert program.stdout.readline() == "left\n"
@@ -61,7 +65,7 @@ def test_it_listens_on_loopback_and_leaves_nothing_behind(tiny_llama, tmp_path, 
     assert hosts
     assert all(host.is_loopback for host in hosts)
     assert not (tmp_path / ".ray").exists()
-    if ending == "leave":
+    if ending != "ctrl-c":
         assert errors == ""
 
 

@@ -22,7 +22,7 @@ PRIVATE = {
         ),
         "ray._private.ray_constants": (
             "ENABLE_RAY_CLUSTER PROCESS_TYPE_DASHBOARD RAY_ENABLE_UV_RUN_RUNTIME_ENV"
-            " RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+            " RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER RAY_DISABLE_FAILURE_SIGNAL_HANDLER"
         ),
         "ray._private.services": "start_api_server start_ray_process",
         "ray._private.worker": "_global_node print_to_stdstream",
