@@ -41,7 +41,7 @@ class Packer:
         if exact:
             self._formats = {"int8": "float32", "int4": "float32"}
             return
-        if in_words or library.name == "avx2":  # where floats hold back a decoder too
+        if in_words or library.name in ("avx2", "avx512_vnni"):  # floats hold back a decoder too
             self._formats = {"float16": "int16", "bfloat16": "int16"}
         if library.has_bf16_dot:
             self._formats["bfloat16"] = "bfloat16 dot"

@@ -43,8 +43,8 @@ INLINE void multiply(number_format format, int rows, const char *left, const cha
     const int vectors = takes_one_pass(rows) ? PANEL_VECTORS : PANEL_VECTORS / 2;
     const int depths_in_line = format >= BF16 ? 2 : 1, left_bytes = multiplies_pairs(format) ? 2 : 4;
     const int line_bytes = PANEL * depths_in_line * format_bytes(format), tile_bytes = TILE_ROWS * PANEL * left_bytes;
-    // With AVX-512, I16 serves only encoders, whose panel is cached, and has no slot to spare for a prefetch.
-    const bool prefetches = format != I16 || LANES < 16, takes_two = vectors < PANEL_VECTORS;
+    // A full tile of I16 on AVX-512 has no slot to spare for a prefetch, and its panel is usually cached.
+    const bool prefetches = format != I16 || LANES < 16 || rows < TILE_ROWS, takes_two = vectors < PANEL_VECTORS;
     if (rows == TILE_ROWS && !takes_two) ahead = FAR_BYTES;  // a constant, since such a tile has no register to spare
     // Each pass over a single block fetches half of the next, so that the memory works throughout.
     const int pace = takes_two && depth <= PANEL ? line_bytes / 2 : line_bytes;
