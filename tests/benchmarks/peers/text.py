@@ -88,10 +88,12 @@ def peers_of(stack, programs, model, precision):
             for flash in model.flash_attention
         }
     }
-    # ONNX Runtime has no setting that limits its instructions.
-    if not (forced_build() and "avx512f" in cpu_fact("flags")):
+    is_held = forced_build() and "avx512f" in cpu_fact("flags")
+    if not is_held:  # ONNX Runtime has no setting that limits its instructions
         peers["GenAI"] = script("time_genai.py", f"genai-{GENAI_TYPES[precision]}")
-    return peers | {"OpenVINO": script("time_openvino.py", f"{kinds[0]}.gguf")}
+    if not is_held or precision == "auto":  # held, it finds no kernel for quantised weights
+        peers["OpenVINO"] = script("time_openvino.py", f"{kinds[0]}.gguf")
+    return peers
 
 
 def measure(programs, model, precision, rounds):
