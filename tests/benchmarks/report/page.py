@@ -22,6 +22,10 @@ class Machine:
     isa: str
     threads: int
 
+    @property
+    def is_held(self):
+        return self.isa.startswith("held to")
+
     def __str__(self):
         return f"{self.processor}, {self.isa}, {self.threads} threads"
 
