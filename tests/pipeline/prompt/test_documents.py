@@ -91,12 +91,13 @@ def test_a_form_that_only_a_script_can_draw_is_refused():
         page_of(catalogue="/NeedsRendering true/AcroForm<</Fields[]/XFA 4 0 R>>")
 
 
-def test_text_in_a_font_that_is_not_embedded_is_drawn_or_refused():
+@pytest.mark.parametrize("letters", ["D55CAE00", "D55C"])
+def test_text_in_a_font_that_is_not_embedded_is_drawn_or_refused(letters):
     font = "<</Type/Font/Subtype/Type0/Encoding/UniKS-UCS2-H/DescendantFonts[6 0 R]>>"
     korean = "<</Subtype/CIDFontType0/BaseFont/Batang/CIDSystemInfo<</Ordering(Korea1)>>>>"
     parts = {"page": "/Resources<</Font<</K 5 0 R>>>>", "more": [font, korean]}
     try:
-        assert page_of(content="BT /K 40 Tf 9 9 Td <D55CAE00> Tj ET", **parts).min() < 128
+        assert page_of(content=f"BT /K 40 Tf 9 9 Td <{letters}> Tj ET", **parts).min() < 128
     except InputError as error:  # on a machine without Korean fonts
         assert "no font here has '한'" in str(error)
-    page_of(content="BT 3 Tr /K 40 Tf 9 9 Td <D55CAE00> Tj ET", **parts)  # a scan's unseen text
+    page_of(content=f"BT 3 Tr /K 40 Tf 9 9 Td <{letters}> Tj ET", **parts)  # a scan's unseen text

@@ -88,19 +88,29 @@ def _rendered(document: Any, index: int, name: str) -> Image.Image:
     if not document.init_forms():
         pdfium.raw.FPDFPage_Flatten(document[index], pdfium.raw.FLAT_NORMALDISPLAY)
     page = document[index]
+    scale = min(DOTS_PER_INCH / _POINTS_PER_INCH, MAX_PAGE_SIDE / max(page.get_size()))
+    image: Image.Image = page.render(scale).to_pil().convert("RGB")
     if letter := _letter_without_a_glyph(page):
         raise InputError(
             f"page {index + 1} of {name} does not embed its font, and no font here has {letter!r}; "
             "install one, such as Noto CJK"
         )
-    scale = min(DOTS_PER_INCH / _POINTS_PER_INCH, MAX_PAGE_SIDE / max(page.get_size()))
-    image: Image.Image = page.render(scale).to_pil().convert("RGB")
     return image
 
 
 def _letter_without_a_glyph(page: Any) -> str | None:
-    """PDFium brings stand-ins for Latin fonts, but leaves Chinese, Japanese and Korean blank."""
-    raw, text = pdfium.raw, page.get_textpage()
+    """PDFium brings stand-ins for Latin fonts, but leaves Chinese, Japanese and Korean blank.
+
+    This changes the page, so draw it first.
+    """
+    raw = pdfium.raw
+    # A lone blank letter has no width, and would be left out of the text. An outline gives it some.
+    for run in page.get_objects([raw.FPDF_PAGEOBJ_TEXT]):
+        if raw.FPDFTextObj_GetTextRenderMode(run) != raw.FPDF_TEXTRENDERMODE_INVISIBLE:
+            raw.FPDFTextObj_SetTextRenderMode(run, raw.FPDF_TEXTRENDERMODE_STROKE)
+            raw.FPDFPageObj_SetStrokeWidth(run, 1)
+            run.transform(pdfium.PdfMatrix())  # which measures it again
+    text = page.get_textpage()
     for index in range(text.count_chars()):
         code = raw.FPDFText_GetUnicode(text, index)
         if code not in _EAST_ASIAN or not chr(code).isalpha():
